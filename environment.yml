@@ -1,0 +1,32 @@
+# Everything that ./dev needs, installed into .deps/. The PyTorch pin is the oldest supported LibTorch.
+name: misstep
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch=2.10.0=cpu*
+  - libtorch=2.10.0=cpu*
+  # Toolchain
+  - gxx=14
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  # Libraries
+  - nlohmann_json=3.12.0
+  - cli11=2.7.2
+  - fmt=12.1.0
+  - libhwy=1.4.0
+  # Tests
+  - gtest=1.17.0
+  - gmock=1.17.0
+  - rapidcheck=2023.4.13
+  - pytest=9.1
+  - scikit-learn=1.9
+  - safetensors=0.8.0
+  # Lint
+  - clang=20.1
+  - clang-tools=20.1
+  - clang-format=20.1
+  - ruff=0.16
+  - mypy=1.20
