@@ -8,6 +8,8 @@ include(Settings)
 include(Dependencies)
 
 add_subdirectory(trainer)
+add_subdirectory(harness)
+add_subdirectory(reports)
 
 if(MISSTEP_BUILD_TESTS)
   enable_testing()

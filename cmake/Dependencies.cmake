@@ -3,7 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(fmt 9 REQUIRED)
-find_package(hwy 1.0 REQUIRED)
+find_package(hwy 1.2 REQUIRED)
 include(LibTorch)
 
 if(MISSTEP_BUILD_TESTS)

@@ -1,1 +1,21 @@
 add_subdirectory(kernels)
+
+# The part that needs no LibTorch, which the misstep executable shares.
+misstep_library(misstep_trainer_base SOURCES atomic_file.cpp presets.cpp schedule.cpp timetable.cpp)
+
+misstep_library(misstep_trainer
+  SOURCES
+    backend.cpp
+    checkpoint.cpp
+    communicator.cpp
+    data.cpp
+    flat_state.cpp
+    forward_pass.cpp
+    gradient_buckets.cpp
+    no_cuda_backend.cpp
+    safetensors.cpp
+    trainer.cpp
+    trainer_batch.cpp
+    update_guard.cpp
+  PUBLIC misstep_trainer_base misstep_kernels misstep_libtorch
+  PRIVATE misstep_gloo nlohmann_json::nlohmann_json)

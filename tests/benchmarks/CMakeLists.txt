@@ -1,3 +1,6 @@
+# A benchmark that includes Highway must be compiled on its own.
+set(CMAKE_UNITY_BUILD OFF)
+
 misstep_program(misstep_update_benchmark benchmarks
   SOURCES update_benchmark.cpp update_contenders.cpp update_device_cpu.cpp
   LINK misstep_kernels misstep_libtorch fmt::fmt hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)

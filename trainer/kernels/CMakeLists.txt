@@ -1,3 +1,6 @@
+# Highway compiles a file once for each instruction set by including it again, which a unity build would break.
+set(CMAKE_UNITY_BUILD OFF)
+
 misstep_library(misstep_kernels
   SOURCES cpu_kernels.cpp reference_kernels.cpp simd_measure.cpp simd_summarise.cpp simd_update.cpp
   PRIVATE hwy::hwy OpenMP::OpenMP_CXX)

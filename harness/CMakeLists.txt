@@ -1,0 +1,8 @@
+add_subdirectory(support)
+add_subdirectory(scenario)
+add_subdirectory(history)
+add_subdirectory(checker)
+add_subdirectory(probe)
+add_subdirectory(worker)
+add_subdirectory(engine)
+add_subdirectory(cli)

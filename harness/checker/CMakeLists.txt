@@ -1,0 +1,27 @@
+misstep_library(misstep_checker
+  SOURCES
+    calendar.cpp
+    checker.cpp
+    expectation.cpp
+    ledger.cpp
+    property.cpp
+    run_end.cpp
+    specification.cpp
+    tally.cpp
+    window.cpp
+    window_reader.cpp
+    properties/accumulation_exact.cpp
+    properties/batch_used_once.cpp
+    properties/memory_released.cpp
+    properties/nan_only_when_injected.cpp
+    properties/no_deadlock.cpp
+    properties/patience_exact.cpp
+    properties/ranks_agree.cpp
+    properties/ranks_distinct.cpp
+    properties/recovers.cpp
+    properties/rerun_identical.cpp
+    properties/scale_follows_policy.cpp
+    properties/schedule_follows_updates.cpp
+    properties/skip_is_noop.cpp
+    properties/state_finite.cpp
+  PUBLIC misstep_history)

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "harness/checker/result.h"
+
+namespace misstep::checker {
+
+/// Sets the status of a run that has an outcome, and the problems behind it, from what the scenario expects.
+void settle_status(const Scenario& scenario, Result& result);
+
+}  // namespace misstep::checker

@@ -1,0 +1,112 @@
+#pragma once
+
+// The one result model. Every report is a view of it.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/history/events.h"
+#include "harness/scenario/scenario.h"
+
+namespace misstep {
+
+enum class Verdict { held, violated, inconclusive, not_exercised };
+template <>
+inline constexpr auto kNames<Verdict> = name_list("held", "violated", "inconclusive", "not_exercised");
+
+enum class Status { passed, failed, inconclusive, skipped, error };
+template <>
+inline constexpr auto kNames<Status> = name_list("passed", "failed", "inconclusive", "skipped", "error");
+
+enum class Severity { error, warning };
+template <>
+inline constexpr auto kNames<Severity> = name_list("error", "warning");
+
+struct Location {
+  std::optional<int> rank;
+  std::optional<std::int64_t> window;
+  std::optional<std::int64_t> batch;
+};
+
+/// One cause, at the first place where it showed.
+struct Finding {
+  std::string property;
+  Severity severity = Severity::error;
+  std::string message;
+  Location where;
+  std::int64_t occurrences = 1;
+};
+
+struct PropertyResult {
+  std::string name;
+  Verdict verdict = Verdict::not_exercised;
+  std::string doubt;  ///< Why it is inconclusive.
+};
+
+enum class BatchState : std::uint8_t { ok, split, bad_loss, bad_gradient, out_of_memory, unfinished };
+template <>
+inline constexpr auto kNames<BatchState> =
+    name_list("ok", "split", "bad_loss", "bad_gradient", "out_of_memory", "unfinished");
+
+struct BatchResult {
+  int rank = 0;
+  BatchState state = BatchState::ok;
+  std::int64_t batch = 0;
+  std::int64_t units = 0;
+  std::optional<double> weight;  ///< The factor on the batch's mean loss, before clipping.
+  std::optional<double> loss;
+  std::vector<FaultKind> faults;
+};
+
+/// As rank 0 saw it.
+struct WindowRow {
+  std::int64_t index = 0;
+  bool applied = false;
+  double scale = 1;
+  std::optional<double> lr;
+  std::optional<double> gradient_norm;  ///< Of an applied window: unscaled, before clipping.
+  std::vector<BatchResult> batches;
+};
+
+struct FaultResult {
+  FaultKind kind = FaultKind::nan_loss;
+  std::int64_t fired = 0;
+  std::optional<Location> missed;  ///< The first place where it should have fired and did not.
+};
+
+struct FirstNonFinite {
+  int rank = 0;
+  std::int64_t batch = 0;
+  Phase phase = Phase::forward;
+  std::optional<std::string> module;
+  bool injected = false;
+};
+
+struct Result {
+  std::string name;
+  Status status = Status::error;
+  /// Why the status is not `passed`.
+  std::vector<std::string> problems;
+  std::optional<Outcome> outcome;  ///< Unset if nothing ran.
+  std::string reason;              ///< The loop's own word for its stop, or what ended it.
+  std::vector<PropertyResult> properties;
+  std::vector<Finding> findings;
+  std::vector<FaultResult> faults;
+  std::int64_t batches_run = 0;
+  std::vector<WindowRow> windows;
+  std::optional<FirstNonFinite> first_nonfinite;
+  std::int64_t peak_bytes = 0;
+  std::int64_t host_syncs = 0;
+  std::int64_t checkpoints_saved = 0;
+  std::int64_t checkpoints_refused = 0;
+  std::optional<history::Evaluation> evaluation;
+  std::optional<double> final_scale;
+  std::optional<std::string> fingerprint;
+  // As measured.
+  std::optional<Precision> precision;
+  std::optional<std::string> device;
+};
+
+}  // namespace misstep

@@ -1,0 +1,98 @@
+#include "harness/checker/run_end.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <utility>
+
+namespace misstep::checker {
+namespace {
+
+using history::Collective;
+using history::End;
+using history::Ending;
+using history::Stance;
+
+Stance next_stance(history::Stream& stream, int rank) {
+  auto event = stream.next_collective_or_end();
+  if (!event) {
+    throw InputError(stream.place(), fmt::format("the history is cut off: rank {} has no \"end\" event", rank));
+  }
+  if (auto* end = std::get_if<End>(&*event)) return std::move(*end);
+  return std::get<Collective>(std::move(*event));
+}
+
+void settle_outcome(RunEnd& run) {
+  const auto first_to_end = [&](Ending ending) {
+    for (int rank = 0; rank < std::ssize(run.stances); ++rank) {
+      const auto* end = std::get_if<End>(&run.stances[rank]);
+      if (end == nullptr || end->ending != ending) continue;
+      run.rank = rank;
+      run.reason = end->reason;
+      return true;
+    }
+    return false;
+  };
+  std::vector<Stance> waiting = run.stances;
+  std::erase_if(waiting, [](const Stance& stance) { return std::holds_alternative<End>(stance); });
+
+  if (first_to_end(Ending::error)) return;
+  if (history::all_match(waiting)) {
+    // A peer that is gone for one of these causes is why the others wait. That wait is an echo.
+    if (first_to_end(Ending::out_of_memory))
+      run.outcome = Outcome::out_of_memory;
+    else if (first_to_end(Ending::crashed))
+      run.outcome = Outcome::crashed;
+    else if (first_to_end(Ending::timeout) || first_to_end(Ending::blocked))
+      run.outcome = Outcome::timeout;
+    else if (waiting.empty())
+      run.outcome = first_to_end(Ending::stopped) ? Outcome::stopped : Outcome::completed;
+  }
+  if (run.outcome) return;
+  run.outcome = Outcome::deadlock;
+  run.reason = describe(run.stances);
+}
+
+}  // namespace
+
+RunEnd find_run_end(const history::History& history, int ranks) {
+  if (history.ranks() != ranks) {
+    throw InputError({history.source()}, fmt::format("the scenario has {} rank(s) and the history has events of {}; it "
+                                                     "may be cut off",
+                                                     ranks, history.ranks()));
+  }
+  std::vector<history::Stream> streams;
+  streams.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) streams.push_back(history.stream(rank));
+
+  RunEnd run;
+  for (;; ++run.matched_collectives) {
+    run.stances.clear();
+    for (int rank = 0; rank < ranks; ++rank) run.stances.push_back(next_stance(streams[rank], rank));
+    if (!history::all_match(run.stances)) break;
+  }
+  // A rank that waits must still have an end, or its history may simply have been cut off there.
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (Stance stance = run.stances[rank]; !std::holds_alternative<End>(stance);)
+      stance = next_stance(streams[rank], rank);
+  }
+  settle_outcome(run);
+  return run;
+}
+
+std::string describe(const std::vector<Stance>& stances) {
+  std::vector<std::string> parts;
+  for (std::size_t rank = 0; rank < stances.size(); ++rank) {
+    if (const auto* collective = std::get_if<Collective>(&stances[rank])) {
+      parts.push_back(fmt::format("rank {} waits in {} ({}, {} x {})", rank, collective->op, collective->purpose,
+                                  collective->count, collective->dtype));
+    } else {
+      const End& end = std::get<End>(stances[rank]);
+      parts.push_back(fmt::format("rank {} has ended ({}{}{})", rank, name_of(end.ending),
+                                  end.reason.empty() ? "" : ": ", end.reason));
+    }
+  }
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+}  // namespace misstep::checker

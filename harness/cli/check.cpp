@@ -1,0 +1,37 @@
+#include "harness/checker/checker.h"
+#include "harness/cli/commands.h"
+#include "harness/cli/output.h"
+#include "harness/cli/suite_options.h"
+#include "harness/scenario/scenario_json.h"
+#include "harness/scenario/validation.h"
+#include "harness/support/stopwatch.h"
+
+namespace misstep::cli {
+
+int check(const CheckOptions& options) {
+  const Stopwatch watch;
+  const auto history = history::History::from_file(options.history);
+  const Node document = parse_document(history.header().scenario, options.history + ":1", /*has_lines=*/false);
+  Scenario scenario = read_scenario(document);
+  check_scenario(scenario, document, checker::property_names());
+  if (scenario.name.empty()) scenario.name = std::filesystem::path(options.history).stem().string();
+
+  std::vector<std::filesystem::path> inputs{options.history};
+  std::string replay = "misstep check " + path_word(options.history);
+  std::optional<history::History> rerun;
+  if (options.rerun) {
+    rerun = history::History::from_file(*options.rerun);
+    if (rerun->header().scenario != history.header().scenario) {
+      throw InputError({*options.rerun, 1}, "this is a history of another scenario than " + options.history);
+    }
+    inputs.emplace_back(*options.rerun);
+    replay += " --rerun " + path_word(*options.rerun);
+  }
+
+  Output output(options.output, {scenario.name}, inputs);
+  Result result = checker::check(scenario, history, rerun ? &*rerun : nullptr);
+  output.add(0, {scenario, std::move(result), watch.seconds(), replay, options.history});
+  return output.finish(history.header().torch, watch.seconds());
+}
+
+}  // namespace misstep::cli

@@ -1,0 +1,125 @@
+#include "harness/cli/output.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <iostream>
+#include <system_error>
+#include <utility>
+
+#include "harness/support/text.h"
+#include "trainer/atomic_file.h"
+
+namespace misstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+void require_safe_target(const fs::path& path, const std::string& option, const std::vector<fs::path>& taken) {
+  std::error_code ignored;
+  // Opening a pipe would wait for its reader, and a device may well take several reports.
+  if (fs::is_other(path, ignored)) return;
+  require_writable(path, option);
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(path), ignored);
+  for (const fs::path& other : taken) {
+    if (resolved == fs::weakly_canonical(fs::absolute(other), ignored)) {
+      throw InputError({option + " " + shell_word(path.string())}, "this command already reads or writes that file");
+    }
+  }
+}
+
+}  // namespace
+
+void require_writable(const fs::path& path, const std::string& option) {
+  const Place place{option + " " + shell_word(path.string())};
+  if (path.empty()) throw InputError(place, "the path is empty");
+  try {
+    // Throws for a name that is too long, which the trial below, under a name of its own, would not show.
+    if (fs::exists(path) && access(path.c_str(), W_OK) != 0) throw std::system_error(errno, std::generic_category());
+    const AtomicFile trial(path);
+  } catch (const std::system_error& error) {
+    const bool no_folder = error.code() == std::errc::no_such_file_or_directory && path.has_parent_path();
+    throw InputError(place, "cannot write there: " + error.code().message(),
+                     no_folder ? suggest_path(path.parent_path()) : "");
+  }
+}
+
+Output::Output(const OutputOptions& options, std::vector<std::string> names, const std::vector<fs::path>& inputs)
+    : options_(options),
+      names_(std::move(names)),
+      on_terminal_(isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb"),
+      entries_(names_.size()) {
+  style_.colour = on_terminal_ && variable("NO_COLOR").empty();
+  std::vector<fs::path> taken = inputs;
+  if (options.report) {
+    require_safe_target(*options.report, "--report", taken);
+    taken.emplace_back(*options.report);
+  }
+  if (options.junit) require_safe_target(*options.junit, "--junit", taken);
+  show_progress();
+}
+
+void Output::add(std::size_t index, reports::Entry entry) {
+  const std::lock_guard lock(mutex_);
+  entries_[index] = std::move(entry);
+  ++done_;
+  clear_progress();
+  for (; printed_ < entries_.size() && entries_[printed_]; ++printed_) print(*entries_[printed_]);
+  show_progress();
+}
+
+int Output::finish(const std::string& torch_version, double seconds) {
+  clear_progress();
+  reports::Report report{.misstep_version = MISSTEP_VERSION, .torch_version = torch_version, .seconds = seconds};
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (!entries_[i]) {
+      report.unfinished.push_back(names_[i]);
+      continue;
+    }
+    if (i >= printed_) print(*entries_[i]);
+    report.entries.push_back(std::move(*entries_[i]));
+  }
+  std::cout << reports::summary(report, style_) << std::flush;
+
+  bool written = true;
+  const auto write = [&](const std::optional<std::string>& path, auto writer) {
+    try {
+      if (path) writer(report, *path);
+    } catch (const std::system_error& error) {
+      std::cerr << "error: " << printable(error.what()) << '\n';
+      written = false;
+    }
+  };
+  write(options_.report, reports::write_json);
+  write(options_.junit, reports::write_junit);
+
+  if (report.count(Status::failed) > 0) return kFailed;
+  const bool doubtful =
+      report.count(Status::inconclusive) + report.count(Status::error) > 0 || !report.unfinished.empty();
+  return doubtful || !written || report.count(Status::passed) == 0 ? kInconclusive : kPassed;
+}
+
+void Output::print(const reports::Entry& entry) const {
+  const Status status = entry.result.status;
+  const bool wants_story = status != Status::passed || options_.verbose || entries_.size() == 1;
+  std::cout << reports::headline(entry, style_);
+  if (wants_story && status != Status::skipped) std::cout << reports::story(entry, style_) << '\n';
+  std::cout.flush();
+}
+
+void Output::show_progress() const {
+  if (on_terminal_ && done_ < entries_.size())
+    std::cout << fmt::format("running: {} of {} done", done_, entries_.size()) << std::flush;
+}
+
+void Output::clear_progress() const {
+  if (on_terminal_) std::cout << "\r\x1b[K";
+}
+
+}  // namespace misstep::cli

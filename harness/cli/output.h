@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/cli/commands.h"
+#include "reports/report.h"
+#include "reports/terminal.h"
+
+namespace misstep::cli {
+
+/// Throws InputError unless a file can be made at `path`, which `option` named.
+void require_writable(const std::filesystem::path& path, const std::string& option);
+
+/// Collects results from any thread, prints them in the suite's order, and writes the reports.
+class Output {
+ public:
+  /// Throws InputError if a report cannot be written, or would replace one of the `inputs`.
+  Output(const OutputOptions& options, std::vector<std::string> names,
+         const std::vector<std::filesystem::path>& inputs);
+
+  void add(std::size_t index, reports::Entry entry);
+  /// Returns the exit code.
+  int finish(const std::string& torch_version, double seconds);
+
+ private:
+  void print(const reports::Entry& entry) const;
+  void show_progress() const;
+  void clear_progress() const;
+
+  const OutputOptions& options_;
+  std::vector<std::string> names_;
+  reports::Style style_;
+  bool on_terminal_;
+  std::mutex mutex_;
+  std::vector<std::optional<reports::Entry>> entries_;
+  std::size_t printed_ = 0;
+  std::size_t done_ = 0;
+};
+
+}  // namespace misstep::cli

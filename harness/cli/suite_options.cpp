@@ -1,0 +1,75 @@
+#include "harness/cli/suite_options.h"
+
+#include <sstream>
+
+#include "harness/checker/checker.h"
+#include "harness/support/text.h"
+
+namespace misstep::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path shipped_suite() {
+  const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
+  const fs::path suite = fs::weakly_canonical(prefix / "share/misstep/scenarios");
+  if (!fs::is_directory(suite)) {
+    throw InputError({suite.string()}, "the shipped scenarios are not here", "name a scenario file or folder");
+  }
+  const fs::path relative = suite.lexically_relative(fs::current_path());
+  return relative.empty() || *relative.begin() == ".." ? suite : relative;
+}
+
+struct Setting {
+  std::string flag;
+  std::string argument;
+  std::string key;  ///< With its "=", unless the argument has it.
+
+  [[nodiscard]] std::string as_typed() const { return flag + " " + shell_word(argument); }
+};
+
+std::vector<Setting> settings_of(const SuiteOptions& options) {
+  std::vector<Setting> settings;
+  settings.reserve(options.sets.size());
+  for (const std::string& assignment : options.sets) settings.push_back({"--set", assignment});
+  if (options.seed) settings.push_back({"--seed", *options.seed, "seed="});
+  if (options.device) settings.push_back({"--device", *options.device, "device="});
+  if (options.timeout) settings.push_back({"--timeout", *options.timeout, "timeout="});
+  return settings;
+}
+
+}  // namespace
+
+std::vector<SuiteEntry> load_scenarios(const SuiteOptions& options) {
+  std::vector<Override> overrides;
+  for (const Setting& setting : settings_of(options)) {
+    overrides.push_back(parse_override(setting.key + setting.argument, setting.as_typed()));
+  }
+  std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
+  if (paths.empty()) paths.push_back(shipped_suite());
+  return load_suite(paths, overrides, checker::property_names());
+}
+
+Selector selector_of(const SuiteOptions& options) {
+  Selector selector{options.filters, options.tags};
+  if (!options.shard) return selector;
+  std::istringstream text(*options.shard);
+  char slash = 0;
+  text >> selector.shard >> slash >> selector.shards;
+  if (text.fail() || !text.eof() || slash != '/' || selector.shard < 1 || selector.shard > selector.shards) {
+    throw InputError({"--shard " + shell_word(*options.shard)}, "expected I/N, with I from 1 to N",
+                     "for example: --shard 1/4");
+  }
+  return selector;
+}
+
+std::string path_word(const std::string& path) { return shell_word(path.starts_with('-') ? "./" + path : path); }
+
+std::string replay_command(const SuiteEntry& entry, const SuiteOptions& options) {
+  std::string command = "misstep run " + path_word(entry.file.string());
+  if (!entry.name_in_file.empty()) command += " --filter=" + shell_word(entry.name_in_file);
+  for (const Setting& setting : settings_of(options)) command += " " + setting.as_typed();
+  return command;
+}
+
+}  // namespace misstep::cli

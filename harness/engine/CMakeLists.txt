@@ -1,0 +1,3 @@
+misstep_library(misstep_engine
+  SOURCES interrupt.cpp pool.cpp rank_record.cpp runner.cpp supervisor.cpp worker.cpp
+  PUBLIC misstep_checker misstep_scenario Threads::Threads)

@@ -1,0 +1,52 @@
+#include "harness/engine/rank_record.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+#include "harness/history/codec.h"
+
+namespace misstep::engine {
+
+using namespace history;
+
+RankRecord::RankRecord(int rank, const std::filesystem::path& spool)
+    : rank_(rank), path_(spool), spool_(spool, std::ios::in | std::ios::out | std::ios::trunc | std::ios::binary) {}
+
+void RankRecord::take(std::string_view line) {
+  if (end_) return;
+  const bool matters = may_be(line, "collective") || may_be(line, "end") || may_be(line, "rank_kill");
+  std::optional<Event> event = matters ? decode(line) : std::nullopt;
+  if (event && std::holds_alternative<End>(*event)) return end(std::get<End>(std::move(*event)));
+
+  if (!(spool_ << line << '\n')) throw std::system_error(errno, std::generic_category(), path_.string());
+  size_ += line.size() + 1;
+  if (!event) return;
+  if (auto* collective = std::get_if<Collective>(&*event)) announcements_.push_back({std::move(*collective), size_});
+  if (const auto* fault = std::get_if<FaultFired>(&*event)) awaits_kill_ = fault->kind == FaultKind::rank_kill;
+}
+
+void RankRecord::end(End end) {
+  if (!end_) end_ = std::move(end);
+}
+
+std::optional<Stance> RankRecord::stance() const {
+  if (!announcements_.empty()) return announcements_.front().collective;
+  return end_ ? std::optional<Stance>(*end_) : std::nullopt;
+}
+
+void RankRecord::copy_to(std::ostream& history) {
+  const bool waits = !announcements_.empty();
+  spool_.seekg(0);
+  char block[1 << 16];
+  for (std::size_t left = waits ? announcements_.front().end_offset : size_; left > 0;) {
+    const auto count = static_cast<std::streamsize>(std::min(left, sizeof block));
+    if (!spool_.read(block, count)) throw std::system_error(errno, std::generic_category(), path_.string());
+    history.write(block, count);
+    left -= count;
+  }
+  history << encode(rank_, waits ? End{Ending::blocked} : end_.value());
+}
+
+}  // namespace misstep::engine

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <deque>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <ostream>
+#include <string_view>
+
+#include "harness/history/stance.h"
+
+namespace misstep::engine {
+
+/// One rank's events as they arrive, spooled to a file, and how far the rank has got.
+class RankRecord {
+ public:
+  RankRecord(int rank, const std::filesystem::path& spool);
+
+  void take(std::string_view line);
+  /// Supplies the end of a rank that gave none.
+  void end(history::End end);
+
+  /// Its first collective that is not matched yet, or else its end. Nothing while it is still working toward either.
+  [[nodiscard]] std::optional<history::Stance> stance() const;
+  void pass_collective() { announcements_.pop_front(); }
+  /// It has fired a rank_kill, and waits for the signal.
+  [[nodiscard]] bool awaits_kill() const { return awaits_kill_; }
+
+  /// Writes the events up to the stance. What a rank did past an unmatched collective depends on timing.
+  void copy_to(std::ostream& history);
+
+ private:
+  struct Announcement {
+    history::Collective collective;
+    std::size_t end_offset;
+  };
+
+  int rank_;
+  std::filesystem::path path_;
+  std::fstream spool_;
+  std::size_t size_ = 0;
+  std::deque<Announcement> announcements_;
+  std::optional<history::End> end_;
+  bool awaits_kill_ = false;
+};
+
+}  // namespace misstep::engine

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "harness/checker/result.h"
+#include "harness/engine/worker.h"
+#include "harness/support/temporary_folder.h"
+
+namespace misstep::engine {
+
+/// Where to keep a run's files. Each name is `stem` and an ending.
+struct Keep {
+  std::filesystem::path stem;
+  bool tapes = false;
+
+  [[nodiscard]] std::filesystem::path with(const std::string& ending) const { return stem.string() + ending; }
+  [[nodiscard]] std::filesystem::path history() const { return with(".jsonl"); }
+};
+
+/// Runs and judges scenarios, one after another, on a worker that it starts when it first needs one.
+class Runner {
+ public:
+  explicit Runner(std::filesystem::path worker_program) : program_(std::move(worker_program)) {}
+
+  /// Makes the reference runs too. A failure of the harness becomes the status `error`. Throws only Interrupted.
+  Result run(const Scenario& scenario, const std::optional<Keep>& keep = std::nullopt);
+
+  Worker& worker();
+  /// Empty until a worker has started.
+  [[nodiscard]] const std::string& torch_version() const { return torch_version_; }
+
+ private:
+  Result run_or_throw(Scenario scenario, const std::optional<Keep>& keep);
+  history::RunFolder execute(const Scenario& scenario, const TemporaryFolder& folder, bool record_tapes = false);
+
+  std::filesystem::path program_;
+  std::optional<Worker> worker_;
+  std::string torch_version_;
+};
+
+}  // namespace misstep::engine

@@ -1,0 +1,151 @@
+#pragma once
+
+// What a probe records of one rank. docs/history.md describes each field.
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "harness/scenario/scenario.h"
+
+namespace misstep::history {
+
+inline constexpr int kFormat = 1;
+
+using Sketch = std::array<double, 32>;
+
+/// What is kept of a set of tensors.
+struct Summary {
+  Sketch sketch{};  ///< Linear in the tensors. Meaningless if any element is not finite.
+  double norm = 0;
+  std::int64_t nonfinite = 0;
+  std::string digest;
+
+  [[nodiscard]] bool finite() const { return nonfinite == 0; }
+  [[nodiscard]] bool zero() const { return finite() && norm == 0; }
+};
+
+struct State {
+  Summary weights;
+  std::optional<Summary> first_moment;
+  Summary optimizer;  ///< The rest of its state. No sketch is kept of this or of the buffers.
+  std::optional<Summary> ema;
+  Summary buffers;
+  double scale = 1;
+};
+
+struct Start {
+  std::string device;
+  std::int64_t parameters = 0;
+  bool mixes_samples = false;
+  State state;
+};
+
+struct Batch {
+  std::int64_t batch = 0;
+  std::int64_t samples = 0;
+  std::int64_t units = 0;
+  std::string data;
+  double scale = 1;
+};
+
+/// A forward pass begins, over the batch or a part of it.
+struct Forward {
+  std::int64_t first_sample = 0;
+  std::int64_t samples = 0;
+  std::int64_t units = 0;
+  // Tensors that an earlier pass saved for its backward pass, and that are still alive.
+  std::int64_t held_tensors = 0;
+  std::int64_t held_bytes = 0;
+  std::optional<std::int64_t> held_from;
+};
+
+struct Loss {
+  double value = 0;
+  Precision precision = Precision::fp32;
+  std::optional<std::string> noise;  ///< A digest of the generator's state, if the pass drew from it.
+};
+
+struct Backward {
+  bool completed = true;
+  double seed = 0;  ///< The gradient that entered the loss.
+  Summary before;   ///< The accumulated gradient.
+  Summary added;    ///< This pass's own.
+};
+
+struct OutOfMemory {
+  Phase phase = Phase::forward;
+};
+
+struct Collective {
+  std::string op;
+  std::string purpose;
+  std::string dtype;
+  std::int64_t count = 0;
+
+  bool operator==(const Collective&) const = default;
+};
+
+/// The window's gradient, complete and not yet judged.
+struct Gradient {
+  std::optional<Summary> sent;  ///< This rank's part, as it left for the others.
+  Summary held;
+};
+
+struct WindowEnd {
+  double multiplier = 0;
+  double clip = 1;
+  double lr = 0;
+  State state;
+  std::int64_t peak_bytes = 0;
+  std::int64_t host_syncs = 0;
+};
+
+struct FaultFired {
+  std::int64_t index = 0;  ///< In the scenario's list.
+  FaultKind kind = FaultKind::nan_loss;
+  std::int64_t batch = 0;
+  std::optional<State> state;  ///< After a drift.
+};
+
+/// The first non-finite value of a batch.
+struct NonFinite {
+  std::int64_t batch = 0;
+  Phase phase = Phase::forward;
+  std::optional<std::string> module;
+};
+
+struct Checkpoint {
+  bool saved = true;
+  std::int64_t nonfinite = 0;  ///< In the file as it was read back.
+};
+
+struct Evaluation {
+  std::int64_t samples = 0;
+  double accuracy = 0;
+};
+
+enum class Ending { completed, stopped, out_of_memory, crashed, blocked, timeout, error };
+
+struct End {
+  Ending ending = Ending::completed;
+  std::string reason;
+  std::int64_t peak_bytes = 0;
+};
+
+using Event = std::variant<Start, Batch, Forward, Loss, Backward, OutOfMemory, Collective, Gradient, WindowEnd,
+                           FaultFired, NonFinite, Checkpoint, Evaluation, End>;
+
+/// In the order of Event.
+inline constexpr auto kEventTypes =
+    name_list("start", "batch", "forward", "loss", "backward", "out_of_memory", "collective", "gradient", "window",
+              "fault", "nonfinite", "checkpoint", "evaluation", "end");
+
+}  // namespace misstep::history
+
+template <>
+inline constexpr auto misstep::kNames<misstep::history::Ending> =
+    misstep::name_list("completed", "stopped", "out_of_memory", "crashed", "blocked", "timeout", "error");

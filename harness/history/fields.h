@@ -1,0 +1,120 @@
+#pragma once
+
+// The keys of each event, once, for both the encoder and the decoder.
+
+#include <concepts>
+#include <type_traits>
+
+#include "harness/history/events.h"
+
+namespace misstep::history {
+
+template <typename Type, typename Plain>
+concept MaybeConst = std::same_as<std::remove_const_t<Type>, Plain>;
+
+void fields(auto& field, MaybeConst<Summary> auto& summary) {
+  field("norm", summary.norm);
+  field("nonfinite", summary.nonfinite);
+  field("digest", summary.digest);
+  field("sketch", summary.sketch);
+}
+
+void fields(auto& field, MaybeConst<State> auto& state) {
+  field("weights", state.weights);
+  field("first_moment", state.first_moment);
+  field("optimizer", state.optimizer);
+  field("ema", state.ema);
+  field("buffers", state.buffers);
+  field("scale", state.scale);
+}
+
+void fields(auto& field, MaybeConst<Start> auto& event) {
+  field("device", event.device);
+  field("parameters", event.parameters);
+  field("mixes_samples", event.mixes_samples);
+  field("state", event.state);
+}
+
+void fields(auto& field, MaybeConst<Batch> auto& event) {
+  field("batch", event.batch);
+  field("samples", event.samples);
+  field("units", event.units);
+  field("data", event.data);
+  field("scale", event.scale);
+}
+
+void fields(auto& field, MaybeConst<Forward> auto& event) {
+  field("first_sample", event.first_sample);
+  field("samples", event.samples);
+  field("units", event.units);
+  field("held_tensors", event.held_tensors);
+  field("held_bytes", event.held_bytes);
+  field("held_from", event.held_from);
+}
+
+void fields(auto& field, MaybeConst<Loss> auto& event) {
+  field("value", event.value);
+  field("precision", event.precision);
+  field("noise", event.noise);
+}
+
+void fields(auto& field, MaybeConst<Backward> auto& event) {
+  field("completed", event.completed);
+  field("seed", event.seed);
+  field("before", event.before);
+  field("added", event.added);
+}
+
+void fields(auto& field, MaybeConst<OutOfMemory> auto& event) { field("phase", event.phase); }
+
+void fields(auto& field, MaybeConst<Collective> auto& event) {
+  field("op", event.op);
+  field("purpose", event.purpose);
+  field("dtype", event.dtype);
+  field("count", event.count);
+}
+
+void fields(auto& field, MaybeConst<Gradient> auto& event) {
+  field("sent", event.sent);
+  field("held", event.held);
+}
+
+void fields(auto& field, MaybeConst<WindowEnd> auto& event) {
+  field("multiplier", event.multiplier);
+  field("clip", event.clip);
+  field("lr", event.lr);
+  field("peak_bytes", event.peak_bytes);
+  field("host_syncs", event.host_syncs);
+  field("state", event.state);
+}
+
+void fields(auto& field, MaybeConst<FaultFired> auto& event) {
+  field("index", event.index);
+  field("kind", event.kind);
+  field("batch", event.batch);
+  field("state", event.state);
+}
+
+void fields(auto& field, MaybeConst<NonFinite> auto& event) {
+  field("batch", event.batch);
+  field("phase", event.phase);
+  field("module", event.module);
+}
+
+void fields(auto& field, MaybeConst<Checkpoint> auto& event) {
+  field("saved", event.saved);
+  field("nonfinite", event.nonfinite);
+}
+
+void fields(auto& field, MaybeConst<Evaluation> auto& event) {
+  field("samples", event.samples);
+  field("accuracy", event.accuracy);
+}
+
+void fields(auto& field, MaybeConst<End> auto& event) {
+  field("ending", event.ending);
+  field("reason", event.reason);
+  field("peak_bytes", event.peak_bytes);
+}
+
+}  // namespace misstep::history

@@ -1,0 +1,97 @@
+#include "harness/history/history.h"
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <sstream>
+#include <utility>
+
+#include "harness/support/text.h"
+
+namespace misstep::history {
+namespace {
+
+constexpr int kMostRanks = 4096;
+
+}  // namespace
+
+Stream::Stream(std::unique_ptr<std::istream> input, const std::string& source, const std::vector<Stretch>& stretches)
+    : input_(std::move(input)), stretches_(stretches), place_{source} {}
+
+bool Stream::read_line() {
+  if (lines_left_ == 0) {
+    if (next_stretch_ == stretches_.size()) return false;
+    const Stretch& stretch = stretches_[next_stretch_++];
+    input_->seekg(stretch.offset);
+    lines_left_ = stretch.lines;
+    place_.line = stretch.first_line - 1;
+  }
+  --lines_left_;
+  ++place_.line;
+  return static_cast<bool>(std::getline(*input_, line_));
+}
+
+std::optional<Event> Stream::decode_line() const {
+  try {
+    return decode(line_);
+  } catch (const std::runtime_error& error) {
+    throw InputError(place_, error.what());
+  }
+}
+
+std::optional<Event> Stream::next() {
+  while (read_line()) {
+    if (auto event = decode_line()) return event;
+  }
+  return std::nullopt;
+}
+
+std::optional<Event> Stream::next_collective_or_end() {
+  while (read_line()) {
+    if (!may_be(line_, "collective") && !may_be(line_, "end")) continue;
+    auto event = decode_line();
+    if (event && (std::holds_alternative<Collective>(*event) || std::holds_alternative<End>(*event))) return event;
+  }
+  return std::nullopt;
+}
+
+History History::from_file(const std::filesystem::path& path) {
+  return {path.string(), [path] {
+            auto file = std::make_unique<std::ifstream>(path, std::ios::binary);
+            if (!*file) {
+              const std::string cause = std::strerror(errno);
+              throw InputError({path.string()}, "cannot read it: " + cause, suggest_path(path));
+            }
+            if (!std::filesystem::is_regular_file(path)) throw InputError({path.string()}, "it is not a file");
+            return file;
+          }};
+}
+
+History History::from_text(std::string text) {
+  return {"history", [text = std::move(text)] { return std::make_unique<std::istringstream>(text); }};
+}
+
+History::History(std::string source, Opener open) : source_(std::move(source)), open_(std::move(open)) {
+  const auto input = open_();
+  Place place{source_, 1};
+  try {
+    std::string line;
+    std::getline(*input, line);
+    header_ = decode_header(std::string_view(line).substr(line.starts_with("\xef\xbb\xbf") ? 3 : 0));
+    int previous_rank = -1;
+    for (std::streamoff offset = std::ssize(line) + 1; std::getline(*input, line); offset += std::ssize(line) + 1) {
+      ++place.line;
+      const int rank = trim(line).empty() ? -1 : decode_rank(line);
+      if (rank >= kMostRanks) throw std::runtime_error("the rank is too high");
+      if (rank >= ranks()) stretches_.resize(rank + 1);
+      if (std::exchange(previous_rank, rank) != rank && rank >= 0) stretches_[rank].push_back({offset, place.line});
+      if (rank >= 0) ++stretches_[rank].back().lines;
+    }
+  } catch (const std::runtime_error& error) {
+    throw InputError(place, error.what());
+  }
+}
+
+Stream History::stream(int rank) const { return {open_(), source_, stretches_.at(rank)}; }
+
+}  // namespace misstep::history

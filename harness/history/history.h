@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <istream>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/history/codec.h"
+#include "harness/support/input_error.h"
+
+namespace misstep::history {
+
+/// One rank's events, in order. It reads as it goes, so a history of any length takes little memory.
+class Stream {
+ public:
+  /// A run of one rank's lines.
+  struct Stretch {
+    std::streamoff offset = 0;
+    int first_line = 0;
+    int lines = 0;
+  };
+
+  Stream(std::unique_ptr<std::istream> input, const std::string& source, const std::vector<Stretch>& stretches);
+
+  /// Throws InputError at a line that cannot be decoded.
+  std::optional<Event> next();
+  /// Like `next`, but passes quickly over all that is neither a collective nor the end.
+  std::optional<Event> next_collective_or_end();
+  /// Of the last event.
+  [[nodiscard]] const Place& place() const { return place_; }
+
+ private:
+  bool read_line();
+  [[nodiscard]] std::optional<Event> decode_line() const;
+
+  std::unique_ptr<std::istream> input_;
+  const std::vector<Stretch>& stretches_;
+  std::size_t next_stretch_ = 0;
+  int lines_left_ = 0;
+  Place place_;
+  std::string line_;
+};
+
+/// A history: a header line, then the ranks' events in any interleaving.
+class History {
+ public:
+  /// Both throw InputError.
+  static History from_file(const std::filesystem::path& path);
+  static History from_text(std::string text);
+
+  [[nodiscard]] const Header& header() const { return header_; }
+  [[nodiscard]] const std::string& source() const { return source_; }
+  /// One more than the highest rank that has an event.
+  [[nodiscard]] int ranks() const { return static_cast<int>(stretches_.size()); }
+  /// The history must outlive the stream.
+  [[nodiscard]] Stream stream(int rank) const;
+
+ private:
+  using Opener = std::function<std::unique_ptr<std::istream>()>;
+  History(std::string source, Opener open);
+
+  std::string source_;
+  Opener open_;
+  Header header_;
+  std::vector<std::vector<Stream::Stretch>> stretches_;
+};
+
+}  // namespace misstep::history

@@ -1,0 +1,123 @@
+#include "harness/probe/injector.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+namespace misstep::probe {
+
+using enum FaultKind;
+
+Injector::Injector(std::vector<Fault> faults, int rank, Link& link, MemoryMeter& meter)
+    : faults_(std::move(faults)), rank_(rank), link_(link), meter_(meter) {}
+
+std::vector<history::FaultFired> Injector::due(FaultKind kind, std::int64_t batch,
+                                               const std::function<bool(const Fault&)>& applies) const {
+  std::vector<history::FaultFired> events;
+  for (std::int64_t index = 0; index < std::ssize(faults_); ++index) {
+    const Fault& fault = faults_[index];
+    if (fault.kind == kind && fault.targets(rank_, batch) && (!applies || applies(fault))) {
+      events.push_back({index, kind, batch});
+    }
+  }
+  return events;
+}
+
+std::vector<Fault> Injector::fire(FaultKind kind, std::int64_t batch,
+                                  const std::function<bool(const Fault&)>& applies) {
+  std::vector<Fault> fired;
+  for (const history::FaultFired& event : due(kind, batch, applies)) {
+    link_.record(event);
+    fired.push_back(faults_[event.index]);
+  }
+  return fired;
+}
+
+bool Injector::ends_data(std::int64_t batch) { return !fire(rank_short, batch).empty(); }
+
+std::vector<Fault> Injector::degenerations(std::int64_t batch) { return fire(degenerate_batch, batch); }
+
+void Injector::limit_memory(std::int64_t batch) {
+  std::optional<std::int64_t> limit;
+  for (const Fault& fault : fire(memory_limit, batch)) {
+    if (!fault.bytes) throw std::logic_error("the engine has not turned of_peak into bytes");
+    limit = std::min(fault.bytes->count, limit.value_or(fault.bytes->count));
+  }
+  meter_.set_limit(limit);
+}
+
+void Injector::drift(std::int64_t batch, const at::Tensor& weights, const at::Tensor& scale,
+                     const std::function<history::State()>& measure) {
+  const auto is_possible = [&](const Fault& fault) { return fault.what == Drift::weights || scale.defined(); };
+  for (history::FaultFired event : due(rank_drift, batch, is_possible)) {
+    // The change depends on the rank, so that ranks which all drift still part.
+    const double amount = rank_ + 2;
+    if (faults_[event.index].what == Drift::weights) {
+      weights.variable_data().add_(amount / 1024);
+    } else {
+      scale.mul_(scale.item<double>() < 0x1p24 ? amount : 1 / amount);
+    }
+    event.state = measure();
+    link_.record(event);
+  }
+}
+
+void Injector::stall_or_kill(std::int64_t batch) {
+  for (const Fault& fault : fire(rank_stall, batch)) {
+    std::this_thread::sleep_for(std::chrono::duration<double>(fault.seconds));
+  }
+  // The engine sends SIGKILL once the peers have left the last shared collective, which keeps their histories the same
+  // from run to run.
+  if (!fire(rank_kill, batch).empty()) link_.halt();
+}
+
+void Injector::arm(Phase phase, std::span<const std::int64_t> batches) {
+  armed_phase_ = phase;
+  for (const std::int64_t batch : batches) {
+    if (batch <= last_struck_batch_[static_cast<std::size_t>(phase)]) continue;
+    std::ranges::copy(due(alloc_failure, batch, [&](const Fault& fault) { return fault.phase == phase; }),
+                      std::back_inserter(armed_));
+  }
+  if (!armed_.empty()) meter_.fail_next();
+}
+
+void Injector::disarm() {
+  if (meter_.disarm()) {
+    for (const history::FaultFired& event : armed_) {
+      link_.record(event);
+      last_struck_batch_[static_cast<std::size_t>(armed_phase_)] = event.batch;
+    }
+  }
+  armed_.clear();
+}
+
+at::Tensor Injector::spoil_output(std::int64_t batch, std::string_view module, at::Tensor output) {
+  if (!first_module_) first_module_ = module;
+  const auto is_target = [&](const Fault& fault) { return fault.module.value_or(*first_module_) == module; };
+  return fire(nan_activation, batch, is_target).empty() ? output : output.add(std::nan(""));
+}
+
+at::Tensor Injector::spoil_loss(std::int64_t batch, at::Tensor loss) {
+  if (!fire(nan_loss, batch).empty()) loss = loss.mul(std::nan(""));
+  if (!fire(inf_loss, batch).empty()) loss = loss.add(HUGE_VAL);
+  return loss;
+}
+
+std::optional<double> Injector::overflow_factor(std::int64_t batch, double scale) {
+  std::optional<double> factor;
+  for (const Fault& fault : fire(grad_overflow, batch))
+    factor = factor.value_or(1) * fault.factor.value_or(0x1p40 / scale);
+  return factor;
+}
+
+std::optional<double> Injector::bad_element(std::int64_t batch, bool after_reduce) {
+  const auto is_now = [&](const Fault& fault) { return fault.after_reduce == after_reduce; };
+  const bool infinite = !fire(inf_grad, batch, is_now).empty();
+  if (!fire(nan_grad, batch, is_now).empty()) return std::nan("");
+  return infinite ? std::optional(HUGE_VAL) : std::nullopt;
+}
+
+}  // namespace misstep::probe

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "harness/history/events.h"
+#include "harness/probe/link.h"
+#include "harness/probe/memory_meter.h"
+
+namespace misstep::probe {
+
+/// Carries out one rank's part of a fault plan, and records each fault that fires.
+class Injector {
+ public:
+  Injector(std::vector<Fault> faults, int rank, Link& link, MemoryMeter& meter);
+
+  bool ends_data(std::int64_t batch);
+  std::vector<Fault> degenerations(std::int64_t batch);
+
+  /// Sets the memory limit for a batch, which lasts until the next.
+  void limit_memory(std::int64_t batch);
+  /// `measure` reads the state as the drift left it.
+  void drift(std::int64_t batch, const at::Tensor& weights, const at::Tensor& scale,
+             const std::function<history::State()>& measure);
+  void stall_or_kill(std::int64_t batch);
+
+  /// Arms an allocation failure if any of `batches` has one in this phase that has not struck yet.
+  void arm(Phase phase, std::span<const std::int64_t> batches);
+  /// Records the failure as fired if it has struck.
+  void disarm();
+
+  at::Tensor spoil_output(std::int64_t batch, std::string_view module, at::Tensor output);
+  at::Tensor spoil_loss(std::int64_t batch, at::Tensor loss);
+  /// What the gradient is multiplied by as it enters the loss, if anything.
+  std::optional<double> overflow_factor(std::int64_t batch, double scale);
+  /// The value that one gradient element is to get, if any.
+  std::optional<double> bad_element(std::int64_t batch, bool after_reduce);
+
+ private:
+  /// Records and returns the faults of `kind` that strike this batch, among those that `applies` to.
+  std::vector<Fault> fire(FaultKind kind, std::int64_t batch, const std::function<bool(const Fault&)>& applies = {});
+  [[nodiscard]] std::vector<history::FaultFired> due(FaultKind kind, std::int64_t batch,
+                                                     const std::function<bool(const Fault&)>& applies) const;
+
+  std::vector<Fault> faults_;
+  int rank_;
+  Link& link_;
+  MemoryMeter& meter_;
+  std::vector<history::FaultFired> armed_;
+  Phase armed_phase_ = Phase::forward;
+  std::array<std::int64_t, kNames<Phase>.size()> last_struck_batch_{-1, -1, -1};
+  std::optional<std::string> first_module_;
+};
+
+}  // namespace misstep::probe

@@ -1,0 +1,89 @@
+#include "harness/probe/link.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+
+#include "harness/history/codec.h"
+#include "harness/support/descriptor.h"
+#include "trainer/random.h"
+
+namespace misstep::probe {
+namespace {
+
+/// Memory that a run's ranks share, where the first to reach a collective posts what it is.
+///
+/// Gloo aborts the process on collectives of different sizes, and returns garbage for different types. So only ranks
+/// that agree with the first may enter.
+class Board {
+ public:
+  explicit Board(const std::filesystem::path& path) {
+    const Descriptor file(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600), path.string());
+    void* memory = ftruncate(file.number(), kBytes) == 0
+                       ? mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.number(), 0)
+                       : MAP_FAILED;
+    if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), path.string());
+    slots_ = static_cast<std::uint64_t*>(memory);
+  }
+  ~Board() { munmap(slots_, kBytes); }
+  Board(const Board&) = delete;
+  Board& operator=(const Board&) = delete;
+
+  bool agrees(std::uint32_t hash) {
+    const std::uint64_t mine = ++sequence_ << 32 | hash;
+    const std::atomic_ref slot(slots_[sequence_ % kSlots]);
+    std::uint64_t posted = slot.load();
+    while (posted >> 32 < sequence_) {
+      if (slot.compare_exchange_weak(posted, mine)) return true;
+    }
+    // A later number means that a peer is a whole ring ahead, and this collective's post is gone.
+    return posted == mine || posted >> 32 > sequence_;
+  }
+
+ private:
+  static constexpr std::size_t kSlots = 4096;
+  static constexpr std::size_t kBytes = kSlots * sizeof(std::uint64_t);
+  std::uint64_t* slots_ = nullptr;
+  std::uint64_t sequence_ = 0;
+};
+
+class EngineLink : public Link {
+ public:
+  EngineLink(const history::RunFolder& folder, int rank)
+      : rank_(rank), socket_(connect_to(folder.socket(rank))), board_(folder.board()) {}
+
+  void record(const history::Event& event) override {
+    if (!socket_.send(history::encode(rank_, event))) _exit(1);
+  }
+
+  void announce(const history::Collective& collective) override {
+    record(collective);
+    if (!board_.agrees(static_cast<std::uint32_t>(hash_bytes(history::encode(0, collective))))) halt();
+  }
+
+  [[noreturn]] void halt() override {
+    // The engine sends nothing, so this returns only if the engine has gone.
+    LineReader reader;
+    while (reader.read(socket_, [](std::string_view /*line*/) {})) {
+    }
+    _exit(1);
+  }
+
+ private:
+  int rank_;
+  Descriptor socket_;
+  Board board_;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> link_to_engine(const history::RunFolder& folder, int rank) {
+  return std::make_unique<EngineLink>(folder, rank);
+}
+
+}  // namespace misstep::probe

@@ -1,0 +1,173 @@
+// The run and its windows. What happens inside a batch is in probe_batch.cpp.
+
+#include "harness/probe/probe.h"
+
+#include <algorithm>
+#include <cctype>
+#include <utility>
+
+namespace misstep::probe {
+namespace {
+
+std::vector<at::Tensor> read(const Subject::Tensors& tensors) {
+  return tensors ? tensors() : std::vector<at::Tensor>();
+}
+
+history::Summary without_sketch(history::Summary summary) {
+  summary.sketch = {};
+  return summary;
+}
+
+std::string type_name(at::ScalarType type) {
+  std::string name = c10::toString(type);
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+  return name;
+}
+
+}  // namespace
+
+Probe::Probe(std::vector<Fault> faults, int rank, at::Device device, Link& link)
+    : link_(link),
+      device_(device),
+      meter_(device.is_cuda() ? cuda_memory_meter(device) : cpu_memory_meter()),
+      injector_(std::move(faults), rank, link, meter_) {
+  // A limit on the first batch holds from now, so that a model that does not fit fails as it is built.
+  injector_.limit_memory(0);
+}
+
+Probe::~Probe() {
+  for (std::size_t i = 0; i < hooks_.size(); ++i) subject_.parameters[i].remove_hook(hooks_[i]);
+  meter_.set_limit(std::nullopt);
+  meter_.disarm();
+}
+
+void Probe::start(Subject subject) {
+  const Aside aside(meter_);
+  subject_ = std::move(subject);
+  positions_ = positions_of(subject_.parameters);
+  saved_tensors_.emplace(subject_.parameters);
+  for (auto* summariser : {&summariser_, &added_, &sent_}) summariser->emplace(device_);
+  std::int64_t count = 0;
+  for (std::size_t i = 0; i < subject_.parameters.size(); ++i) {
+    count += subject_.parameters[i].numel();
+    hooks_.push_back(subject_.parameters[i].register_hook(
+        [this, i](at::Tensor gradient) { return on_gradient(i, std::move(gradient)); }));
+  }
+  refusals_ = meter_.refusals();
+  link_.record(history::Start{c10::DeviceTypeName(subject_.parameters.at(0).device().type(), /*lower_case=*/true),
+                              count, subject_.mixes_samples, measure_state()});
+}
+
+void Probe::sending(std::size_t first_parameter, std::size_t end_parameter) {
+  notice_failure();
+  const Aside aside(meter_);
+  const std::vector<at::Tensor> sums = gradients();
+  for (std::size_t i = first_parameter; i < end_parameter; ++i) sent_->add(sums[i], positions_[i]);
+}
+
+void Probe::collective(std::string op, std::string purpose, const at::Tensor& tensor) {
+  notice_failure();
+  link_.announce({std::move(op), std::move(purpose), type_name(tensor.scalar_type()), tensor.numel()});
+}
+
+void Probe::gradients_final() {
+  notice_failure();
+  {
+    const Aside aside(meter_);
+    const std::vector<at::Tensor> sums = gradients();
+    const auto target =
+        std::ranges::find_if(sums, [](const at::Tensor& sum) { return sum.defined() && sum.numel() > 0; });
+    for (const std::int64_t batch : window_batches_) {
+      const auto value = target != sums.end() ? injector_.bad_element(batch, /*after_reduce=*/true) : std::nullopt;
+      if (!value) continue;
+      target->variable_data().as_strided({}, {}).fill_(*value);
+      if (!window_has_nonfinite_) note_nonfinite(batch, Phase::update, std::nullopt);
+    }
+    history::Gradient event{.held = summarise_like_parameters(sums)};
+    if (!sent_->empty()) event.sent = sent_->take();
+    link_.record(event);
+  }
+  phase_ = Phase::update;
+  injector_.arm(Phase::update, window_batches_);
+}
+
+void Probe::end_window(double multiplier, double clip, double lr) {
+  notice_failure();
+  pass_phase();
+  phase_.reset();
+  const Aside aside(meter_);
+  const history::State state = measure_state();
+  const bool finite = state.weights.finite() && state.optimizer.finite();
+  if (!finite && !window_has_nonfinite_ && !window_batches_.empty())
+    note_nonfinite(batch_, Phase::update, std::nullopt);
+  link_.record(history::WindowEnd{multiplier, clip, lr, state, meter_.peak_bytes(), std::exchange(host_syncs_, 0)});
+  window_batches_.clear();
+  window_has_nonfinite_ = false;
+}
+
+void Probe::checkpoint_saved(const Subject::Tensors& read) {
+  const Aside aside(meter_);
+  link_.record(history::Checkpoint{.saved = true, .nonfinite = summariser_->of(read()).nonfinite});
+}
+
+void Probe::checkpoint_refused() { link_.record(history::Checkpoint{.saved = false}); }
+
+void Probe::evaluate(const std::function<history::Evaluation()>& evaluate) {
+  const Aside aside(meter_);
+  link_.record(evaluate());
+}
+
+void Probe::finish(history::Ending ending, std::string reason) {
+  notice_failure();
+  link_.record(history::End{ending, std::move(reason), meter_.peak_bytes()});
+}
+
+void Probe::notice_failure() {
+  if (!phase_ || meter_.refusals() == refusals_) return;
+  const Phase phase = *phase_;
+  pass_phase();
+  if (backward_) {
+    const Aside aside(meter_);
+    backward_->completed = false;
+    backward_->added = added_->take();
+    link_.record(*std::exchange(backward_, std::nullopt));
+  }
+  link_.record(history::OutOfMemory{phase});
+}
+
+void Probe::pass_phase() {
+  injector_.disarm();
+  refusals_ = meter_.refusals();
+}
+
+void Probe::note_nonfinite(std::int64_t batch, Phase phase, std::optional<std::string> module) {
+  window_has_nonfinite_ = batch_has_nonfinite_ = true;
+  link_.record(history::NonFinite{batch, phase, std::move(module)});
+}
+
+std::vector<at::Tensor> Probe::gradients() const {
+  if (subject_.gradients) return subject_.gradients();
+  std::vector<at::Tensor> gradients;
+  gradients.reserve(subject_.parameters.size());
+  for (const at::Tensor& parameter : subject_.parameters) gradients.push_back(parameter.grad());
+  return gradients;
+}
+
+double Probe::scale() const { return subject_.loss_scale.defined() ? subject_.loss_scale.item<double>() : 1; }
+
+history::Summary Probe::summarise_like_parameters(const std::vector<at::Tensor>& tensors) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) summariser_->add(tensors[i], positions_.at(i));
+  return summariser_->take();
+}
+
+history::State Probe::measure_state() {
+  history::State state{.weights = summarise_like_parameters(subject_.parameters),
+                       .optimizer = without_sketch(summariser_->of(read(subject_.other_optimizer_state))),
+                       .buffers = without_sketch(summariser_->of(read(subject_.buffers))),
+                       .scale = scale()};
+  if (subject_.first_moments) state.first_moment = summarise_like_parameters(subject_.first_moments());
+  if (subject_.ema) state.ema = summarise_like_parameters(subject_.ema());
+  return state;
+}
+
+}  // namespace misstep::probe

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "harness/history/events.h"
+#include "harness/probe/injector.h"
+#include "harness/probe/link.h"
+#include "harness/probe/memory_meter.h"
+#include "harness/probe/saved_tensors.h"
+#include "harness/probe/summariser.h"
+
+namespace misstep::probe {
+
+/// The state of a loop, as the probe reads it. Only `parameters` is required.
+struct Subject {
+  using Tensors = std::function<std::vector<at::Tensor>()>;
+
+  std::vector<at::Tensor> parameters;
+  /// Where each parameter's gradient accumulates. By default, in its `.grad`.
+  Tensors gradients;
+  /// One for each parameter: Adam's `exp_avg`, or SGD's momentum buffer. They may be undefined before the first step.
+  Tensors first_moments;
+  Tensors other_optimizer_state;
+  Tensors ema;
+  Tensors buffers;
+  at::Tensor loss_scale;
+  bool mixes_samples = false;
+};
+
+/// Injects a fault plan into any LibTorch training loop, and records what the loop does. It judges nothing.
+///
+/// A loop calls the methods below in their order. If a pass throws, the loop just goes on to its next call.
+class Probe {
+ public:
+  /// Make it before the model, so that the model's memory is counted.
+  Probe(std::vector<Fault> faults, int rank, at::Device device, Link& link);
+  ~Probe();
+  Probe(const Probe&) = delete;
+  Probe& operator=(const Probe&) = delete;
+
+  /// Once the ranks have the same weights.
+  void start(Subject subject);
+
+  /// Faults in the data, which the loop's loader carries out before it hands the batch over.
+  bool data_ends_before(std::int64_t batch);
+  std::vector<Fault> degenerations(std::int64_t batch);
+
+  /// `data` is a digest of the batch's contents.
+  void begin_batch(std::int64_t batch, std::int64_t samples, std::int64_t units, std::uint64_t data);
+  /// Over the batch, or over a part of it.
+  void begin_forward(std::int64_t first_sample, std::int64_t samples, std::int64_t units);
+  /// Optional. The model goes on with the result.
+  at::Tensor module_output(std::string_view module, at::Tensor output);
+  /// Takes the mean loss, before the loop tests, scales or divides it. The loop goes on with the result.
+  at::Tensor loss(at::Tensor loss);
+  void begin_backward();
+  void end_backward();
+
+  /// Before these parameters' accumulated gradients are summed over the ranks.
+  void sending(std::size_t first_parameter, std::size_t end_parameter);
+  /// Before every collective.
+  void collective(std::string op, std::string purpose, const at::Tensor& tensor);
+  /// After the reduction, and before the loop tests, unscales or clips the gradient.
+  void gradients_final();
+  void host_sync() { ++host_syncs_; }
+  /// After the step or the skip. The step's gradient was the final one, times `multiplier` and `clip`.
+  void end_window(double multiplier, double clip, double lr);
+
+  /// `read` loads the file that was written.
+  void checkpoint_saved(const Subject::Tensors& read);
+  void checkpoint_refused();
+  /// Runs `evaluate` outside the memory count and its limit.
+  void evaluate(const std::function<history::Evaluation()>& evaluate);
+  void finish(history::Ending ending, std::string reason = "");
+
+ private:
+  using Aside = MemoryMeter::Aside;
+
+  at::Tensor on_gradient(std::size_t parameter, at::Tensor gradient);
+  /// Records a refusal by the allocator since the last call, and the backward pass that it broke off.
+  void notice_failure();
+  /// Leaves a phase that has run to its end.
+  void pass_phase();
+  void note_nonfinite(std::int64_t batch, Phase phase, std::optional<std::string> module);
+  [[nodiscard]] std::vector<at::Tensor> gradients() const;
+  [[nodiscard]] double scale() const;
+  history::Summary summarise_like_parameters(const std::vector<at::Tensor>& tensors);
+  history::State measure_state();
+  [[nodiscard]] std::string generator_digest() const;
+
+  Link& link_;
+  at::Device device_;
+  MemoryMeter& meter_;
+  Injector injector_;
+  Subject subject_;
+  std::vector<std::size_t> positions_;
+  std::vector<unsigned> hooks_;
+  std::optional<SavedTensors> saved_tensors_;
+  std::optional<Summariser> summariser_;
+  std::optional<Summariser> added_;
+  std::optional<Summariser> sent_;
+
+  std::vector<std::int64_t> window_batches_;
+  bool window_has_nonfinite_ = false;
+  std::int64_t host_syncs_ = 0;
+
+  std::int64_t batch_ = 0;
+  bool batch_has_nonfinite_ = false;
+  std::optional<Phase> phase_;
+  std::int64_t refusals_ = 0;
+  std::string generator_before_;
+  std::optional<history::Backward> backward_;
+  bool awaits_first_gradient_ = false;
+  std::string last_finite_module_;
+};
+
+}  // namespace misstep::probe

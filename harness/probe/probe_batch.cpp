@@ -1,0 +1,140 @@
+// The probe's part in one batch: its forward and backward passes.
+
+#include <ATen/Context.h>
+#include <ATen/core/grad_mode.h>
+
+#include <cmath>
+#include <utility>
+
+#include "harness/probe/probe.h"
+#include "trainer/random.h"
+
+namespace misstep::probe {
+namespace {
+
+/// A finite sum is the quick proof. Only an infinite one, which large finite values give too, needs a closer look.
+bool is_finite(const at::Tensor& tensor) {
+  const at::NoGradGuard no_graph;
+  return std::isfinite(tensor.sum(at::kFloat).item<float>()) || tensor.isfinite().all().item<bool>();
+}
+
+}  // namespace
+
+bool Probe::data_ends_before(std::int64_t batch) {
+  notice_failure();
+  return injector_.ends_data(batch);
+}
+
+std::vector<Fault> Probe::degenerations(std::int64_t batch) {
+  notice_failure();
+  return injector_.degenerations(batch);
+}
+
+void Probe::begin_batch(std::int64_t batch, std::int64_t samples, std::int64_t units, std::uint64_t data) {
+  notice_failure();
+  phase_.reset();
+  batch_ = batch;
+  batch_has_nonfinite_ = false;
+  window_batches_.push_back(batch);
+  {
+    const Aside aside(meter_);
+    injector_.drift(batch, subject_.parameters[0], subject_.loss_scale, [this] { return measure_state(); });
+    link_.record(history::Batch{batch, samples, units, std::to_string(data), scale()});
+  }
+  injector_.limit_memory(batch);
+  injector_.stall_or_kill(batch);
+}
+
+void Probe::begin_forward(std::int64_t first_sample, std::int64_t samples, std::int64_t units) {
+  notice_failure();
+  history::Forward event{first_sample, samples, units};
+  saved_tensors_->begin_pass(batch_, event);
+  link_.record(event);
+  generator_before_ = generator_digest();
+  phase_ = Phase::forward;
+  injector_.arm(Phase::forward, {&batch_, 1});
+}
+
+at::Tensor Probe::module_output(std::string_view module, at::Tensor output) {
+  if (!phase_) return output;
+  const Aside aside(meter_);
+  output = injector_.spoil_output(batch_, module, std::move(output));
+  if (!batch_has_nonfinite_ && phase_ == Phase::forward && !is_finite(output)) {
+    note_nonfinite(batch_, Phase::forward, std::string(module));
+  }
+  if (batch_has_nonfinite_ || !output.requires_grad()) return output;
+  // Autograd runs the forward pass in reverse, so a bad gradient was born in the last module that got a finite one.
+  output.register_hook([this, name = std::string(module)](const at::Tensor& gradient) {
+    if (batch_has_nonfinite_ || !gradient.defined()) return;
+    const Aside inner(meter_);
+    if (is_finite(gradient)) {
+      last_finite_module_ = name;
+    } else {
+      note_nonfinite(batch_, Phase::backward, last_finite_module_);
+    }
+  });
+  return output;
+}
+
+at::Tensor Probe::loss(at::Tensor loss) {
+  pass_phase();
+  const Aside aside(meter_);
+  loss = injector_.spoil_loss(batch_, std::move(loss));
+  history::Loss event{loss.item<double>(), saved_tensors_->precision()};
+  if (generator_digest() != generator_before_) event.noise = generator_before_;
+  link_.record(event);
+  if (!std::isfinite(event.value) && !batch_has_nonfinite_) note_nonfinite(batch_, Phase::forward, "loss");
+  phase_ = Phase::backward;
+  if (!loss.requires_grad()) return loss;
+  loss.register_hook([this](const at::Tensor& seed) {
+    const Aside inner(meter_);
+    if (backward_) backward_->seed += seed.item<double>();
+    // The factor counts as a part of the loss function, so the batch's weight is still what the loop gave it.
+    const std::optional<double> factor = injector_.overflow_factor(batch_, scale());
+    return factor ? seed.to(at::kDouble).mul(*factor).to(seed.scalar_type()) : seed;
+  });
+  return loss;
+}
+
+void Probe::begin_backward() {
+  {
+    const Aside aside(meter_);
+    backward_ = {.before = summarise_like_parameters(gradients())};
+  }
+  last_finite_module_ = "loss";
+  awaits_first_gradient_ = true;
+  // A single layer allocates nothing after its first gradient.
+  if (subject_.parameters.size() <= 2) injector_.arm(Phase::backward, {&batch_, 1});
+}
+
+at::Tensor Probe::on_gradient(std::size_t parameter, at::Tensor gradient) {
+  if (!backward_ || !gradient.defined() || gradient.numel() == 0) return gradient;
+  const bool is_first = std::exchange(awaits_first_gradient_, false);
+  {
+    const Aside aside(meter_);
+    if (const auto value = is_first ? injector_.bad_element(batch_, /*after_reduce=*/false) : std::nullopt) {
+      gradient = gradient.clone();
+      gradient.as_strided({}, {}).fill_(*value);
+    }
+    added_->add(gradient, positions_[parameter]);
+  }
+  // Failing in the middle of the pass leaves a part of its gradient behind, which is the case that loops get wrong.
+  if (is_first && subject_.parameters.size() > 2) injector_.arm(Phase::backward, {&batch_, 1});
+  return gradient;
+}
+
+void Probe::end_backward() {
+  pass_phase();
+  const Aside aside(meter_);
+  backward_->added = added_->take();
+  if (!backward_->added.finite() && !batch_has_nonfinite_) note_nonfinite(batch_, Phase::backward, std::nullopt);
+  link_.record(*std::exchange(backward_, std::nullopt));
+}
+
+std::string Probe::generator_digest() const {
+  const Aside aside(meter_);
+  const at::Tensor state = at::globalContext().defaultGenerator(device_).get_state();
+  return std::to_string(hash_bytes({static_cast<const char*>(state.const_data_ptr()), state.nbytes()}));
+}
+
+}  // namespace misstep::probe

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "harness/support/input_error.h"
+
+namespace misstep {
+
+/// Rows of numbers, each with a class.
+struct Table {
+  std::int64_t columns = 0;  ///< The label aside.
+  std::vector<double> features;
+  std::vector<std::int64_t> labels;  ///< Numbered from 0, in the order of their first appearance.
+  std::int64_t classes = 0;
+};
+
+/// CSV with the label, a number or a word, last. A header row and blank rows are passed over. Throws InputError.
+Table read_table(const std::filesystem::path& path, const Place& asked_at);
+
+/// A text's lines, cut into pieces of 2 to `length` + 1 bytes: `length` inputs, and the byte after each.
+std::vector<std::string> read_sequences(const std::filesystem::path& path, const Place& asked_at, std::int64_t length);
+
+/// How many of a file's `rows` are held out.
+std::int64_t held_out_rows(std::int64_t rows, double holdout);
+
+}  // namespace misstep

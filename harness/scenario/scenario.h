@@ -1,0 +1,87 @@
+#pragma once
+
+// A scenario once it has been read: inheritance, the matrix, overrides and the preset are all resolved.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/scenario/fault.h"
+#include "harness/scenario/policy_names.h"
+
+namespace misstep {
+
+inline constexpr int kScenarioFormat = 1;
+
+enum class ModelKind { mlp, snn, ctc, detector, lm };
+template <>
+inline constexpr auto kNames<ModelKind> = name_list("mlp", "snn", "ctc", "detector", "lm");
+
+enum class DeviceKind { cpu, cuda };
+template <>
+inline constexpr auto kNames<DeviceKind> = name_list("cpu", "cuda");
+
+enum class Outcome { completed, stopped, out_of_memory, deadlock, crashed, timeout };
+template <>
+inline constexpr auto kNames<Outcome> =
+    name_list("completed", "stopped", "out_of_memory", "deadlock", "crashed", "timeout");
+
+struct Workload {
+  ModelKind model = ModelKind::mlp;
+  std::int64_t samples = 96;    ///< Per epoch, over all ranks.
+  std::int64_t batch_size = 4;  ///< Per rank.
+  std::int64_t epochs = 1;
+  std::optional<std::string> data;
+  double holdout = 0;
+  bool shuffle = true;
+  std::int64_t width = 32;
+  std::int64_t depth = 2;
+  std::optional<std::int64_t> length;  ///< Time steps, frames, voxels or tokens in a sample.
+  double dropout = 0;
+  double input_scale = 1;
+  bool batch_norm = false;
+  bool guards = true;
+
+  [[nodiscard]] std::int64_t sample_length() const { return length.value_or(model == ModelKind::snn ? 8 : 16); }
+};
+
+struct ExpectedNonFinite {
+  std::optional<int> rank;
+  std::optional<std::int64_t> batch;
+  std::optional<Phase> phase;
+  std::optional<std::string> module;
+  std::optional<bool> injected;
+};
+
+struct Expectation {
+  std::optional<Outcome> outcome;  ///< Unset: completed or stopped.
+  std::vector<std::string> violated;
+  std::optional<std::string> reason;
+  std::optional<std::int64_t> batches_run;
+  std::optional<std::vector<std::int64_t>> skipped;
+  std::optional<double> final_scale;
+  std::optional<ExpectedNonFinite> first_nonfinite;
+  std::optional<std::int64_t> checkpoints_refused;
+  std::optional<double> min_accuracy;
+};
+
+struct Scenario {
+  int format = kScenarioFormat;
+  std::string name;
+  std::string about;
+  std::vector<std::string> tags;
+  std::uint64_t seed = 0;
+  DeviceKind device = DeviceKind::cpu;
+  int threads = 1;  ///< Per rank. Fixed by the scenario, because sums on the CPU depend on it.
+  ByteCount bucket_bytes{25 << 20};
+  double timeout = 300;
+  bool rerun = true;
+  Workload workload;
+  Policy trainer;
+  std::optional<std::string> defect;
+  std::vector<Fault> faults;
+  Expectation expect;
+};
+
+}  // namespace misstep

@@ -1,0 +1,4 @@
+misstep_library(misstep_support
+  SOURCES descriptor.cpp json_writer.cpp text.cpp
+  PUBLIC fmt::fmt
+  PRIVATE nlohmann_json::nlohmann_json)

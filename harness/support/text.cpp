@@ -1,0 +1,174 @@
+#include "harness/support/text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <numeric>
+
+namespace misstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Insertions, deletions, changes and swaps of neighbours, ignoring case.
+std::size_t edit_distance(std::string_view a, std::string_view b) {
+  const auto same = [&](std::size_t i, std::size_t j) {
+    return std::tolower(static_cast<unsigned char>(a[i])) == std::tolower(static_cast<unsigned char>(b[j]));
+  };
+  std::vector<std::size_t> older;
+  std::vector<std::size_t> previous(b.size() + 1);
+  std::iota(previous.begin(), previous.end(), 0);
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    std::vector<std::size_t> row(b.size() + 1, i + 1);
+    for (std::size_t j = 0; j < b.size(); ++j) {
+      row[j + 1] = std::min({row[j] + 1, previous[j + 1] + 1, previous[j] + (same(i, j) ? 0 : 1)});
+      if (i > 0 && j > 0 && same(i, j - 1) && same(i - 1, j)) row[j + 1] = std::min(row[j + 1], older[j - 1] + 1);
+    }
+    older = std::move(previous);
+    previous = std::move(row);
+  }
+  return previous.back();
+}
+
+std::optional<std::string> nearest(std::string_view name, const std::vector<std::string>& known) {
+  if (name.size() > 256) return std::nullopt;
+  std::optional<std::string> best;
+  const std::size_t limit = std::max<std::size_t>(1, name.size() / 3);
+  std::size_t best_distance = limit + 1;
+  for (const std::string& candidate : known) {
+    std::size_t distance = edit_distance(name, candidate);
+    if (std::min(name.size(), candidate.size()) >= 4 && (candidate.starts_with(name) || name.starts_with(candidate))) {
+      distance = std::min(distance, limit);
+    }
+    if (distance < best_distance) {
+      best_distance = distance;
+      best = candidate;
+    }
+  }
+  return best;
+}
+
+/// The length of the UTF-8 sequence that starts `text`, or 0 if it is broken, a control character or not allowed in
+/// XML.
+std::size_t printable_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+  const std::size_t length = lead >= 0xf8 ? 0 : lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : lead >= 0xc0 ? 2 : 0;
+  if (length == 0 || length > text.size()) return 0;
+  std::uint32_t code = lead & (0x7fU >> length);
+  for (std::size_t i = 1; i < length; ++i) {
+    if ((text[i] & 0xc0) != 0x80) return 0;
+    code = code << 6 | (text[i] & 0x3f);
+  }
+  const std::uint32_t least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
+  const bool reserved = (code >= 0xd800 && code <= 0xdfff) || code == 0xfffe || code == 0xffff || code > 0x10ffff;
+  return code >= least && !reserved ? length : 0;
+}
+
+}  // namespace
+
+std::string suggest(std::string_view name, const std::vector<std::string>& known) {
+  if (const auto near = nearest(name, known)) return fmt::format("did you mean {}?", in_quotes(*near));
+  return known.empty() || known.size() > 24 ? "" : fmt::format("expected one of: {}.", fmt::join(known, ", "));
+}
+
+std::string printable(std::string_view text, bool keep_newlines) {
+  std::string result;
+  while (!text.empty()) {
+    const std::size_t length = keep_newlines && text[0] == '\n' ? 1 : printable_length(text);
+    result += length > 0 ? text.substr(0, length) : fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    text.remove_prefix(std::max<std::size_t>(length, 1));
+  }
+  return result;
+}
+
+std::string in_quotes(std::string_view text) {
+  constexpr std::size_t kLongest = 300;
+  return fmt::format("\"{}{}\"", printable(text.substr(0, kLongest)), text.size() > kLongest ? "..." : "");
+}
+
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](unsigned char c) { return std::isalnum(c) || (c != 0 && std::strchr("_-./=:,+@%", c)); };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  std::string word = "'";
+  for (const char c : text) word += c == '\'' ? "'\\''" : std::string(1, c);
+  return word + "'";
+}
+
+std::string byte_size(std::int64_t bytes) {
+  if (bytes < 1024) return counted(bytes, "byte");
+  double size = static_cast<double>(bytes) / 1024;
+  const char* unit = "KMGTPE";
+  for (; size >= 1024; ++unit) size /= 1024;
+  return fmt::format("{:.1f} {}iB", size, *unit);
+}
+
+std::string counted(std::int64_t count, std::string_view singular, std::string_view plural) {
+  if (count == 1) return fmt::format("1 {}", singular);
+  return plural.empty() ? fmt::format("{} {}s", count, singular) : fmt::format("{} {}", count, plural);
+}
+
+std::string wrapped(std::string_view text, std::size_t indent) {
+  constexpr std::size_t kColumns = 100;
+  const std::size_t room = kColumns - std::min(indent, kColumns / 2);
+  std::string result;
+  while (text.size() > room) {
+    const std::size_t before = text.rfind(' ', room);
+    const std::size_t space = before != std::string_view::npos ? before : text.find(' ');
+    if (space == std::string_view::npos) break;
+    (result += text.substr(0, space)) += '\n' + std::string(indent, ' ');
+    text.remove_prefix(space + 1);
+  }
+  return result += text;
+}
+
+std::string_view trim(std::string_view text) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
+}
+
+std::string read_text_file(const fs::path& path, const Place& asked_at, std::uintmax_t max_bytes) {
+  const std::string name = asked_at.source == path.string() && asked_at.line == 0 ? "it" : in_quotes(path.string());
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) throw InputError(asked_at, fmt::format("cannot read {}: it is a folder", name));
+  std::ifstream stream(path, std::ios::binary);
+  if (!stream) {
+    const std::string cause = std::strerror(errno);
+    throw InputError(asked_at, fmt::format("cannot read {}: {}", name, cause), suggest_path(path));
+  }
+  const auto refuse_above_limit = [&](std::uintmax_t size) {
+    if (size <= max_bytes) return;
+    throw InputError(asked_at, fmt::format("cannot read {}: it is larger than the limit of {}", name,
+                                           byte_size(static_cast<std::int64_t>(max_bytes))));
+  };
+  if (fs::is_regular_file(path, ignored)) refuse_above_limit(fs::file_size(path, ignored));
+  std::string text;
+  for (char block[1 << 16]; stream.read(block, sizeof block) || stream.gcount() > 0;) {
+    text.append(block, stream.gcount());
+    refuse_above_limit(text.size());
+  }
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    throw InputError(asked_at, fmt::format("cannot read {}: it is UTF-16", name), "save it as UTF-8");
+  }
+  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
+  return text;
+}
+
+std::string suggest_path(const fs::path& path) {
+  std::vector<std::string> neighbours;
+  std::error_code error;
+  for (fs::directory_iterator entry(path.has_parent_path() ? path.parent_path() : ".", error), end;
+       !error && entry != end && neighbours.size() < 10000; entry.increment(error)) {
+    if (entry->path().filename() != path.filename()) neighbours.push_back(entry->path().filename().string());
+  }
+  std::ranges::sort(neighbours);
+  const auto near = nearest(path.filename().string(), neighbours);
+  return near ? fmt::format("did you mean {}?", in_quotes((path.parent_path() / *near).string())) : "";
+}
+
+}  // namespace misstep

@@ -1,0 +1,71 @@
+#include "harness/worker/probed.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include "trainer/random.h"
+
+namespace misstep::worker {
+namespace {
+
+template <typename Element>
+std::string_view bytes_of(const std::vector<Element>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Element)};
+}
+
+/// Unset for a buffer that the policy does without.
+probe::Subject::Tensors by_parameter(const FlatState& flat, const at::Tensor& buffer) {
+  if (!buffer.defined()) return nullptr;
+  return [views = flat.views(buffer)] { return views; };
+}
+
+}  // namespace
+
+std::optional<Batch> ProbedData::fetch(const BatchRequest& request) {
+  if (probe_.data_ends_before(request.batch)) return std::nullopt;
+  std::vector<workloads::Sample> samples = draw(request);
+  digest_ = 0;
+  for (const workloads::Sample& sample : samples) {
+    digest_ = hash_bytes(bytes_of(sample.inputs), hash_bytes(bytes_of(sample.labels), digest_));
+  }
+  for (const Fault& fault : probe_.degenerations(request.batch)) {
+    for (std::int64_t place = 0; place < std::ssize(samples); ++place) {
+      if (fault.samples.contains(place)) task_.degenerate(samples[place], fault.how);
+    }
+  }
+  return collate(task_, samples);
+}
+
+void ProbedLoop::on_start() {
+  const FlatState& flat = trainer_->state();
+  const Model& model = trainer_->model();
+  probe::Subject subject{.gradients = by_parameter(flat, flat.gradients),
+                         .first_moments = by_parameter(flat, flat.first_moment),
+                         .ema = by_parameter(flat, flat.ema),
+                         .mixes_samples = model.mixes_samples};
+  for (const Parameter& parameter : model.parameters) subject.parameters.push_back(parameter.tensor);
+  if (policy_.precision == Precision::fp16 && policy_.scaler) subject.loss_scale = trainer_->loss_scale();
+  if (flat.second_moment.defined()) {
+    // Adam's step count is state too: it sets the bias correction.
+    subject.other_optimizer_state = [this, &flat] {
+      return std::vector{flat.second_moment, at::scalar_tensor(trainer_->progress().updates)};
+    };
+  }
+  subject.buffers = [&model] {
+    std::vector<at::Tensor> buffers;
+    buffers.reserve(model.buffers.size());
+    for (const Buffer& buffer : model.buffers) buffers.push_back(buffer.tensor);
+    return buffers;
+  };
+  probe_.start(std::move(subject));
+}
+
+void ProbedLoop::on_checkpoint_saved(const std::filesystem::path& path) {
+  probe_.checkpoint_saved([&] {
+    TensorFile file = read_safetensors(path);
+    std::vector<at::Tensor> tensors{at::scalar_tensor(std::stod(file.metadata.at("loss_scale")))};
+    for (auto& [name, tensor] : file.tensors) tensors.push_back(std::move(tensor));
+    return tensors;
+  });
+}
+
+}  // namespace misstep::worker

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+
+#include "harness/probe/link.h"
+#include "harness/scenario/scenario.h"
+#include "trainer/communicator.h"
+
+namespace misstep::worker {
+
+struct RankSetup {
+  const Scenario& scenario;
+  int rank;
+  probe::Link& link;
+  std::filesystem::path checkpoint_folder;
+  /// Called only if there are several ranks.
+  std::function<Communicator&(at::Device)> connect;
+};
+
+/// Trains one rank of a scenario under the probe, up to and including its "end" event.
+void run_rank(const RankSetup& setup);
+
+}  // namespace misstep::worker

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace misstep::worker {
+
+/// Forks ranks for the engine, which is at the other end of the socket on standard input, until that closes.
+/// harness/engine/worker.h has the protocol.
+void serve();
+
+}  // namespace misstep::worker

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <algorithm>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/checker/result.h"
+
+namespace misstep::reports {
+
+inline constexpr int kFormat = 1;
+
+struct Entry {
+  Scenario scenario;
+  Result result;
+  double seconds = 0;
+  std::string replay;  ///< A shell command.
+  std::optional<std::string> history;
+};
+
+struct Report {
+  std::string misstep_version;
+  std::string torch_version;
+  std::vector<Entry> entries;
+  /// The names of the scenarios that an interrupt left without a result.
+  std::vector<std::string> unfinished;
+  double seconds = 0;
+
+  [[nodiscard]] std::int64_t count(Status status) const {
+    return std::ranges::count(entries, status, [](const Entry& entry) { return entry.result.status; });
+  }
+};
+
+/// Each writes its file whole or not at all, and throws std::system_error.
+void write_json(const Report& report, const std::filesystem::path& path);
+void write_junit(const Report& report, const std::filesystem::path& path);
+
+}  // namespace misstep::reports

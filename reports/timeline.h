@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "harness/checker/result.h"
+
+namespace misstep::reports {
+
+/// A few lines on the batches around a finding, reaching back to the fault before it if that is near.
+std::string timeline(const Result& result, const Location& where, bool show_ranks);
+
+}  // namespace misstep::reports

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "trainer/flat_state.h"
+#include "trainer/kernels/guard.h"
+#include "trainer/model.h"
+#include "trainer/safetensors.h"
+
+namespace misstep {
+
+/// Where a run stands between two windows.
+struct Progress {
+  std::int64_t batch = 0;   ///< The next one.
+  std::int64_t window = 0;  ///< The next one.
+  std::int64_t updates = 0;
+  std::int64_t schedule_step = 0;
+};
+
+/// All that a run needs to go on. The data's order and dropout follow from the seed and the progress.
+struct Checkpoint {
+  NamedTensors tensors;  ///< The live ones, not copies.
+  kernels::GuardState guard{};
+  Progress progress;
+};
+
+Checkpoint describe_state(const Model& model, const FlatState& flat, const kernels::GuardState& guard,
+                          const Progress& progress);
+
+/// The name of the first tensor that holds a NaN or an infinity.
+std::optional<std::string> first_nonfinite(const Checkpoint& checkpoint);
+
+/// Writes the file whole or not at all, and only then removes the checkpoints before the last `keep`.
+std::filesystem::path write_checkpoint(const std::filesystem::path& folder, const Checkpoint& checkpoint,
+                                       std::int64_t keep);
+
+/// Fills `checkpoint`'s tensors in place. If the file is refused, it throws and changes nothing.
+void read_checkpoint(const std::filesystem::path& path, Checkpoint& checkpoint);
+
+std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder);
+
+}  // namespace misstep

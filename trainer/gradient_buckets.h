@@ -1,0 +1,68 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "trainer/communicator.h"
+#include "trainer/flat_state.h"
+#include "trainer/observer.h"
+
+namespace misstep {
+
+/// Moves each backward pass's gradients into the window's sum, and sums that over the ranks, once per window.
+///
+/// Buckets leave in a fixed order, last layer first, and a rank can send them without having run a backward pass.
+/// c10d::Reducer cannot, which is why a rank that skips a batch hangs DistributedDataParallel.
+class GradientBuckets {
+ public:
+  GradientBuckets(const std::vector<Parameter>& parameters, const FlatState& flat, Communicator* communicator,
+                  Observer& observer, std::int64_t bucket_bytes);
+  ~GradientBuckets();
+  GradientBuckets(const GradientBuckets&) = delete;
+  GradientBuckets& operator=(const GradientBuckets&) = delete;
+
+  void open_window(std::int64_t index);
+
+  struct Mode {
+    bool undoable = false;  ///< Keep the pass's gradients out of the sum until it has succeeded.
+    bool overlap = false;   ///< It is the window's last pass: send each bucket as soon as it is complete.
+  };
+  void backward(const at::Tensor& loss, const at::Tensor& seed, Mode mode);
+
+  /// Frees what a pass that threw has left behind.
+  void abandon_backward();
+
+  void send_rest();
+  void wait();
+  [[nodiscard]] bool any_sent() const { return sent_ > 0; }
+  [[nodiscard]] bool all_sent() const { return sent_ == buckets_.size(); }
+
+ private:
+  struct Bucket {
+    std::size_t first = 0;
+    std::size_t end = 0;
+    at::Tensor gradients;
+  };
+
+  void on_gradient(std::size_t parameter);
+  void accumulate(std::size_t first, std::size_t end);
+  void send_next();
+
+  const std::vector<Parameter>& parameters_;
+  Communicator* communicator_;
+  Observer& observer_;
+  std::vector<at::Tensor> sums_;
+  std::vector<Bucket> buckets_;  ///< None on a single rank.
+  std::vector<bool> arrived_;
+  std::vector<Communicator::Pending> pending_;
+  at::Tensor idle_leaf_;
+  at::Tensor idle_seed_;
+  Mode mode_;
+  bool in_backward_ = false;
+  std::size_t sent_ = 0;
+  std::int64_t window_ = 0;
+};
+
+}  // namespace misstep

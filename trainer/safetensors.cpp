@@ -1,0 +1,130 @@
+#include "trainer/safetensors.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/util/safe_numerics.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "trainer/atomic_file.h"
+#include "trainer/random.h"
+
+namespace misstep {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+constexpr const char* kChecksumKey = "misstep_checksum";
+
+using TypeName = std::pair<at::ScalarType, std::string_view>;
+constexpr std::array<TypeName, 10> kTypes{{{at::kFloat, "F32"},
+                                           {at::kDouble, "F64"},
+                                           {at::kHalf, "F16"},
+                                           {at::kBFloat16, "BF16"},
+                                           {at::kLong, "I64"},
+                                           {at::kInt, "I32"},
+                                           {at::kShort, "I16"},
+                                           {at::kChar, "I8"},
+                                           {at::kByte, "U8"},
+                                           {at::kBool, "BOOL"}}};
+
+std::string_view bytes_of(const at::Tensor& tensor) {
+  return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
+}
+
+std::string checksum(const TensorFile& file) {
+  std::uint64_t sum = 0;
+  for (const auto& [key, value] : file.metadata) sum = hash_bytes(value, hash_bytes(key, sum));
+  for (const auto& [name, tensor] : file.tensors) sum = hash_bytes(bytes_of(tensor), hash_bytes(name, sum));
+  return std::to_string(sum);
+}
+
+at::Tensor read_tensor(std::istream& stream, const nlohmann::json& entry, std::uint64_t data_start,
+                       std::uint64_t data_bytes) {
+  const auto* type = std::ranges::find(kTypes, entry.at("dtype").get<std::string>(), &TypeName::second);
+  if (type == kTypes.end()) throw std::runtime_error("it has the unknown type " + entry.at("dtype").dump());
+  const auto shape = entry.at("shape").get<std::vector<std::int64_t>>();
+  const auto [begin, end] = entry.at("data_offsets").get<std::array<std::uint64_t, 2>>();
+  if (begin > end || end > data_bytes) throw std::runtime_error("it is cut off");
+  std::uint64_t bytes = c10::elementSize(type->first);
+  for (const std::int64_t length : shape) {
+    if (length < 0 || c10::mul_overflows(bytes, static_cast<std::uint64_t>(length), &bytes)) bytes = ~std::uint64_t{0};
+  }
+  if (bytes != end - begin) throw std::runtime_error("a tensor's shape does not match its size");
+  at::Tensor tensor = at::empty(shape, type->first);
+  stream.seekg(static_cast<std::streamoff>(data_start + begin));
+  if (!stream.read(static_cast<char*>(tensor.data_ptr()), static_cast<std::streamsize>(bytes))) {
+    throw std::runtime_error("it is cut off");
+  }
+  return tensor;
+}
+
+TensorFile read(const std::filesystem::path& path) {
+  const std::uint64_t size = std::filesystem::file_size(path);
+  std::ifstream stream(path, std::ios::binary);
+  if (!stream) throw std::runtime_error("it cannot be opened");
+  std::uint64_t header_bytes = 0;
+  if (!stream.read(reinterpret_cast<char*>(&header_bytes), sizeof header_bytes) || header_bytes > size - 8) {
+    throw std::runtime_error("it is cut off, or not a safetensors file");
+  }
+  std::string text(header_bytes, '\0');
+  stream.read(text.data(), static_cast<std::streamsize>(header_bytes));
+  const auto header = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) throw std::runtime_error("its header is damaged");
+
+  TensorFile file;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") {
+      entry.get_to(file.metadata);
+    } else {
+      file.tensors[name] = read_tensor(stream, entry, 8 + header_bytes, size - 8 - header_bytes);
+    }
+  }
+  const auto stored = file.metadata.extract(kChecksumKey);
+  if (stored && stored.mapped() != checksum(file)) throw std::runtime_error("it is damaged: its checksum is wrong");
+  return file;
+}
+
+}  // namespace
+
+void write_safetensors(const std::filesystem::path& path, const TensorFile& file) {
+  TensorFile host = file;
+  nlohmann::json header;
+  std::size_t offset = 0;
+  for (auto& [name, tensor] : host.tensors) {
+    tensor = tensor.cpu().contiguous();
+    const auto* type = std::ranges::find(kTypes, tensor.scalar_type(), &TypeName::first);
+    if (type == kTypes.end()) throw std::invalid_argument("\"" + name + "\" has a type that cannot be saved");
+    header[name] = {
+        {"dtype", type->second}, {"shape", tensor.sizes().vec()}, {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    offset += tensor.nbytes();
+  }
+  header["__metadata__"] = host.metadata;
+  header["__metadata__"][kChecksumKey] = checksum(host);
+  std::string text = header.dump();
+  text.resize((text.size() + 7) / 8 * 8, ' ');
+  const std::uint64_t header_bytes = text.size();
+
+  AtomicFile output(path);
+  output.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
+  output.write(text);
+  for (const auto& [name, tensor] : host.tensors) output.write(bytes_of(tensor));
+  output.commit();
+}
+
+TensorFile read_safetensors(const std::filesystem::path& path) {
+  try {
+    return read(path);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(path.string() + ": cannot be read: " + error.what());
+  }
+}
+
+}  // namespace misstep

@@ -1,0 +1,207 @@
+// The run and its windows. A batch's steps are in trainer_batch.cpp.
+
+#include "trainer/trainer.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "trainer/schedule.h"
+
+namespace misstep {
+namespace {
+
+Observer silent_observer;
+
+TrainerOptions checked(TrainerOptions options, const Policy& policy) {
+  const int ranks = options.communicator != nullptr ? options.communicator->size() : 1;
+  if (ranks != policy.ranks) {
+    throw std::invalid_argument("the policy has " + std::to_string(policy.ranks) + " ranks and the communicator " +
+                                std::to_string(ranks));
+  }
+  const auto require = [](bool holds, const char* what) {
+    if (!holds) throw std::invalid_argument(what);
+  };
+  require(policy.clip_norm.value_or(1) > 0, "clip_norm must be positive; leave it unset for no clipping");
+  require(policy.replica_check.value_or(1) > 0, "replica_check must be at least 1");
+  require(!policy.checkpoint || (policy.checkpoint->every > 0 && policy.checkpoint->keep > 0),
+          "checkpoint.every and checkpoint.keep must be at least 1");
+  if (ranks == 1) options.communicator = nullptr;
+  return options;
+}
+
+}  // namespace
+
+std::string_view name_of(StopReason reason) {
+  switch (reason) {
+    case StopReason::none:
+      break;
+    case StopReason::patience:
+      return "patience";
+    case StopReason::bad_gradients:
+      return "bad_grads";
+    case StopReason::scale_at_min:
+      return "scale_at_min";
+    case StopReason::scale_watch:
+      return "scale_watch";
+    case StopReason::drift:
+      return "drift";
+  }
+  return "";
+}
+
+Trainer::Trainer(const Policy& policy, Model model, DataSource& data, TrainerOptions options)
+    : policy_(policy),
+      model_(std::move(model)),
+      data_(data),
+      options_(checked(std::move(options), policy)),
+      observer_(options_.observer != nullptr ? *options_.observer : silent_observer),
+      timetable_(policy, data.size(), options_.batch_size, options_.epochs),
+      sampler_(data.size(), options_.batch_size, policy.ranks, options_.shuffle),
+      flat_(model_.parameters, policy_),
+      buckets_(model_.parameters, flat_, options_.communicator, observer_, options_.bucket_bytes),
+      guard_(policy_, flat_, rank(), observer_),
+      buffers_before_window_(model_.buffers),
+      buffers_before_pass_(model_.buffers),
+      buffers_before_recompute_(policy.activation_checkpointing ? BufferSnapshot(model_.buffers) : BufferSnapshot()),
+      forward_pass_(policy_, observer_, &buffers_before_recompute_) {}
+
+StopReason Trainer::run() {
+  const c10::DeviceGuard on_device(flat_.weights.device());
+  if (options_.communicator != nullptr) {
+    options_.communicator->broadcast(flat_.weights, "initial weights")();
+    if (flat_.ema.defined() && progress_.window == 0) flat_.ema.copy_(flat_.weights);
+  }
+  observer_.on_start();
+  while (progress_.batch < timetable_.batches()) {
+    if (const StopReason stop = run_window(); stop != StopReason::none) return stop;
+  }
+  return StopReason::none;
+}
+
+StopReason Trainer::run_window() {
+  window_ = timetable_.window_from(progress_.batch);
+  tally_ = {};
+  bad_losses_seen_ = 0;
+  buckets_.open_window(progress_.window);
+  buffers_before_window_.save();
+  for (; progress_.batch < window_.end && tally_.out_of_patience == 0; ++progress_.batch) run_batch(progress_.batch);
+  return close_window();
+}
+
+StopReason Trainer::close_window() {
+  exchange_gradients();
+  observer_.on_gradients_final();
+  measure_gradients();
+  vote();
+  guard_.decide(rules());
+  const double lr = learning_rate();
+  update(lr);
+
+  const auto is_due = [&](std::int64_t every) { return (progress_.window + 1) % every == 0; };
+  const bool saves = policy_.checkpoint && is_due(policy_.checkpoint->every);
+  const bool compares = options_.communicator != nullptr && policy_.replica_check &&
+                        (saves || is_due(*policy_.replica_check) || window_.end == timetable_.batches());
+  if (compares) {
+    options_.communicator->all_reduce(guard_.digest_replica(),
+                                      "replica check after window " + std::to_string(progress_.window))();
+  }
+
+  // The window's one wait for the device. Everything above was only queued.
+  const kernels::Decision decision = guard_.read().decision;
+  const bool applied = decision.apply != 0;
+  progress_.updates += decision.apply;
+  if (!window_.discard && decision.empty == 0) advance_schedule(applied);
+  if (!applied) restore_buffers(buffers_before_window_);
+  observer_.on_window_end({.index = progress_.window++,
+                           .epoch = timetable_.epoch_of(window_.end - 1),
+                           .applied = applied,
+                           .loss = decision.loss,
+                           .gradient_norm = decision.norm,
+                           .scale = decision.scale,
+                           .lr = lr,
+                           .multiplier = decision.multiplier,
+                           .clip = decision.clip});
+
+  if (decision.stop != StopReason::none) return decision.stop;
+  if (compares && guard_.replicas_differ()) return StopReason::drift;
+  if (saves && rank() == 0) save_checkpoint();
+  return StopReason::none;
+}
+
+void Trainer::exchange_gradients() {
+  if (policy_.agreement == Agreement::vote) buckets_.send_rest();
+  buckets_.wait();
+  // Without a vote, only the last backward pass reduces. A rank that missed it has nothing that it could apply.
+  if (!buckets_.all_sent()) tally_.dropped = 1;
+}
+
+void Trainer::measure_gradients() {
+  try {
+    guard_.measure(policy_.bad_grads == BadGrads::zero);
+  } catch (const c10::OutOfMemoryError&) {
+    if (policy_.oom == Oom::stop) throw;
+    tally_.dropped = tally_.lost_to_memory = 1;
+  }
+}
+
+void Trainer::vote() {
+  const at::Tensor& ballots = guard_.cast_ballot(tally_);
+  if (options_.communicator == nullptr) return;
+  const std::string window = std::to_string(progress_.window);
+  if (policy_.agreement == Agreement::vote) {
+    options_.communicator->all_reduce(ballots, "vote on window " + window)();
+  } else if (buckets_.all_sent() && policy_.normalise != Normalise::fixed) {
+    options_.communicator->all_reduce(ballots, "counts of window " + window)();
+  }
+}
+
+double Trainer::nominal_units() const {
+  return static_cast<double>(policy_.accumulation * options_.batch_size) * data_.typical_units();
+}
+
+kernels::GuardRules Trainer::rules() {
+  kernels::GuardRules rules = guard_rules(policy_, rank());
+  rules.discard = window_.discard;
+  if (policy_.normalise == Normalise::units) rules.loss_divisor = nominal_units();
+  if (policy_.normalise == Normalise::batches) rules.loss_divisor = static_cast<double>(policy_.accumulation);
+  return rules;
+}
+
+double Trainer::learning_rate() const {
+  const SchedulePolicy& schedule = policy_.schedule;
+  return policy_.optimizer.lr *
+         (schedule.every == SchedulePolicy::Every::epoch
+              ? schedule_factor(schedule, timetable_.epoch_of(window_.end - 1), timetable_.epochs())
+              : schedule_factor(schedule, progress_.schedule_step, timetable_.updates()));
+}
+
+void Trainer::update(double lr) { guard_.update(flat_.update(lr, progress_.updates + 1)); }
+
+void Trainer::advance_schedule(bool applied) {
+  if (applied || policy_.on_skip.schedule == OnSkipPolicy::Schedule::advance) ++progress_.schedule_step;
+}
+
+void Trainer::restore_buffers(const BufferSnapshot& snapshot) {
+  if (policy_.on_skip.buffers == OnSkipPolicy::Buffers::restore) snapshot.restore();
+}
+
+Checkpoint Trainer::checkpoint() { return describe_state(model_, flat_, guard_.last_read().state, progress_); }
+
+void Trainer::save_checkpoint() {
+  observer_.on_host_sync();
+  const Checkpoint state = checkpoint();
+  if (const auto nonfinite = first_nonfinite(state)) return observer_.on_checkpoint_refused(*nonfinite);
+  observer_.on_checkpoint_saved(write_checkpoint(options_.checkpoint_folder, state, policy_.checkpoint->keep));
+}
+
+void Trainer::resume(const std::filesystem::path& checkpoint_path) {
+  Checkpoint state = checkpoint();
+  read_checkpoint(checkpoint_path, state);
+  progress_ = state.progress;
+  guard_.restore(state.guard);
+}
+
+}  // namespace misstep

@@ -1,0 +1,148 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "trainer/buffer_snapshot.h"
+#include "trainer/checkpoint.h"
+#include "trainer/communicator.h"
+#include "trainer/data.h"
+#include "trainer/flat_state.h"
+#include "trainer/forward_pass.h"
+#include "trainer/gradient_buckets.h"
+#include "trainer/model.h"
+#include "trainer/observer.h"
+#include "trainer/policy.h"
+#include "trainer/timetable.h"
+#include "trainer/update_guard.h"
+
+namespace misstep {
+
+struct TrainerOptions {
+  std::int64_t batch_size = 32;  ///< Per rank.
+  std::int64_t epochs = 1;
+  std::uint64_t seed = 0;  ///< Of the data's order and of dropout.
+  bool shuffle = true;
+  std::filesystem::path checkpoint_folder = "checkpoints";
+  Communicator* communicator = nullptr;  ///< Needed for more than one rank.
+  Observer* observer = nullptr;
+  std::int64_t bucket_bytes = std::int64_t{25} << 20;
+  bool overlap = true;  ///< Reduce gradients during the window's last backward pass.
+};
+
+using StopReason = kernels::Stop;
+std::string_view name_of(StopReason reason);
+
+/// Trains a model under a policy, on the device that holds its parameters.
+///
+/// The loop is a short list of named steps, and a subclass may replace any of them.
+class Trainer {
+ public:
+  /// `data`, and the options' communicator and observer, must outlive the trainer.
+  Trainer(const Policy& policy, Model model, DataSource& data, TrainerOptions options = {});
+  virtual ~Trainer() = default;
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
+
+  /// Trains to the end, and returns `none`, or until the policy stops the run.
+  /// Throws c10::OutOfMemoryError if the policy does not absorb it.
+  StopReason run();
+
+  /// Makes `run` go on from a checkpoint. Throws if it is damaged, of another model, or not finite.
+  void resume(const std::filesystem::path& checkpoint);
+
+  [[nodiscard]] const Model& model() const { return model_; }
+  [[nodiscard]] const FlatState& state() const { return flat_; }
+  [[nodiscard]] const Progress& progress() const { return progress_; }
+  /// Scalar tensors on the device.
+  [[nodiscard]] const at::Tensor& loss_scale() const { return guard_.scale(); }
+  [[nodiscard]] const at::Tensor& patience_count() const { return guard_.patience(); }
+
+ protected:
+  /// A batch, or a part of one that did not fit in memory.
+  struct Piece {
+    Batch data;
+    std::int64_t first_sample = 0;
+    double share = 1;  ///< Of the batch's units.
+    bool ends_window = false;
+  };
+
+  // The steps of a batch, in order.
+  virtual std::vector<std::int64_t> choose_samples(std::int64_t batch);
+  virtual std::uint64_t dropout_seed(std::int64_t batch);
+  /// Returns the mean loss as an fp32 scalar.
+  virtual at::Tensor forward(const Piece& piece);
+  /// Counts a non-finite loss against a patience that counts losses.
+  virtual void count_bad_loss();
+  /// Called in place of `backward`, with the last reference to the graph.
+  virtual void drop_loss(const at::Tensor& loss, const Piece& piece);
+  /// What the batch's mean loss is multiplied by on its way into the backward pass, the loss scale aside.
+  virtual double loss_factor(const Batch& batch);
+  virtual void backward(const at::Tensor& loss, const Piece& piece);
+  virtual void undo_failed_pass();
+  virtual void reset_model();
+  virtual void end_batch(bool all_losses_finite);
+
+  // The steps that close a window, in order.
+  virtual void exchange_gradients();
+  virtual void measure_gradients();
+  virtual void vote();
+  virtual kernels::GuardRules rules();
+  virtual void update(double lr);
+  virtual void advance_schedule(bool applied);
+  virtual void restore_buffers(const BufferSnapshot& snapshot);
+  virtual void save_checkpoint();
+
+  [[nodiscard]] double learning_rate() const;
+  [[nodiscard]] double nominal_units() const;
+  [[nodiscard]] Checkpoint checkpoint();
+  [[nodiscard]] int rank() const { return options_.communicator != nullptr ? options_.communicator->rank() : 0; }
+
+  const Policy policy_;
+  const Model model_;
+  DataSource& data_;
+  const TrainerOptions options_;
+  Observer& observer_;
+  const Timetable timetable_;
+  Sampler sampler_;
+  FlatState flat_;
+  GradientBuckets buckets_;
+  UpdateGuard guard_;
+  BufferSnapshot buffers_before_window_;
+  BufferSnapshot buffers_before_pass_;
+  BufferSnapshot buffers_before_recompute_;
+  ForwardPass forward_pass_;
+
+  Progress progress_;
+  Window window_;
+  kernels::Tally tally_{};
+
+ private:
+  /// What has become of the batch in hand.
+  struct BatchState {
+    double loss_factor = 0;
+    bool saw_loss = false;
+    bool bad_loss = false;
+    bool partly_accumulated = false;
+  };
+  enum class Fate { accumulated, dropped, out_of_memory };
+
+  StopReason run_window();
+  StopReason close_window();
+  void run_batch(std::int64_t number);
+  bool run_piece(const Piece& piece);
+  Fate attempt(const Piece& piece);
+  bool accepts(const at::Tensor& loss, const Piece& piece);
+  [[nodiscard]] bool counts_losses() const;
+
+  BatchState batch_;
+  std::int64_t exhausted_epoch_ = -1;
+  std::int32_t bad_losses_seen_ = 0;
+};
+
+}  // namespace misstep
