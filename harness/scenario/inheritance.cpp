@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uintmax_t kLargestFileBytes = 4 << 20;
+constexpr std::uintmax_t kLargestScenarioBytes = 4 << 20;
 constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kMostVariants = 10000;
 
@@ -31,7 +31,7 @@ Node load(const fs::path& file, const Place& asked_at, std::vector<std::string>&
   }
   chain.push_back(file.string());
 
-  Node document = parse_document(read_text_file(file, asked_at, kLargestFileBytes), file.string());
+  Node document = parse_document(read_text_file(file, asked_at, kLargestScenarioBytes), file.string());
   if (!document.is<Node::Object>()) {
     throw InputError(document.place, "a scenario must be an object, not " + document.describe());
   }
