@@ -1,6 +1,7 @@
 #include "trainer/gradient_buckets.h"
 
 #include <ATen/ops/zeros.h>
+#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/variable.h>
@@ -18,6 +19,16 @@ struct ArrivalHook : torch::autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& /*parameter*/) override { notify(); }
   std::function<void()> notify;
 };
+
+/// Autograd hands a GPU's work to a thread of its own, which would still be freeing a failed pass's graph while the
+/// loop retries, and which takes a second cuBLAS workspace. With one device there is nothing to gain from it.
+void backward_on_this_thread(const at::Tensor& output, const at::Tensor& seed) {
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore =
+      c10::make_scope_exit([&, was = state.get_multithreading_enabled()] { state.set_multithreading_enabled(was); });
+  state.set_multithreading_enabled(false);
+  output.backward(seed);
+}
 
 }  // namespace
 
@@ -58,7 +69,7 @@ void GradientBuckets::backward(const at::Tensor& loss, const at::Tensor& seed, M
   arrived_.assign(parameters_.size(), false);
   in_backward_ = true;
   const auto leave = c10::make_scope_exit([this] { in_backward_ = false; });
-  loss.backward(seed);
+  backward_on_this_thread(loss, seed);
   accumulate(0, parameters_.size());
 }
 
