@@ -93,8 +93,13 @@ StopReason Trainer::run_window() {
 
 StopReason Trainer::close_window() {
   exchange_gradients();
-  observer_.on_gradients_final();
-  measure_gradients();
+  try {
+    observer_.on_gradients_final();
+    measure_gradients();
+  } catch (const c10::OutOfMemoryError&) {
+    if (policy_.oom == Oom::stop) throw;
+    tally_.dropped = tally_.lost_to_memory = 1;
+  }
   vote();
   guard_.decide(rules());
   const double lr = learning_rate();
@@ -138,14 +143,7 @@ void Trainer::exchange_gradients() {
   if (!buckets_.all_sent()) tally_.dropped = 1;
 }
 
-void Trainer::measure_gradients() {
-  try {
-    guard_.measure(policy_.bad_grads == BadGrads::zero);
-  } catch (const c10::OutOfMemoryError&) {
-    if (policy_.oom == Oom::stop) throw;
-    tally_.dropped = tally_.lost_to_memory = 1;
-  }
-}
+void Trainer::measure_gradients() { guard_.measure(policy_.bad_grads == BadGrads::zero); }
 
 void Trainer::vote() {
   const at::Tensor& ballots = guard_.cast_ballot(tally_);
