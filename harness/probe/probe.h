@@ -118,7 +118,7 @@ class Probe {
   std::int64_t refusals_ = 0;
   std::string generator_before_;
   std::optional<history::Backward> backward_;
-  bool awaits_first_gradient_ = false;
+  std::size_t gradients_seen_ = 0;
   std::string last_finite_module_;
 };
 

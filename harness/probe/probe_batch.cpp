@@ -102,24 +102,23 @@ void Probe::begin_backward() {
     backward_ = {.before = summarise_like_parameters(gradients())};
   }
   last_finite_module_ = "loss";
-  awaits_first_gradient_ = true;
+  gradients_seen_ = 0;
   // A single layer allocates nothing after its first gradient.
   if (subject_.parameters.size() <= 2) injector_.arm(Phase::backward, {&batch_, 1});
 }
 
 at::Tensor Probe::on_gradient(std::size_t parameter, at::Tensor gradient) {
   if (!backward_ || !gradient.defined() || gradient.numel() == 0) return gradient;
-  const bool is_first = std::exchange(awaits_first_gradient_, false);
-  {
-    const Aside aside(meter_);
-    if (const auto value = is_first ? injector_.bad_element(batch_, /*after_reduce=*/false) : std::nullopt) {
-      gradient = gradient.clone();
-      gradient.as_strided({}, {}).fill_(*value);
-    }
-    added_->add(gradient, positions_[parameter]);
-  }
+  const bool is_first = ++gradients_seen_ == 1;
   // Failing in the middle of the pass leaves a part of its gradient behind, which is the case that loops get wrong.
-  if (is_first && subject_.parameters.size() > 2) injector_.arm(Phase::backward, {&batch_, 1});
+  // On a GPU arming throws at once, so it waits until the first gradient has been stored.
+  if (gradients_seen_ == 2 && subject_.parameters.size() > 2) injector_.arm(Phase::backward, {&batch_, 1});
+  const Aside aside(meter_);
+  if (const auto value = is_first ? injector_.bad_element(batch_, /*after_reduce=*/false) : std::nullopt) {
+    gradient = gradient.clone();
+    gradient.as_strided({}, {}).fill_(*value);
+  }
+  added_->add(gradient, positions_[parameter]);
   return gradient;
 }
 
