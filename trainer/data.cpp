@@ -44,7 +44,7 @@ std::optional<Batch> TensorData::fetch(const BatchRequest& request) {
   const at::Tensor rows = at::tensor(at::IntArrayRef(request.samples.data(), request.samples.size()));
   Batch batch;
   for (const at::Tensor& tensor : all_.tensors) {
-    batch.tensors.push_back(tensor.index_select(0, rows.to(tensor.device())));
+    batch.tensors.push_back(tensor.index_select(0, rows.to(tensor.device(), /*non_blocking=*/true)));
   }
   if (!all_.sample_units.empty()) {
     for (const std::int64_t sample : request.samples) batch.sample_units.push_back(all_.sample_units[sample]);
