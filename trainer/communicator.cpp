@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <exception>
 #include <stdexcept>
 #include <string_view>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
@@ -23,7 +24,9 @@ class C10dCommunicator : public Communicator {
   C10dCommunicator(c10::intrusive_ptr<c10d::Backend> backend, bool is_gloo)
       : backend_(std::move(backend)), is_gloo_(is_gloo) {}
   ~C10dCommunicator() override {
-    if (!is_gloo_) backend_->shutdown();
+    if (is_gloo_) return;
+    // A shutdown waits for the collectives in flight, which the peers of a rank that has failed may never finish.
+    std::uncaught_exceptions() > 0 ? backend_->abort() : backend_->shutdown();
   }
 
   [[nodiscard]] int rank() const override { return backend_->getRank(); }
@@ -91,6 +94,8 @@ at::Device cuda_device_for(int local_rank) {
 
 std::unique_ptr<Communicator> connect_locally(const std::filesystem::path& store, int rank, int size, at::Device device,
                                               std::chrono::milliseconds timeout) {
+  // NCCL listens on the loopback interface only when it is told to.
+  if (device.is_cuda()) setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/1);
   return connect(c10::make_intrusive<c10d::FileStore>(store.string(), size), {rank, size, rank, size}, device, timeout,
                  [] { return Gloo::createDeviceForHostname("127.0.0.1"); });
 }
