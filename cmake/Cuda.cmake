@@ -1,14 +1,10 @@
 # Enables the CUDA language if there is an nvcc, and sets MISSTEP_HAS_NVCC. It needs neither a GPU nor a CUDA LibTorch.
-set(MISSTEP_CUDA_KERNELS AUTO CACHE STRING "Compile the CUDA kernels: ON, OFF, or AUTO for wherever nvcc works")
-set_property(CACHE MISSTEP_CUDA_KERNELS PROPERTY STRINGS AUTO ON OFF)
-string(TOUPPER "${MISSTEP_CUDA_KERNELS}" cuda_wanted)
-
 set(MISSTEP_HAS_NVCC OFF)
-if(NOT cuda_wanted)
+if(MISSTEP_CUDA STREQUAL "OFF")
   return()
 endif()
 
-# A CUDA LibTorch has already chosen the compiler and the architectures.
+# A project that embeds misstep may have chosen the compiler and the architectures already.
 if(NOT CMAKE_CUDA_COMPILER_LOADED)
   if(CMAKE_CUDA_COMPILER)
     set(MISSTEP_NVCC "${CMAKE_CUDA_COMPILER}")
@@ -34,9 +30,6 @@ if(NOT CMAKE_CUDA_COMPILER_LOADED)
   endif()
 
   if(NOT MISSTEP_NVCC_WORKS)
-    if(NOT cuda_wanted STREQUAL "AUTO")
-      message(FATAL_ERROR "MISSTEP_CUDA_KERNELS is on, but there is no working nvcc on PATH or in /usr/local/cuda/bin")
-    endif()
     message(STATUS "No working nvcc: the CUDA kernels are left out")
     return()
   endif()
@@ -48,6 +41,18 @@ if(NOT CMAKE_CUDA_COMPILER_LOADED)
   endif()
   enable_language(CUDA)
 endif()
+
+# CMake knows nvcc's flag for C++20 only from 3.25.2 on, and Debian 12 has 3.25.1.
+if(NOT DEFINED CMAKE_CUDA20_STANDARD_COMPILE_OPTION)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
+if(CMAKE_CXX_COMPILER_LAUNCHER AND NOT CMAKE_CUDA_COMPILER_LAUNCHER)
+  set(CMAKE_CUDA_COMPILER_LAUNCHER "${CMAKE_CXX_COMPILER_LAUNCHER}")
+endif()
+
+# The kernels' library says which runtime a program gets.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
 find_package(CUDAToolkit REQUIRED)
 set(MISSTEP_HAS_NVCC ON)

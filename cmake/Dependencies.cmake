@@ -1,10 +1,11 @@
 find_package(Threads REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(CLI11 2.1 REQUIRED)
 find_package(fmt 9 REQUIRED)
 find_package(hwy 1.2 REQUIRED)
+include(Cuda)
 include(LibTorch)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 if(MISSTEP_BUILD_TESTS)
   find_package(GTest 1.12 REQUIRED CONFIG)

@@ -12,10 +12,18 @@ misstep_library(misstep_trainer
     flat_state.cpp
     forward_pass.cpp
     gradient_buckets.cpp
-    no_cuda_backend.cpp
     safetensors.cpp
     trainer.cpp
     trainer_batch.cpp
     update_guard.cpp
   PUBLIC misstep_trainer_base misstep_kernels misstep_libtorch
   PRIVATE misstep_gloo nlohmann_json::nlohmann_json)
+
+if(TARGET misstep_cudart)
+  target_sources(misstep_trainer PRIVATE cuda_backend.cpp)
+  target_link_libraries(misstep_trainer PRIVATE misstep_kernels_cuda misstep_nccl)
+else()
+  target_sources(misstep_trainer PRIVATE no_cuda_backend.cpp)
+endif()
+
+add_subdirectory(examples)

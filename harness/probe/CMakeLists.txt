@@ -3,9 +3,14 @@ misstep_library(misstep_probe
     cpu_memory_meter.cpp
     injector.cpp
     link.cpp
-    no_cuda_memory_meter.cpp
     probe.cpp
     probe_batch.cpp
     saved_tensors.cpp
     summariser.cpp
   PUBLIC misstep_history misstep_trainer)
+
+if(TARGET misstep_cudart)
+  target_sources(misstep_probe PRIVATE cuda_memory_meter.cpp)
+else()
+  target_sources(misstep_probe PRIVATE no_cuda_memory_meter.cpp)
+endif()

@@ -1,0 +1,114 @@
+// Trains a byte-level transformer on a text file under the `safe` policy, alone or under `torchrun --no-python`.
+// Run again with the same folder, it goes on from the last checkpoint there.
+
+#include <fmt/format.h>
+#include <torch/nn/functional/loss.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/transformerlayer.h>
+
+#include <fstream>
+#include <iostream>
+#include <map>
+
+#include "trainer/module.h"
+#include "trainer/presets.h"
+#include "trainer/random.h"
+#include "trainer/trainer.h"
+
+namespace {
+
+namespace nn = torch::nn;
+
+constexpr std::int64_t kBytes = 256, kContext = 32, kWidth = 64, kHeads = 4, kDepth = 2;
+
+struct ByteTransformer : nn::Module {
+  ByteTransformer() {
+    const auto options = nn::TransformerEncoderLayerOptions(kWidth, kHeads).dim_feedforward(4 * kWidth).dropout(0.1);
+    for (int i = 0; i < kDepth; ++i) {
+      layers.push_back(register_module("layer" + std::to_string(i), nn::TransformerEncoderLayer(options)));
+    }
+  }
+
+  /// Each row of `text` holds a context and the byte after it.
+  at::Tensor loss(const at::Tensor& text, misstep::ForwardPass& pass) {
+    const at::Tensor bytes = text.to(at::kLong).t();
+    at::Tensor hidden = embedding(bytes.slice(0, 0, kContext)) + positions;
+    const at::Tensor future = at::ones({kContext, kContext}, text.options().dtype(at::kBool)).triu(1);
+    for (auto& layer : layers) {
+      hidden = pass.checkpoint([&layer, future](const at::Tensor& input) { return layer(input, future); }, hidden);
+    }
+    return nn::functional::cross_entropy(head(hidden).flatten(0, 1), bytes.slice(0, 1).flatten());
+  }
+
+  nn::Embedding embedding = register_module("embedding", nn::Embedding(kBytes, kWidth));
+  at::Tensor positions = register_parameter("positions", at::randn({kContext, 1, kWidth}));
+  std::vector<nn::TransformerEncoderLayer> layers;
+  nn::Linear head = register_module("head", nn::Linear(kWidth, kBytes));
+};
+
+struct Log : misstep::Observer {
+  void on_window_end(const misstep::WindowResult& window) override {
+    std::cout << fmt::format("window {} epoch {} loss {:.4f} norm {:.3f}{}\n", window.index, window.epoch, window.loss,
+                             window.gradient_norm, window.applied ? "" : " skipped")
+              << std::flush;
+  }
+  void on_checkpoint_saved(const std::filesystem::path& path) override { std::cout << "saved " + path.string() + "\n"; }
+};
+
+misstep::TensorData read_text(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw std::runtime_error("cannot read " + path);
+  std::string text(std::istreambuf_iterator<char>(file), {});
+  if (std::ssize(text) <= kContext) throw std::runtime_error(path + " is too short to train on");
+  const at::Tensor bytes = at::from_blob(text.data(), {std::ssize(text)}, at::kByte).clone();
+  return misstep::TensorData({.tensors = {bytes.unfold(0, kContext + 1, kContext)}});
+}
+
+int train(const std::string& path, const std::map<std::string, std::string>& flags) {
+  const misstep::Placement place = misstep::torchrun_placement();
+  const bool on_gpu = at::Device(flags.at("--device")).is_cuda();
+  const at::Device device = on_gpu ? misstep::cuda_device_for(place.local_rank) : at::kCPU;
+  misstep::TensorData data = read_text(path);
+  const auto peers = misstep::connect_torchrun(device);
+
+  at::manual_seed(0);
+  ByteTransformer network;
+  network.to(device);
+  const auto loss = [&](const misstep::Batch& batch, auto& pass) { return network.loss(batch.tensors[0], pass); };
+
+  const auto precision = on_gpu ? misstep::Precision::fp16 : misstep::Precision::fp32;
+  misstep::Policy policy = misstep::preset("safe", precision, /*accumulation=*/2, place.size);
+  policy.optimizer.lr = 3e-3;
+  policy.checkpoint = {.every = 10};
+  const std::string& folder = flags.at("--checkpoints");
+  Log log;
+  misstep::Trainer trainer(policy, misstep::model_of(network, loss), data,
+                           {.batch_size = 8,
+                            .epochs = std::stoll(flags.at("--epochs")),
+                            .checkpoint_folder = folder,
+                            .communicator = peers.get(),
+                            .observer = place.rank == 0 ? &log : nullptr});
+  if (const auto checkpoint = misstep::latest_checkpoint(folder)) trainer.resume(*checkpoint);
+  const misstep::StopReason stop = trainer.run();
+
+  const at::Tensor weights = trainer.state().weights.cpu();
+  std::cout << fmt::format("rank {} of {}: {} updates, weights {:016x}\n", place.rank, place.size,
+                           trainer.progress().updates,
+                           misstep::hash_bytes({static_cast<const char*>(weights.const_data_ptr()), weights.nbytes()}));
+  if (stop != misstep::StopReason::none) throw std::runtime_error(fmt::format("stopped: {}", misstep::name_of(stop)));
+  return 0;
+}
+
+}  // namespace
+
+int main(int count, char** values) try {
+  std::map<std::string, std::string> flags{{"--device", "cpu"}, {"--epochs", "1"}, {"--checkpoints", "checkpoints"}};
+  int next = 2;
+  for (; next + 1 < count && flags.contains(values[next]); next += 2) flags[values[next]] = values[next + 1];
+  if (next == count && values[1][0] != '-') return train(values[1], flags);
+  std::cerr << "usage: misstep-train-text FILE [--device cpu|cuda] [--epochs N] [--checkpoints FOLDER]\n";
+  return 2;
+} catch (const std::exception& error) {
+  std::cerr << "error: " << error.what() << '\n';
+  return 1;
+}
