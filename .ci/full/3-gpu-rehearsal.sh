@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs ./dev gpu with what a GPU machine has: pip's PyTorch, the system's g++ and nvcc, and nothing from .deps/.
+source "$(dirname "${BASH_SOURCE[0]}")/common.bash"
+require_system_compiler
+require_nvcc_13
+
+environment=.deps-pip-2.11.0
+./dev gpu --prepare
+install_packages "$environment" torch==2.11.0 cmake==4.5.1 ninja==1.13.2 pytest==9.1.1 pytest-xdist==3.9.0 \
+  scikit-learn==1.9.1 safetensors==0.8.0
+# ccache changes nothing but the time that the rehearsal takes.
+CMAKE_CXX_COMPILER_LAUNCHER="$PWD/.deps/bin/ccache" CXX="$SYSTEM_CXX" PATH="$PWD/$environment/bin:$PATH_WITHOUT_DEPS" \
+  ./dev gpu
+
+require_loads_from build-gpu/bin/misstep-worker libtorch_cuda.so "$environment"
+if ldd build-gpu/bin/* build-gpu/tests/misstep_kernels_test | grep -F "$PWD/.deps/"; then
+  fail "the build leans on .deps/, which a GPU machine does not have"
+fi
+require_gpu_refused build-gpu "no GPU was found"
+run_shipped_suite build-gpu
