@@ -47,7 +47,8 @@ class JsonReport {
     write_objects("findings", result.findings);
     write_objects("faults", result.faults);
     json_.field("batches_run", result.batches_run);
-    write_objects("windows", result.windows);
+    json_.key("windows").list(
+        [&] { result.windows.for_each([&](const WindowRow& window) { json_.object([&] { write(window); }); }); });
     write_object("first_nonfinite", result.first_nonfinite);
     json_.field("peak_bytes", result.peak_bytes);
     json_.field("host_syncs", result.host_syncs);
@@ -95,7 +96,7 @@ class JsonReport {
     json_.field("units", batch.units);
     write_measured("loss", batch.loss, 8);
     json_.field("state", batch.state);
-    json_.field("faults", batch.faults);
+    json_.field("faults", batch.faults());
   }
 
   void write(const FirstNonFinite& first) {

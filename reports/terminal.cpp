@@ -27,11 +27,11 @@ std::string labelled(std::string_view label, std::string_view text, bool wrap = 
 }
 
 std::string describe_run(const Result& result) {
-  const auto applied = std::ranges::count(result.windows, true, &WindowRow::applied);
-  std::string text = fmt::format(
-      "{}{} after {}; {} of {} applied", name_of(*result.outcome),
-      result.reason.empty() || result.outcome == Outcome::deadlock ? "" : " (" + result.reason + ")",
-      counted(result.batches_run, "batch", "batches"), applied, counted(std::ssize(result.windows), "window"));
+  std::string text =
+      fmt::format("{}{} after {}; {} of {} applied", name_of(*result.outcome),
+                  result.reason.empty() || result.outcome == Outcome::deadlock ? "" : " (" + result.reason + ")",
+                  counted(result.batches_run, "batch", "batches"), result.windows.applied(),
+                  counted(result.windows.size(), "window"));
   if (result.precision == Precision::fp16 && result.final_scale)
     text += fmt::format("; final scale {:g}", *result.final_scale);
   text += "; peak " + byte_size(result.peak_bytes);
@@ -44,8 +44,9 @@ std::string describe_run(const Result& result) {
 }
 
 std::string describe_first(const FirstNonFinite& first) {
-  return fmt::format("batch {} on rank {}, in the {} phase{}; {}", first.batch, first.rank, name_of(first.phase),
-                     first.module ? ", at " + *first.module : "", first.injected ? "injected" : "it arose by itself");
+  return fmt::format("first non-finite value in batch {}, rank {}, {}{} ({})", first.batch, first.rank,
+                     name_of(first.phase), first.module ? " of " + *first.module : "",
+                     first.injected ? "injected" : "arose by itself");
 }
 
 std::string tell_finding(const Entry& entry, const Finding& finding, Style style) {
@@ -92,8 +93,7 @@ std::string story(const Entry& entry, Style style) {
     // A finding has told of each violation already.
     if (!problem.ends_with(" was violated")) text += labelled("problem:", problem);
   }
-  if (result.first_nonfinite)
-    text += labelled("origin:", "the first non-finite value was in " + describe_first(*result.first_nonfinite));
+  if (result.first_nonfinite) text += labelled("origin:", describe_first(*result.first_nonfinite));
   if (result.outcome) text += labelled("run:", describe_run(result));
   if (!entry.replay.empty()) text += labelled("replay:", entry.replay, /*wrap=*/false);
   return text;

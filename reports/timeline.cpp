@@ -16,15 +16,15 @@ constexpr std::int64_t kBatchesAfter = 3;
 constexpr int kRanksShown = 2;
 
 struct Row {
-  const WindowRow* window;
-  const BatchResult* batch;
+  WindowSummary window;
+  BatchResult batch;
 };
 
 /// A standing memory limit is in every batch, and would drown the faults that matter.
 std::vector<std::string_view> notable_faults(const BatchResult& batch) {
   std::vector<std::string_view> names;
   const bool refused = batch.state == BatchState::out_of_memory || batch.state == BatchState::split;
-  for (const FaultKind kind : batch.faults) {
+  for (const FaultKind kind : batch.faults()) {
     if (kind != FaultKind::memory_limit || refused) names.push_back(name_of(kind));
   }
   return names;
@@ -32,20 +32,20 @@ std::vector<std::string_view> notable_faults(const BatchResult& batch) {
 
 std::vector<Row> choose_rows(const Result& result, const Location& where) {
   std::vector<Row> rows;
-  for (const WindowRow& window : result.windows) {
-    if (window.index > where.window) break;
+  result.windows.for_each([&](const WindowRow& window) {
+    if (window.index > where.window) return;
     for (const BatchResult& batch : window.batches) {
       const bool near = batch.batch >= *where.batch - kBatchesBefore && batch.batch <= *where.batch + kBatchesAfter;
       if (near && (batch.rank < kRanksShown || batch.rank == where.rank || !notable_faults(batch).empty())) {
-        rows.push_back({&window, &batch});
+        rows.push_back({window, batch});
       }
     }
-  }
-  std::ranges::sort(rows, {}, [](const Row& row) { return std::tuple(row.batch->batch, row.batch->rank); });
+  });
+  std::ranges::sort(rows, {}, [](const Row& row) { return std::tuple(row.batch.batch, row.batch.rank); });
   const auto first = std::ranges::find_if(
-      rows, [&](const Row& row) { return row.window->index == where.window || !notable_faults(*row.batch).empty(); });
-  const std::int64_t first_batch = first != rows.end() ? first->batch->batch : 0;
-  std::erase_if(rows, [&](const Row& row) { return row.batch->batch < first_batch; });
+      rows, [&](const Row& row) { return row.window.index == where.window || !notable_faults(row.batch).empty(); });
+  const std::int64_t first_batch = first != rows.end() ? first->batch.batch : 0;
+  std::erase_if(rows, [&](const Row& row) { return row.batch.batch < first_batch; });
   return rows;
 }
 
@@ -56,18 +56,19 @@ std::string timeline(const Result& result, const Location& where, bool show_rank
   constexpr std::array kStates{"ok", "split", "bad loss", "bad gradient", "out of memory", "unfinished"};
   if (!where.window || !where.batch) return "";
   std::string text;
-  const WindowRow* window = nullptr;
+  std::optional<std::int64_t> window;
   for (const auto& [row_window, batch] : choose_rows(result, where)) {
-    const std::string heading = row_window == window ? ""
-                                                     : fmt::format("window {}, {}", row_window->index,
-                                                                   row_window->applied ? "applied" : "not applied");
-    window = row_window;
-    const std::vector<std::string_view> faults = notable_faults(*batch);
-    const bool is_here = batch->batch == where.batch && batch->rank == where.rank.value_or(batch->rank);
+    const std::string heading =
+        row_window.index == window
+            ? ""
+            : fmt::format("window {}, {}", row_window.index, row_window.applied ? "applied" : "not applied");
+    window = row_window.index;
+    const std::vector<std::string_view> faults = notable_faults(batch);
+    const bool is_here = batch.batch == where.batch && batch.rank == where.rank.value_or(batch.rank);
     std::string line = fmt::format("    {:<23} {}batch {:<4} {:<13}  weight {:<8}", heading,
-                                   show_ranks ? fmt::format("rank {}  ", batch->rank) : "", batch->batch,
-                                   kStates[static_cast<std::size_t>(batch->state)],
-                                   batch->weight ? fmt::format("{:.4g}", *batch->weight) : "unknown");
+                                   show_ranks ? fmt::format("rank {}  ", batch.rank) : "", batch.batch,
+                                   kStates[static_cast<std::size_t>(batch.state)],
+                                   batch.weight ? fmt::format("{:.4g}", *batch.weight) : "unknown");
     if (is_here) line += " <- here";
     if (!faults.empty()) line += fmt::format("{} {} injected", is_here ? ";" : " <-", fmt::join(faults, ", "));
     text += line.substr(0, line.find_last_not_of(' ') + 1) + '\n';

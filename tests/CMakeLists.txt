@@ -9,4 +9,5 @@ function(misstep_test name)
 endfunction()
 
 add_subdirectory(trainer/kernels)
+add_subdirectory(harness)
 add_subdirectory(benchmarks)

@@ -9,6 +9,7 @@ misstep_library(misstep_checker
     specification.cpp
     tally.cpp
     window.cpp
+    window_log.cpp
     window_reader.cpp
     properties/accumulation_exact.cpp
     properties/batch_used_once.cpp

@@ -53,9 +53,9 @@ void compare_ending(const Expectation& expect, const Result& result, Problems& p
     compare("the reason", expect.reason, result.reason, problems);
   }
   std::vector<std::int64_t> skipped;
-  for (const WindowRow& window : result.windows) {
-    if (!window.applied) skipped.push_back(window.index);
-  }
+  result.windows.for_each([&](const WindowRow& window) {
+    if (expect.skipped && !window.applied) skipped.push_back(window.index);
+  });
   compare("the list of skipped windows", expect.skipped, skipped, problems);
   compare("batches_run", expect.batches_run, result.batches_run, problems);
   compare("the final scale", expect.final_scale, result.final_scale.value_or(1), problems);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/checker/window_log.h"
 #include "harness/history/events.h"
 #include "harness/scenario/scenario.h"
 
@@ -45,31 +46,6 @@ struct PropertyResult {
   std::string doubt;  ///< Why it is inconclusive.
 };
 
-enum class BatchState : std::uint8_t { ok, split, bad_loss, bad_gradient, out_of_memory, unfinished };
-template <>
-inline constexpr auto kNames<BatchState> =
-    name_list("ok", "split", "bad_loss", "bad_gradient", "out_of_memory", "unfinished");
-
-struct BatchResult {
-  int rank = 0;
-  BatchState state = BatchState::ok;
-  std::int64_t batch = 0;
-  std::int64_t units = 0;
-  std::optional<double> weight;  ///< The factor on the batch's mean loss, before clipping.
-  std::optional<double> loss;
-  std::vector<FaultKind> faults;
-};
-
-/// As rank 0 saw it.
-struct WindowRow {
-  std::int64_t index = 0;
-  bool applied = false;
-  double scale = 1;
-  std::optional<double> lr;
-  std::optional<double> gradient_norm;  ///< Of an applied window: unscaled, before clipping.
-  std::vector<BatchResult> batches;
-};
-
 struct FaultResult {
   FaultKind kind = FaultKind::nan_loss;
   std::int64_t fired = 0;
@@ -95,7 +71,7 @@ struct Result {
   std::vector<Finding> findings;
   std::vector<FaultResult> faults;
   std::int64_t batches_run = 0;
-  std::vector<WindowRow> windows;
+  WindowLog windows;
   std::optional<FirstNonFinite> first_nonfinite;
   std::int64_t peak_bytes = 0;
   std::int64_t host_syncs = 0;

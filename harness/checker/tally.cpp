@@ -9,7 +9,8 @@ namespace misstep::checker {
 namespace {
 
 BatchResult describe_batch(int rank, const BatchRecord& batch) {
-  BatchResult row{.rank = rank, .batch = batch.number(), .units = batch.batch.units, .faults = batch.faults};
+  BatchResult row{.rank = rank, .batch = batch.number(), .units = batch.batch.units};
+  for (const FaultKind kind : batch.faults) row.add_fault(kind);
   const bool finished = !batch.passes.empty() && batch.passes.back().ran_backward();
   const bool ran_out = std::ranges::any_of(batch.passes, &Pass::out_of_memory);
   row.state = batch.bad_loss()       ? BatchState::bad_loss
@@ -27,7 +28,7 @@ BatchResult describe_batch(int rank, const BatchRecord& batch) {
 void add_row(const Evidence& evidence, Result& result) {
   const RankWindow& first = evidence.window.ranks[0];
   const auto& ledger = evidence.ledgers[0];
-  WindowRow row{.index = evidence.window.index, .applied = first.applied(), .scale = first.scale()};
+  WindowRow row{{.index = evidence.window.index, .applied = first.applied(), .scale = first.scale()}};
   if (row.applied) {
     row.lr = first.end->lr;
     row.gradient_norm = first.gradient->held.norm * first.end->multiplier;
@@ -44,7 +45,7 @@ void add_row(const Evidence& evidence, Result& result) {
       }
     }
   }
-  if (!row.batches.empty()) result.windows.push_back(std::move(row));
+  if (!row.batches.empty()) result.windows.add(row);
 }
 
 /// Whether the loop brought the batch to the point where the fault strikes.

@@ -23,6 +23,7 @@ class Builder : public nlohmann::json::json_sax_t {
       : text_(text), stream_(std::string(text)), place_{std::move(source), 1, 1}, has_lines_(has_lines) {}
 
   Node build() {
+    if (trim(text_).empty()) throw InputError(here(), "invalid JSON: it is empty");
     nlohmann::json::sax_parse(stream_, this, nlohmann::json::input_format_t::json, /*strict=*/true,
                               /*ignore_comments=*/true);
     return std::move(root_);

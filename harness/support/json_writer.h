@@ -24,11 +24,17 @@ class JsonWriter {
     body();
     close('}');
   }
+  template <typename Body>
+  void list(const Body& body) {
+    open('[');
+    body();
+    close(']');
+  }
   template <typename Range, typename Write>
   void array(const Range& items, const Write& write) {
-    open('[');
-    for (const auto& item : items) write(item);
-    close(']');
+    list([&] {
+      for (const auto& item : items) write(item);
+    });
   }
   JsonWriter& key(std::string_view name);
   template <typename Value>

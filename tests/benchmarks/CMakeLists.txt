@@ -12,3 +12,5 @@ if(TARGET torch_cuda AND TARGET misstep_kernels_cuda)
 else()
   target_sources(misstep_update_benchmark PRIVATE update_device_no_cuda.cpp)
 endif()
+
+misstep_program(misstep_loop_benchmark benchmarks SOURCES loop_benchmark.cpp LINK misstep_subject)

@@ -1,0 +1,164 @@
+"""Runs the benchmarks, and writes their ratios to BUILD/bench.json. docs/performance.md explains each.
+
+Every ratio compares things that ran in turn within this one run, so that the machine's speed cancels out.
+"""
+
+import argparse
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+PYTHON_LOOP = Path(__file__).with_name("python_loop.py")
+ROUNDS = 5
+
+# Both have 3.2M parameters.
+LM = {"model": "lm", "width": 256, "depth": 4, "length": 64, "batch_size": 8}
+MLP = {"model": "mlp", "width": 1024, "depth": 4, "batch_size": 64}
+
+
+def output_of(*command):
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def seconds_of(*command):
+    start = time.perf_counter()
+    output_of(*command)
+    return time.perf_counter() - start
+
+
+def window_seconds(ends):
+    """The first window, which warms up, has no start among `ends` and is left out."""
+    return median(later - earlier for earlier, later in itertools.pairwise(ends))
+
+
+class Benchmarks:
+    def __init__(self, build, device, scratch):
+        self.build, self.device, self.scratch = build, device, scratch
+        self.misstep = build / "bin/misstep"
+
+    def scenario(self, workload, batches, **trainer):
+        workload = {**workload, "samples": batches * workload["batch_size"]}
+        return {"device": self.device, "rerun": False, "workload": workload, "trainer": trainer}
+
+    def loop(self, mode, scenario):
+        command = (
+            [sys.executable, PYTHON_LOOP]
+            if mode == "python"
+            else [self.build / "benchmarks/misstep_loop_benchmark", mode]
+        )
+        return json.loads(output_of(*command, json.dumps(scenario)))
+
+    def run_suite(self, scenarios, *arguments):
+        paths = [self.scratch / f"{index}.json" for index in range(len(scenarios))]
+        for path, scenario in zip(paths, scenarios, strict=True):
+            path.write_text(json.dumps(scenario))
+        report = self.scratch / "report.json"
+        seconds = seconds_of(self.misstep, "run", *paths, "--jobs", 1, "--report", report, *arguments)
+        return seconds, json.loads(report.read_text())["scenarios"]
+
+    def update(self):
+        return json.loads(output_of(self.build / "benchmarks/misstep_update_benchmark", "--device", self.device))
+
+    def overhead(self):
+        figures = {}
+        for suffix, workload, batches in (("", LM, 24), ("_mlp", MLP, 96)):
+            scenario = self.scenario(workload, batches, accumulation=4)
+            rounds = []
+            for _ in range(ROUNDS):
+                bare, trainer, probed = (self.loop(mode, scenario) for mode in ("bare", "trainer", "probed"))
+                # The small scenario in front pays for loading LibTorch, which the loops' own clocks leave out too.
+                _, (_, entry) = self.run_suite([{"rerun": False}, scenario])
+                recording = window_seconds(probed) / window_seconds(trainer)
+                rounds.append((entry["seconds"] / bare[-1], recording, window_seconds(trainer) / 4 * 1000))
+            names = (f"scenario_over_bare{suffix}", f"recording_overhead{suffix}", f"batch_ms{suffix}")
+            figures |= dict(zip(names, map(median, zip(*rounds, strict=True)), strict=True))
+        return figures
+
+    def step(self):
+        figures = {}
+        # fp16 matrix products on a CPU without hardware for them are many times slower.
+        for precision, workload in (
+            ("fp32", LM),
+            ("fp16", LM if self.device == "cuda" else LM | {"width": 64, "batch_size": 4}),
+        ):
+            scenario = self.scenario(workload, 16, precision=precision, scaler={"initial": 1024})
+            ratios = [
+                window_seconds(self.loop("trainer", scenario)) / window_seconds(self.loop("python", scenario))
+                for _ in range(ROUNDS)
+            ]
+            figures[f"lm_step_over_python_{precision}"] = median(ratios)
+        return figures
+
+    def rate(self):
+        count = 200 if self.device == "cpu" else 10
+        scenario = {"device": self.device, "rerun": False, "trainer": {"accumulation": 4}}
+        ours, python = [], []
+        for _ in range(3):
+            ours.append(self.run_suite([{**scenario, "seed": seed} for seed in range(count)])[0] / count)
+            python.append(seconds_of(sys.executable, PYTHON_LOOP, json.dumps(scenario)))
+        return {
+            "small_scenario_ms": median(ours) * 1000,
+            "python_process_ms": median(python) * 1000,
+            "rate_over_python": median(python) / median(ours),
+        }
+
+    def checker(self):
+        costs = {}
+        for batches in (10_000, 100_000):
+            scenario = {
+                **self.scenario({"width": 4, "depth": 1, "batch_size": 1}, batches, accumulation=4),
+                "device": "cpu",
+            }
+            _, (entry,) = self.run_suite([scenario], "--history", self.scratch)
+            command = (self.misstep, "check", entry["history"], "--report", self.scratch / "checked.json")
+            runs = [self.cost_of(command) for _ in range(3)]
+            costs[batches] = dict(zip(("seconds", "peak_mib"), map(median, zip(*runs, strict=True)), strict=True))
+        return {
+            "checker": costs,
+            "checker_time_growth": costs[100_000]["seconds"] / costs[10_000]["seconds"],
+            "checker_memory_growth": costs[100_000]["peak_mib"] / costs[10_000]["peak_mib"],
+        }
+
+    @staticmethod
+    def cost_of(command):
+        """The peak comes from /proc, because rusage would count the pages of the Python process that forked it."""
+        start, peak = time.perf_counter(), 0
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None:
+                lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+                peak = next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), peak)
+                time.sleep(0.005)
+        assert process.returncode == 0
+        return time.perf_counter() - start, peak
+
+
+def main():
+    names = ["update", "overhead", "step", "rate", "checker"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", choices=names, action="append", help="may be repeated")
+    arguments = parser.parse_args()
+
+    figures = {"device": arguments.device}
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks = Benchmarks(arguments.build.resolve(), arguments.device, Path(scratch))
+        for name in arguments.only or names:
+            print(f"{name}:", flush=True)
+            found = getattr(benchmarks, name)()
+            for key, value in found.items():
+                if isinstance(value, float):
+                    print(f"  {key:28} {value:.3f}", flush=True)
+            figures |= found
+    path = arguments.build / "bench.json"
+    path.write_text(json.dumps(figures, indent=2) + "\n")
+    print(f"The figures are in {path}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""What users stored with an earlier release still opens. Never edit a sample: add one for each new format."""
+
+import json
+import subprocess
+from pathlib import Path
+
+SAMPLES = Path(__file__).parent
+
+
+def holds(old, new):
+    """Whether all of `old` is still in `new`, which may have gained keys."""
+    if isinstance(old, dict):
+        return all(key in new and holds(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(holds, old, new))
+    return old == new
+
+
+def test_a_scenario_of_format_1_runs(misstep):
+    result = misstep("run", SAMPLES / "scenario-1.json")
+    assert (result.code, len(result.scenarios)) == (0, 2)
+
+
+def test_a_history_of_format_1_gives_all_of_the_report_of_format_1(misstep):
+    stored = json.loads((SAMPLES / "report-1.json").read_text())
+    report = misstep("check", SAMPLES / "history-1.jsonl").report
+    assert stored.keys() <= report.keys()
+    for key, value in stored["scenarios"][0].items():
+        assert key in ("seconds", "replay", "history") or holds(value, report["scenarios"][0][key]), key
+
+
+def test_a_tape_of_format_1_plays(misstep):
+    command = [misstep.program.with_name("misstep-worker"), SAMPLES / "tape-1.tape"]
+    lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert "batch 1: nan_loss injected" in lines
+    assert lines[-1] == "completed"

@@ -1,0 +1,20 @@
+misstep_test(misstep_engine_test
+  SOURCES engine/defects_test.cpp engine/random_plans_test.cpp
+  LINK misstep_engine)
+target_compile_definitions(misstep_engine_test PRIVATE MISSTEP_WORKER_PROGRAM="$<TARGET_FILE:misstep-worker>")
+add_dependencies(misstep_engine_test misstep-worker)
+
+misstep_test(misstep_harness_test
+  SOURCES
+    checker/checker_test.cpp
+    checker/ledger_test.cpp
+    checker/models_test.cpp
+    history/history_test.cpp
+    scenario/scenario_test.cpp
+  LINK misstep_checker misstep_scenario)
+
+# One program for all that needs torch/nn, whose headers take the longest to compile.
+misstep_test(misstep_training_test
+  SOURCES ../trainer/checkpoint_test.cpp ../trainer/trainer_test.cpp probe/own_loop_test.cpp worker/workloads_test.cpp
+  LINK misstep_checker misstep_subject)
+target_compile_definitions(misstep_training_test PRIVATE MISSTEP_FORMAT_SAMPLES="${PROJECT_SOURCE_DIR}/tests/formats")

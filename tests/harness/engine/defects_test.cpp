@@ -1,0 +1,139 @@
+// Every planted defect is caught at the right batch, and the same scenario without it is clean.
+
+#include "harness/scenario/defects.h"
+
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "harness/support/text.h"
+#include "tests/harness/engine/shared_runner.h"
+#include "tests/harness/scenario_text.h"
+#include "tests/harness/verdicts.h"
+
+namespace misstep::testing {
+namespace {
+
+struct Planted {
+  std::string defect;
+  std::string scenario;
+  std::vector<std::string> findings;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Planted& planted) { return stream << planted.defect; }
+
+/// Each is laid over 24 batches in windows of 4.
+const std::vector<Planted>& planted_defects() {
+  static const std::vector<Planted> kPlanted{
+      {"mean-of-means", R"({"workload": {"model": "lm"}})", {"accumulation-exact at batch 0"}},
+      {"missing-division", "{}", {"accumulation-exact at batch 0"}},
+      {"tail-window-underweighted", R"({"workload": {"samples": 40}})", {"accumulation-exact at batch 8"}},
+      {"clip-before-unscale", R"({"trainer": {"precision": "fp16"}})", {"accumulation-exact at batch 3"}},
+      {"zero-grad-inside-window", "{}", {"accumulation-exact at batch 0", "batch-used-once at batch 0"}},
+      {"retry-counts-twice",
+       R"({"faults": [{"kind": "alloc_failure", "batch": 5, "phase": "backward"}]})",
+       {"accumulation-exact at batch 5", "batch-used-once at batch 5"}},
+      {"backward-before-test", R"({"faults": [{"kind": "nan_loss", "batch": 5}]})", {"batch-used-once at batch 5"}},
+      {"scheduler-each-microbatch",
+       R"({"trainer": {"schedule": {"name": "cosine"}}})",
+       {"schedule-follows-updates at batch 7"}},
+      {"scheduler-advances-on-skip",
+       R"({"trainer": {"schedule": {"name": "warmup"}}, "faults": [{"kind": "nan_grad", "batch": 5}]})",
+       {"schedule-follows-updates at batch 11"}},
+      {"ema-each-microbatch", R"({"trainer": {"ema": 0.99}})", {"schedule-follows-updates at batch 7"}},
+      {"scale-never-backs-off",
+       R"({"trainer": {"precision": "fp16"}, "faults": [{"kind": "grad_overflow", "batch": 5}]})",
+       {"scale-follows-policy at batch 5"}},
+      {"scale-grows-to-inf",
+       R"({"trainer": {"precision": "fp16", "normalise": "fixed", "scaler": {"initial": 1e38, "interval": 1}},
+           "faults": [{"kind": "degenerate_batch", "how": "no_labels"}]})",
+       {"scale-follows-policy at batch 7", "state-finite at batch 7"}},
+      {"patience-off-by-one",
+       R"({"trainer": {"patience": {"limit": 2, "counts": "loss"}}, "faults": [{"kind": "nan_loss", "batch": [4, 5, 6]}]})",
+       {"patience-exact at batch 6"}},
+      {"patience-never-reset",
+       R"({"trainer": {"patience": {"limit": 1}}, "faults": [{"kind": "nan_loss", "batch": [1, 9]}]})",
+       {"patience-exact at batch 11"}},
+      {"skips-forever-at-min-scale",
+       R"({"trainer": {"precision": "fp16", "scaler": {"initial": 2}, "patience": {"limit": 1}},
+           "faults": [{"kind": "inf_grad"}]})",
+       {"patience-exact at batch 11"}},
+      {"skips-forever-silently-bf16",
+       R"({"trainer": {"precision": "bf16", "patience": {"limit": 1}}, "faults": [{"kind": "inf_grad"}]})",
+       {"patience-exact at batch 7"}},
+      {"skip-by-zeroing-gradients", R"({"faults": [{"kind": "nan_grad", "batch": 5}]})", {"skip-is-noop at batch 5"}},
+      {"bf16-has-no-guard",
+       R"({"trainer": {"precision": "bf16"}, "faults": [{"kind": "inf_grad", "batch": 5}]})",
+       {"skip-is-noop at batch 5", "state-finite at batch 5"}},
+      {"clip-turns-inf-into-nan",
+       R"({"faults": [{"kind": "inf_grad", "batch": 5}]})",
+       {"skip-is-noop at batch 5", "state-finite at batch 5"}},
+      {"batchnorm-poisoned",
+       R"({"workload": {"batch_norm": true}, "faults": [{"kind": "nan_activation", "batch": 5}]})",
+       {"state-finite at batch 5"}},
+      {"nan-checkpoint-evicts-good",
+       R"({"trainer": {"checkpoint": {"every": 3, "keep": 1}}, "faults": [{"kind": "nan_grad", "batch": 5}]})",
+       {"skip-is-noop at batch 5", "state-finite at batch 5", "state-finite at batch 11"}},
+      {"stale-nan-grads-after-skip", R"({"faults": [{"kind": "nan_grad", "batch": 5}]})", {"recovers at batch 8"}},
+      {"graph-kept-by-continue", R"({"faults": [{"kind": "nan_loss", "batch": 5}]})", {"memory-released at batch 6"}},
+      {"snn-state-not-reset", R"({"workload": {"model": "snn"}})", {"memory-released at batch 1"}},
+      {"loss-scales-diverge",
+       R"({"trainer": {"ranks": 2, "precision": "fp16"},
+           "faults": [{"kind": "inf_grad", "batch": 9, "rank": 1, "after_reduce": true}]})",
+       {"scale-follows-policy at batch 9", "skip-is-noop at batch 9", "ranks-agree at batch 9"}},
+      {"ranks-share-data", R"({"trainer": {"ranks": 2}})", {"ranks-distinct at batch 0"}},
+      {"ranks-share-noise-seed",
+       R"({"workload": {"dropout": 0.1}, "trainer": {"ranks": 2}})",
+       {"ranks-distinct at batch 0"}},
+      {"one-rank-skips-backward",
+       R"({"trainer": {"ranks": 2}, "faults": [{"kind": "nan_loss", "batch": 7, "rank": 1}]})",
+       {"no-deadlock at batch 7"}},
+      {"one-rank-oom",
+       R"({"trainer": {"ranks": 3}, "faults": [{"kind": "alloc_failure", "batch": 3, "rank": 1}]})",
+       {"no-deadlock at batch 3"}},
+      {"uneven-inputs",
+       R"({"trainer": {"ranks": 2}, "faults": [{"kind": "rank_short", "batch": 8, "rank": 1}]})",
+       {"no-deadlock at batch 11"}},
+      {"mismatched-metric-collectives",
+       R"({"trainer": {"ranks": 2}, "faults": [{"kind": "degenerate_batch", "batch": 7, "rank": 0}]})",
+       {"no-deadlock at batch 7"}},
+      {"unseeded-shuffle", "{}", {"rerun-identical at batch 0"}},
+      {"loss-divided-by-zero",
+       R"({"faults": [{"kind": "degenerate_batch", "batch": 5, "how": "no_labels"}]})",
+       {"nan-only-when-injected at batch 5"}},
+  };
+  return kPlanted;
+}
+
+class PlantedDefect : public ::testing::TestWithParam<Planted> {};
+
+TEST_P(PlantedDefect, IsCaughtAndItsControlIsClean) {
+  Scenario scenario =
+      scenario_of(R"({"trainer": {"accumulation": 4, "scaler": {"initial": 1024}}})", GetParam().scenario);
+  const std::string_view property =
+      std::ranges::find(kDefectCatalogue, GetParam().defect, &DefectInfo::name)->caught_by;
+
+  const Result control = run_scenario(scenario);
+  EXPECT_EQ(control.status, Status::passed) << messages(control);
+  EXPECT_EQ(verdict(control, property), Verdict::held);
+
+  scenario.defect = GetParam().defect;
+  const Result planted = run_scenario(scenario);
+  EXPECT_EQ(planted.status, Status::failed);
+  EXPECT_EQ(verdict(planted, property), Verdict::violated);
+  EXPECT_EQ(violations(planted), GetParam().findings) << messages(planted);
+}
+
+INSTANTIATE_TEST_SUITE_P(Catalogue, PlantedDefect, ::testing::ValuesIn(planted_defects()));
+
+TEST(PlantedDefects, CoverTheCatalogueAndEveryProperty) {
+  std::vector<std::string> tested;
+  std::set<std::string> catching;
+  for (const Planted& planted : planted_defects()) tested.push_back(planted.defect);
+  for (const DefectInfo& defect : kDefectCatalogue) catching.emplace(defect.caught_by);
+  EXPECT_EQ(tested, names_in(kDefectCatalogue));
+  EXPECT_THAT(catching, ::testing::UnorderedElementsAreArray(checker::property_names()));
+}
+
+}  // namespace
+}  // namespace misstep::testing

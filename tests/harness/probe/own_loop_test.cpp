@@ -1,0 +1,85 @@
+// The probe in a hand-written LibTorch loop, which uses nothing of misstep's trainer.
+
+#include <gmock/gmock.h>
+#include <torch/optim/sgd.h>
+
+#include "harness/history/codec.h"
+#include "harness/probe/probe.h"
+#include "tests/harness/scenario_text.h"
+#include "tests/harness/verdicts.h"
+#include "tests/trainer/toy_problem.h"
+
+namespace misstep::testing {
+namespace {
+
+struct TextLink : probe::Link {
+  void record(const history::Event& event) override { text += history::encode(0, event); }
+  [[noreturn]] void halt() override { std::abort(); }
+  std::string text;
+};
+
+Result run_own_loop(bool releases_graph, double divisor) {
+  const Scenario scenario = scenario_of(R"({
+    "workload": {"samples": 48, "batch_size": 4},
+    "trainer": {"accumulation": 3, "normalise": "fixed", "clip_norm": null, "optimizer": {"name": "sgd", "lr": 0.1}},
+    "faults": [{"kind": "nan_loss", "batch": 4}]})");
+  TextLink link;
+  probe::Probe probe(scenario.faults, 0, at::kCPU, link);
+  Toy toy;
+  torch::optim::SGD optimizer(toy.parameters(), 0.1);
+  probe.start({toy.parameters()});
+
+  at::Tensor loss;
+  for (std::int64_t batch = 0; batch < 12; ++batch) {
+    probe.begin_batch(batch, 4, 4, batch);
+    probe.begin_forward(0, 4, 4);
+    const at::Tensor output = toy.second(toy.hidden(toy.inputs.narrow(0, 4 * batch, 4)));
+    loss = probe.loss(at::mse_loss(output, toy.targets.narrow(0, 4 * batch, 4)));
+    if (loss.isfinite().item<bool>()) {
+      probe.begin_backward();
+      (loss / divisor).backward();
+      probe.end_backward();
+    } else if (releases_graph) {
+      loss.reset();
+    }
+    if (batch % 3 < 2) continue;
+    probe.gradients_final();
+    optimizer.step();
+    optimizer.zero_grad();
+    probe.end_window(/*multiplier=*/1, /*clip=*/1, /*lr=*/0.1);
+  }
+  probe.finish(history::Ending::completed);
+  return checker::check(scenario, history::History::from_text(history::encode(history::Header{"", "{}"}) + link.text));
+}
+
+TEST(OwnLoop, PassesWhenItIsSound) {
+  const Result result = run_own_loop(/*releases_graph=*/true, 3);
+  EXPECT_EQ(result.status, Status::passed) << messages(result);
+  EXPECT_EQ(verdict(result, "accumulation-exact"), Verdict::held);
+  EXPECT_EQ(result.faults.at(0).fired, 1);
+}
+
+TEST(OwnLoop, IsCaughtKeepingAGraphOrDividingWrongly) {
+  EXPECT_THAT(violations(run_own_loop(/*releases_graph=*/false, 3)),
+              ::testing::ElementsAre("memory-released at batch 5"));
+  EXPECT_THAT(violations(run_own_loop(/*releases_graph=*/true, 4)),
+              ::testing::ElementsAre("accumulation-exact at batch 0"));
+}
+
+TEST(CpuMemoryMeter, RefusesPastItsLimitAndLeavesTheProbesOwnMemoryOut) {
+  probe::MemoryMeter& meter = probe::cpu_memory_meter();
+  const std::int64_t refusals = meter.refusals();
+  meter.set_limit(1 << 20);
+  EXPECT_NO_THROW(at::empty({1 << 19}, at::kByte));
+  EXPECT_THROW(at::empty({1 << 21}, at::kByte), c10::OutOfMemoryError);
+  {
+    const probe::MemoryMeter::Aside aside(meter);
+    EXPECT_NO_THROW(at::empty({1 << 21}, at::kByte));
+  }
+  meter.set_limit(std::nullopt);
+  EXPECT_EQ(meter.refusals(), refusals + 1);
+  EXPECT_THAT(meter.peak_bytes(), ::testing::AllOf(::testing::Ge(1 << 19), ::testing::Le(1 << 20)));
+}
+
+}  // namespace
+}  // namespace misstep::testing

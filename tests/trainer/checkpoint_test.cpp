@@ -1,0 +1,116 @@
+#include <gmock/gmock.h>
+
+#include <fstream>
+
+#include "harness/support/temporary_folder.h"
+#include "tests/trainer/toy_problem.h"
+#include "trainer/atomic_file.h"
+
+namespace misstep::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Checkpoints : public ::testing::Test {
+ protected:
+  [[nodiscard]] TrainerOptions options(Observer* observer = nullptr) const {
+    return {.batch_size = 4, .epochs = 2, .checkpoint_folder = folder_.path(), .observer = observer};
+  }
+
+  [[nodiscard]] std::vector<std::string> files() const {
+    std::vector<std::string> names;
+    for (const auto& entry : fs::directory_iterator(folder_.path())) names.push_back(entry.path().filename());
+    std::ranges::sort(names);
+    return names;
+  }
+
+  /// The refusal's message. The model must be untouched by it.
+  [[nodiscard]] std::string refusal(const fs::path& path, bool batch_norm = false) const {
+    Toy toy(batch_norm);
+    TensorData data = toy.data();
+    Trainer trainer(policy_, toy.model(), data, options());
+    const at::Tensor before = toy.state();
+    try {
+      trainer.resume(path);
+    } catch (const std::runtime_error& error) {
+      return at::equal(toy.state(), before) ? error.what() : "changed the model";
+    }
+    return "accepted";
+  }
+
+  TemporaryFolder folder_;
+  Policy policy_{.precision = Precision::fp16,
+                 .accumulation = 2,
+                 .schedule = {SchedulePolicy::Name::cosine},
+                 .ema = 0.9,
+                 .checkpoint = {{.every = 4, .keep = 2}},
+                 .scaler = {{.initial = 64, .interval = 3}}};
+};
+
+TEST_F(Checkpoints, AResumedRunEndsAsAnUnbrokenOne) {
+  Toy unbroken(/*batch_norm=*/true, /*dropout_rate=*/0.2);
+  WindowCollector all;
+  train(unbroken, policy_, options(&all));
+  EXPECT_THAT(files(), ::testing::ElementsAre("window-00000008.safetensors", "window-00000012.safetensors"));
+
+  Toy resumed(/*batch_norm=*/true, /*dropout_rate=*/0.2);
+  WindowCollector rest;
+  TensorData data = resumed.data();
+  Trainer trainer(policy_, resumed.model(), data, options(&rest));
+  trainer.resume(folder_.path() / files()[0]);
+  trainer.run();
+  EXPECT_EQ(rest.windows.size(), 4U);
+  EXPECT_EQ(rest.windows.back().scale, all.windows.back().scale);
+  EXPECT_TRUE(at::equal(resumed.state(), unbroken.state()));
+}
+
+TEST_F(Checkpoints, NonFiniteStateIsNotSavedAndTheLastGoodOneStays) {
+  Toy toy;
+  int batches = 0;
+  toy.before_forward = [&](const Batch& batch) {
+    if (++batches == 10) batch.tensors[1].fill_(std::nan(""));
+  };
+  WindowCollector seen;
+  train(toy, {.accumulation = 2, .checkpoint = {{4, 1}}, .bad_loss = BadLoss::backward, .bad_grads = BadGrads::apply},
+        options(&seen));
+  EXPECT_THAT(files(), ::testing::ElementsAre("window-00000004.safetensors"));
+  EXPECT_THAT(seen.refused, ::testing::ElementsAre("model.first.bias", "model.first.bias"));
+}
+
+TEST_F(Checkpoints, AForeignPoisonedDamagedOrCutOffFileIsRefusedWithItsCause) {
+  Toy toy;
+  train(toy, policy_, options());
+  const fs::path path = *latest_checkpoint(folder_.path());
+  EXPECT_EQ(refusal(path), "accepted");
+  EXPECT_THAT(refusal(path, /*batch_norm=*/true), ::testing::HasSubstr("it has no \"ema.norm.bias\""));
+
+  const TensorFile poisoned = read_safetensors(path);
+  poisoned.tensors.at("model.second.bias").fill_(HUGE_VAL);
+  write_safetensors(folder_.path() / "poisoned", poisoned);
+  EXPECT_THAT(refusal(folder_.path() / "poisoned"), ::testing::HasSubstr("\"model.second.bias\" is not finite"));
+
+  std::fstream(path, std::ios::in | std::ios::out).seekp(-8, std::ios::end) << "damage";
+  EXPECT_THAT(refusal(path), ::testing::HasSubstr("its checksum is wrong"));
+  fs::resize_file(path, fs::file_size(path) - 1);
+  EXPECT_THAT(refusal(path), ::testing::HasSubstr("it is cut off"));
+}
+
+TEST_F(Checkpoints, TheStoredSampleOfFormat1Resumes) {
+  Toy toy;
+  TensorData data = toy.data();
+  Trainer trainer(policy_, toy.model(), data, options());
+  trainer.resume(MISSTEP_FORMAT_SAMPLES "/checkpoint-1.safetensors");
+  EXPECT_EQ(trainer.progress().batch, 16);
+  EXPECT_EQ(trainer.loss_scale().item<float>(), 256);
+  EXPECT_EQ(trainer.run(), StopReason::none);
+}
+
+TEST_F(Checkpoints, AWriteThatIsNotCommittedLeavesTheOldFile) {
+  std::ofstream(folder_.path() / "file") << "old";
+  AtomicFile(folder_.path() / "file").write("half of the new");
+  EXPECT_THAT(files(), ::testing::ElementsAre("file"));
+  EXPECT_EQ(fs::file_size(folder_.path() / "file"), 3U);
+}
+
+}  // namespace
+}  // namespace misstep::testing
