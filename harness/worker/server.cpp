@@ -3,6 +3,7 @@
 #include "harness/worker/server.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <poll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -140,6 +141,11 @@ class Server {
 
 }  // namespace
 
-void serve() { Server().run(); }
+void serve() {
+  // By default glibc hands each batch's memory back to the kernel, and faults it in again for the next.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  Server().run();
+}
 
 }  // namespace misstep::worker

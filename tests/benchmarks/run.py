@@ -6,6 +6,7 @@ Every ratio compares things that ran in turn within this one run, so that the ma
 import argparse
 import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -145,6 +146,8 @@ def main():
     parser.add_argument("--only", choices=names, action="append", help="may be repeated")
     arguments = parser.parse_args()
 
+    # The worker tunes malloc so, and what it is compared with must get the same help.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     figures = {"device": arguments.device}
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks = Benchmarks(arguments.build.resolve(), arguments.device, Path(scratch))

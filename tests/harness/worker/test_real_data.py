@@ -12,7 +12,6 @@ def test_safe_learns_the_digits_through_nans_and_overflows(misstep, digits):
     assert (entry["status"], entry["precision"]) == ("passed", "fp16")
     assert [fault["fired"] for fault in entry["faults"]] == [4, 3]
     assert entry["evaluation"]["samples"] == 360
-    print(entry["evaluation"])
     assert entry["evaluation"]["accuracy"] >= 0.95
 
 
