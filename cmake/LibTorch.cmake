@@ -30,6 +30,11 @@ misstep_import_torch_library(torch_cpu)
 add_library(misstep_libtorch INTERFACE)
 target_link_libraries(misstep_libtorch INTERFACE torch_cpu c10 Threads::Threads)
 
+# conda's LibTorch needs the C++ runtime that lies beside it, which may be newer than the compiler's.
+if(EXISTS "${torch_root}/lib/libstdc++.so")
+  target_link_directories(misstep_libtorch INTERFACE "${torch_root}/lib")
+endif()
+
 # A process loads one OpenMP runtime, and LibTorch needs its own. FindOpenMP takes this as found.
 if(EXISTS "${torch_root}/lib/libgomp.so.1")
   set(OpenMP_gomp_LIBRARY "${torch_root}/lib/libgomp.so.1" CACHE FILEPATH "The OpenMP runtime")

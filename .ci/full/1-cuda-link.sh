@@ -7,10 +7,8 @@ require_nvcc_13
 bash .ci/gpu.sh --prepare >/dev/null
 # conda offers CUDA packages only where it finds a driver, or is told that there is one.
 CONDA_OVERRIDE_CUDA=13.0 install_environment .ci/full/environment-cuda.yml .deps-cuda
-# This LibTorch needs the C++ runtime that lies beside it, which is newer than the system's.
 configure_build build-cuda -DMISSTEP_CUDA=ON -DMISSTEP_BUILD_TESTS=OFF -DCMAKE_CXX_COMPILER="$SYSTEM_CXX" \
-  -DCMAKE_CUDA_ARCHITECTURES=90 -DCMAKE_PREFIX_PATH="$PWD/.deps-small;$PWD/.deps-cuda" \
-  -DCMAKE_EXE_LINKER_FLAGS="-L$PWD/.deps-cuda/lib"
+  -DCMAKE_CUDA_ARCHITECTURES=90 -DCMAKE_PREFIX_PATH="$PWD/.deps-small;$PWD/.deps-cuda"
 cmake --build build-cuda --parallel "$JOBS" --target misstep misstep-worker
 
 require_loads_from build-cuda/bin/misstep-worker libtorch_cuda.so .deps-cuda
