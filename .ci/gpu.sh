@@ -67,7 +67,9 @@ side_by_side=()
 ! python3 -c 'import xdist' 2>/dev/null || side_by_side=(--numprocesses $(((JOBS + 1) / 2)))
 python3 -m pytest tests/gpu -m "not full" "${side_by_side[@]}" || failed+=(tests/gpu)
 if [ "$gpus" -gt 0 ]; then
-  python3 tests/benchmarks/run.py --build "$MISSTEP_BUILD" --device cuda || failed+=("the benchmarks")
+  # The other benchmarks measure the host.
+  python3 tests/benchmarks/run.py --build "$MISSTEP_BUILD" --device cuda --only update --only overhead --only step ||
+    failed+=("the benchmarks")
   echo "Ran on $gpus GPU(s) in $SECONDS s."
 else
   echo "NOTHING RAN ON A GPU: PyTorch finds none here. The CUDA build linked; its tests and benchmarks were skipped."
