@@ -2,9 +2,9 @@
 // Run again with the same folder, it goes on from the last checkpoint there.
 
 #include <fmt/format.h>
-#include <torch/nn/functional/loss.h>
 #include <torch/nn/modules/embedding.h>
-#include <torch/nn/modules/transformerlayer.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/normalization.h>
 
 #include <fstream>
 #include <iostream>
@@ -19,30 +19,35 @@ namespace {
 
 namespace nn = torch::nn;
 
-constexpr std::int64_t kBytes = 256, kContext = 32, kWidth = 64, kHeads = 4, kDepth = 2;
+constexpr std::int64_t kBytes = 256, kContext = 32, kWidth = 64, kHeads = 4;
 
-struct ByteTransformer : nn::Module {
-  ByteTransformer() {
-    const auto options = nn::TransformerEncoderLayerOptions(kWidth, kHeads).dim_feedforward(4 * kWidth).dropout(0.1);
-    for (int i = 0; i < kDepth; ++i) {
-      layers.push_back(register_module("layer" + std::to_string(i), nn::TransformerEncoderLayer(options)));
-    }
+struct Block : nn::Module {
+  at::Tensor forward(const at::Tensor& input) {
+    const auto parts = project(norm1(input)).unflatten(2, {3, kHeads, -1}).permute({2, 0, 3, 1, 4}).unbind();
+    const at::Tensor seen = at::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0, /*is_causal=*/true);
+    const at::Tensor mixed = input + mix(seen.transpose(1, 2).flatten(2));
+    return mixed + at::dropout(contract(at::gelu(expand(norm2(mixed)))), 0.1, is_training());
   }
 
-  /// Each row of `text` holds a context and the byte after it.
-  at::Tensor loss(const at::Tensor& text, misstep::ForwardPass& pass) {
-    const at::Tensor bytes = text.to(at::kLong).t();
-    at::Tensor hidden = embedding(bytes.slice(0, 0, kContext)) + positions;
-    const at::Tensor future = at::ones({kContext, kContext}, text.options().dtype(at::kBool)).triu(1);
-    for (auto& layer : layers) {
-      hidden = pass.checkpoint([&layer, future](const at::Tensor& input) { return layer(input, future); }, hidden);
-    }
-    return nn::functional::cross_entropy(head(hidden).flatten(0, 1), bytes.slice(0, 1).flatten());
+  nn::LayerNorm norm1 = register_module("norm1", nn::LayerNorm(std::vector{kWidth}));
+  nn::Linear project = register_module("project", nn::Linear(kWidth, 3 * kWidth));
+  nn::Linear mix = register_module("mix", nn::Linear(kWidth, kWidth));
+  nn::LayerNorm norm2 = register_module("norm2", nn::LayerNorm(std::vector{kWidth}));
+  nn::Linear expand = register_module("expand", nn::Linear(kWidth, 4 * kWidth));
+  nn::Linear contract = register_module("contract", nn::Linear(4 * kWidth, kWidth));
+};
+
+struct ByteTransformer : nn::Module {
+  /// Each row of `bytes` holds a context and the byte after it.
+  at::Tensor loss(const at::Tensor& bytes) {
+    const at::Tensor hidden = second->forward(first->forward(embedding(bytes.slice(1, 0, kContext)) + positions));
+    return at::cross_entropy_loss(head(hidden).flatten(0, 1), bytes.slice(1, 1).flatten());
   }
 
   nn::Embedding embedding = register_module("embedding", nn::Embedding(kBytes, kWidth));
-  at::Tensor positions = register_parameter("positions", at::randn({kContext, 1, kWidth}));
-  std::vector<nn::TransformerEncoderLayer> layers;
+  at::Tensor positions = register_parameter("positions", at::randn({kContext, kWidth}));
+  std::shared_ptr<Block> first = register_module("first", std::make_shared<Block>());
+  std::shared_ptr<Block> second = register_module("second", std::make_shared<Block>());
   nn::Linear head = register_module("head", nn::Linear(kWidth, kBytes));
 };
 
@@ -60,7 +65,7 @@ misstep::TensorData read_text(const std::string& path) {
   if (!file) throw std::runtime_error("cannot read " + path);
   std::string text(std::istreambuf_iterator<char>(file), {});
   if (std::ssize(text) <= kContext) throw std::runtime_error(path + " is too short to train on");
-  const at::Tensor bytes = at::from_blob(text.data(), {std::ssize(text)}, at::kByte).clone();
+  const at::Tensor bytes = at::from_blob(text.data(), {std::ssize(text)}, at::kByte).to(at::kLong);
   return misstep::TensorData({.tensors = {bytes.unfold(0, kContext + 1, kContext)}});
 }
 
@@ -74,7 +79,7 @@ int train(const std::string& path, const std::map<std::string, std::string>& fla
   at::manual_seed(0);
   ByteTransformer network;
   network.to(device);
-  const auto loss = [&](const misstep::Batch& batch, auto& pass) { return network.loss(batch.tensors[0], pass); };
+  const auto loss = [&](const misstep::Batch& batch, auto& /*pass*/) { return network.loss(batch.tensors[0]); };
 
   const auto precision = on_gpu ? misstep::Precision::fp16 : misstep::Precision::fp32;
   misstep::Policy policy = misstep::preset("safe", precision, /*accumulation=*/2, place.size);
