@@ -7,8 +7,8 @@ require_nvcc_13
 bash .ci/gpu.sh --prepare >/dev/null
 # conda offers CUDA packages only where it finds a driver, or is told that there is one.
 CONDA_OVERRIDE_CUDA=13.0 install_environment .ci/full/environment-cuda.yml .deps-cuda
-configure_build build-cuda -DMISSTEP_CUDA=ON -DMISSTEP_BUILD_TESTS=OFF -DCMAKE_CXX_COMPILER="$SYSTEM_CXX" \
-  -DCMAKE_CUDA_ARCHITECTURES=90 -DCMAKE_PREFIX_PATH="$PWD/.deps-small;$PWD/.deps-cuda"
+configure_build build-cuda -DMISSTEP_CUDA=ON -DMISSTEP_BUILD_TESTS=OFF -DCMAKE_CUDA_ARCHITECTURES=90 \
+  -DCMAKE_PREFIX_PATH="$PWD/.deps-small;$PWD/.deps-cuda"
 cmake --build build-cuda --parallel "$JOBS" --target misstep misstep-worker
 
 require_loads_from build-cuda/bin/misstep-worker libtorch_cuda.so .deps-cuda

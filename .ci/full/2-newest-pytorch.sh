@@ -9,8 +9,7 @@ install_packages ".deps-pip-$version" "torch==$version"
 torch_prefix="$(".deps-pip-$version/bin/python" -W ignore -c 'import torch; print(torch.utils.cmake_prefix_path)')"
 # Not a unity build, so that a file which leans on another's includes shows up. Optimising would only make it slower.
 cmake -S . -B "build-pip-$version" -G Ninja --log-level=ERROR -DMISSTEP_BUILD_TESTS=OFF -DMISSTEP_NVCC=OFF \
-  -DCMAKE_CXX_COMPILER="$SYSTEM_CXX" -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-DNDEBUG \
-  -DCMAKE_PREFIX_PATH="$PWD/.deps-small;$torch_prefix"
+  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS=-DNDEBUG -DCMAKE_PREFIX_PATH="$PWD/.deps-small;$torch_prefix"
 cmake --build "build-pip-$version" --parallel "$JOBS" --target misstep misstep-worker
 
 require_loads_from "build-pip-$version/bin/misstep-worker" libtorch_cpu.so ".deps-pip-$version"

@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 source .ci/common.sh
 
-PATH_WITHOUT_DEPS="$(tr : '\n' <<<"$PATH" | grep -vxF "$PWD/.deps/bin" | paste -sd:)"
+PATH_WITHOUT_DEPS="$(tr : '\n' <<<"$PATH" | grep -v '/\.deps/bin$' | paste -sd:)"
 export PATH="$PWD/.deps/bin:$PATH_WITHOUT_DEPS"
 
 skip() {
@@ -18,8 +18,10 @@ fail() {
 
 # The g++ in .deps/ searches .deps/ by itself, and so would mix the LibTorch there into a build against another.
 require_system_compiler() {
-  SYSTEM_CXX="$(PATH="$PATH_WITHOUT_DEPS" type -P g++)" || skip "the machine has no g++ of its own"
-  [ "$("$SYSTEM_CXX" -dumpversion | cut -d. -f1)" -ge 12 ] || skip "$SYSTEM_CXX is older than g++ 12"
+  CXX="$(PATH="$PATH_WITHOUT_DEPS" type -P g++)" || skip "the machine has no g++ of its own"
+  [ "$("$CXX" -dumpversion | cut -d. -f1)" -ge 12 ] || skip "$CXX is older than g++ 12"
+  # Not -DCMAKE_CXX_COMPILER: if that ever changes, CMake starts afresh and forgets every other -D.
+  export CXX
 }
 
 require_nvcc_13() {
