@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
 #include <string_view>
 #include <system_error>
 #include <type_traits>
@@ -24,7 +23,7 @@ void put(std::string& bytes, const Value& value) {
 template <typename Value>
 Value get(std::string_view& bytes) {
   Value value;
-  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   bytes.remove_prefix(sizeof value);
   return value;
 }

@@ -36,7 +36,8 @@ void add_run_options(CLI::App& command, RunOptions& options) {
   add_repeatable(command, "--set", "KEY=VALUE", suite.sets,
                  "Override a key, such as trainer.precision=fp16; may be repeated");
   command.add_option("--seed", suite.seed, "Override every scenario's seed")->type_name("N");
-  command.add_option("--device", suite.device, "Override every scenario's device")->type_name("cpu|cuda");
+  command.add_option("--device", suite.device, "The device for scenarios that name none (default: cpu)")
+      ->type_name("cpu|cuda");
   command.add_option("--timeout", suite.timeout, "The limit for one run of a scenario (default: 300)")
       ->type_name("SECONDS");
   command.add_option("-j,--jobs", options.jobs, "Scenarios to run at once (default: one for each core)")

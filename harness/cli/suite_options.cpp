@@ -44,6 +44,8 @@ std::vector<SuiteEntry> load_scenarios(const SuiteOptions& options) {
   std::vector<Override> overrides;
   for (const Setting& setting : settings_of(options)) {
     overrides.push_back(parse_override(setting.key + setting.argument, setting.as_typed()));
+    // A scenario that names its device needs that one.
+    overrides.back().only_if_unset = setting.flag == "--device";
   }
   std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
   if (paths.empty()) paths.push_back(shipped_suite());

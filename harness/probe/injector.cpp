@@ -71,7 +71,11 @@ void Injector::stall_or_kill(std::int64_t batch) {
   }
   // The engine sends SIGKILL once the peers have left the last shared collective, which keeps their histories the same
   // from run to run.
-  if (!fire(rank_kill, batch).empty()) link_.halt();
+  const std::vector<history::FaultFired> kills = due(rank_kill, batch, {});
+  if (kills.empty()) return;
+  // The signal may follow the first event at once, so a second would be recorded only sometimes.
+  link_.record(kills.front());
+  link_.halt();
 }
 
 void Injector::arm(Phase phase, std::span<const std::int64_t> batches) {
@@ -94,7 +98,7 @@ void Injector::disarm() {
   armed_.clear();
 }
 
-at::Tensor Injector::spoil_output(std::int64_t batch, std::string_view module, at::Tensor output) {
+at::Tensor Injector::spoil_output(std::int64_t batch, std::string_view module, const at::Tensor& output) {
   if (!first_module_) first_module_ = module;
   const auto is_target = [&](const Fault& fault) { return fault.module.value_or(*first_module_) == module; };
   return fire(nan_activation, batch, is_target).empty() ? output : output.add(std::nan(""));

@@ -37,7 +37,7 @@ class Injector {
   /// Records the failure as fired if it has struck.
   void disarm();
 
-  at::Tensor spoil_output(std::int64_t batch, std::string_view module, at::Tensor output);
+  at::Tensor spoil_output(std::int64_t batch, std::string_view module, const at::Tensor& output);
   at::Tensor spoil_loss(std::int64_t batch, at::Tensor loss);
   /// What the gradient is multiplied by as it enters the loss, if anything.
   std::optional<double> overflow_factor(std::int64_t batch, double scale);

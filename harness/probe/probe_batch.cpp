@@ -58,7 +58,7 @@ void Probe::begin_forward(std::int64_t first_sample, std::int64_t samples, std::
 at::Tensor Probe::module_output(std::string_view module, at::Tensor output) {
   if (!phase_) return output;
   const Aside aside(meter_);
-  output = injector_.spoil_output(batch_, module, std::move(output));
+  output = injector_.spoil_output(batch_, module, output);
   if (!batch_has_nonfinite_ && phase_ == Phase::forward && !is_finite(output)) {
     note_nonfinite(batch_, Phase::forward, std::string(module));
   }

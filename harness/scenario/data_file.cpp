@@ -52,6 +52,17 @@ std::optional<double> number_in(std::string_view text) {
   return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
 }
 
+/// Names, or the column numbers 0, 1, 2 and so on that pandas writes for want of names.
+bool is_header(const std::vector<Cell>& cells) {
+  bool has_number = false;
+  bool counts_up = cells.size() >= 3;
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    has_number = has_number || number_in(cells[i].text);
+    counts_up = counts_up && cells[i].text == std::to_string(i);
+  }
+  return !has_number || counts_up;
+}
+
 }  // namespace
 
 Table read_table(const std::filesystem::path& path, const Place& asked_at) {
@@ -70,7 +81,7 @@ Table read_table(const std::filesystem::path& path, const Place& asked_at) {
     cells.pop_back();
     if (table.columns == 0) {
       table.columns = std::ssize(cells);
-      if (std::ranges::none_of(cells, [](const Cell& cell) { return number_in(cell.text).has_value(); })) continue;
+      if (is_header(cells)) continue;
     }
     if (std::ssize(cells) != table.columns) {
       throw InputError(

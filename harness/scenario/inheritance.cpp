@@ -66,9 +66,10 @@ std::vector<Node> take_axes(Node& document, const std::vector<Override>& overrid
                                                in_quotes(axis.key), axis.describe()));
     }
     for (const Override& override : overrides) {
-      if (override.path == axis.key) axis.children = {override.value};
+      if (override.path == axis.key && !override.only_if_unset) axis.children = {override.value};
     }
-    if ((variants *= axis.children.size()) > kMostVariants) {
+    variants *= axis.children.size();
+    if (variants > kMostVariants) {
       throw InputError(matrix.place,
                        fmt::format("the matrix has more than the limit of {} combinations", kMostVariants));
     }
@@ -111,8 +112,10 @@ std::vector<Variant> expand(Node document, const std::vector<Override>& override
   }
   for (Variant& variant : variants) {
     if (!axes.empty()) variant.label += "]";
-    for (const Override& override : overrides)
+    for (const Override& override : overrides) {
+      if (override.only_if_unset && variant.document.find(override.path) != nullptr) continue;
       set(variant.document, override.path, override.value.place, override.value);
+    }
   }
   return variants;
 }

@@ -13,6 +13,7 @@ namespace misstep {
 struct Override {
   std::string path;
   Node value;
+  bool only_if_unset = false;
 };
 
 /// From "trainer.precision=fp16". The value is JSON or else a plain string. `option` names it in errors.

@@ -23,6 +23,7 @@ std::vector<std::string> strings_of(const Range& names) {
 template <typename Range>
 std::vector<std::string> names_in(const Range& catalogue) {
   std::vector<std::string> names;
+  names.reserve(std::size(catalogue));
   for (const auto& entry : catalogue) names.emplace_back(entry.name);
   return names;
 }

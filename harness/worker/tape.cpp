@@ -59,7 +59,8 @@ class Narrator : public probe::Link {
             [&](const history::WindowEnd& end) { say(batch_) << "weights " << end.state.weights.digest << "\n"; },
             [&](const history::NonFinite& first) {
               say(first.batch) << "non-finite in " << first.module.value_or("a gradient") << " ("
-                               << name_of(first.phase) << ")" << std::endl;
+                               << name_of(first.phase) << ")\n"
+                               << std::flush;
               if (std::exchange(trap_, false)) std::raise(SIGTRAP);
             },
             [&](const history::End& end) {
@@ -72,7 +73,7 @@ class Narrator : public probe::Link {
   }
 
   [[noreturn]] void halt() override {
-    std::cout << "killed" << std::endl;
+    std::cout << "killed\n" << std::flush;
     std::raise(SIGKILL);
     std::abort();
   }

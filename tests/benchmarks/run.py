@@ -102,7 +102,14 @@ class Benchmarks:
         for _ in range(3):
             ours.append(self.run_suite([{**scenario, "seed": seed} for seed in range(count)])[0] / count)
             python.append(seconds_of(sys.executable, PYTHON_LOOP, json.dumps(scenario)))
+        hang = {
+            **scenario,
+            "trainer": {"ranks": 2, "agreement": "implicit"},
+            "faults": [{"kind": "nan_loss", "batch": 3, "rank": 1}],
+            "expect": {"outcome": "deadlock", "violated": ["no-deadlock"]},
+        }
         return {
+            "deadlock_command_ms": median(self.run_suite([hang])[0] for _ in range(3)) * 1000,
             "small_scenario_ms": median(ours) * 1000,
             "python_process_ms": median(python) * 1000,
             "rate_over_python": median(python) / median(ours),

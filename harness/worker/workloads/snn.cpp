@@ -41,7 +41,7 @@ class Snn : public Classifier {
  private:
   /// A step function forward, and a sigmoid's slope backward.
   [[nodiscard]] at::Tensor fire(const at::Tensor& charge) const {
-    const at::Tensor excess = 4 * (charge - 1);
+    const at::Tensor excess = 2 * (charge - 1);
     // Written out, the sigmoid is still 0 where exp overflows, but its gradient there is 0 times infinity.
     const at::Tensor soft = workload.guards ? excess.sigmoid() : (1 + (-excess).exp()).reciprocal();
     return soft + ((excess >= 0).to(at::kFloat) - soft).detach();

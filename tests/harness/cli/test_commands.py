@@ -46,6 +46,8 @@ def test_without_a_gpu_cuda_is_an_error_and_its_scenarios_are_skipped(misstep):
     assert "--device cuda" in refused.err
     mixed = misstep("run", "plain.json", misstep.write("gpu.json", {"device": "cuda"}), env=hidden)
     assert (mixed.code, mixed.scenarios["gpu"]["status"]) == (0, "skipped")
+    assert misstep("run", "gpu.json", "--device", "cpu", env=hidden).only["status"] == "skipped"
+    assert misstep("run", "gpu.json", "--set", "device=cpu", env=hidden).only["status"] == "passed"
 
 
 def test_the_replay_command_repeats_one_case_whatever_its_name(misstep):

@@ -136,6 +136,8 @@ Scenario random_scenario(bool safe) {
 Result run_and_log(const Scenario& scenario) {
   Result result = run_scenario(scenario);
   RC_LOG() << to_json(scenario) << "\n" << messages(result);
+  // RapidCheck runs a failing case again for its log, and by then a race may have gone the other way.
+  if (verdict(result, "rerun-identical") == Verdict::violated) ADD_FAILURE() << to_json(scenario) << messages(result);
   RC_ASSERT(result.outcome.has_value());
   RC_TAG(std::string(name_of(*result.outcome)));
   RC_ASSERT(*result.outcome != Outcome::timeout);

@@ -157,3 +157,8 @@ def test_gdb_stops_at_the_first_nonfinite_value(tape):
     output = subprocess.run([*gdb, *tape[1], "--break"], capture_output=True, text=True).stdout
     assert "SIGTRAP" in output
     assert "Trainer::attempt" in output
+
+
+def test_a_rank_is_killed_once_however_many_faults_ask_for_it(misstep):
+    entry = misstep.run({"faults": [{"kind": "rank_kill", "batch": 2}] * 2, "expect": {"outcome": "crashed"}}).only
+    assert (entry["status"], [fault["fired"] for fault in entry["faults"]]) == ("passed", [1, 0])

@@ -116,6 +116,10 @@ TEST_F(ScenarioFiles, TablesTakeHeadersQuotesAndAnyLineEnding) {
   EXPECT_EQ(table.labels, (std::vector<std::int64_t>{0, 1, 0}));
 }
 
+TEST_F(ScenarioFiles, ColumnNumbersAreAHeaderAndNotARow) {
+  EXPECT_EQ(read_table(write("t.csv", "0,1,2,target\n5,6,7,1\n"), {}).features, (std::vector<double>{5, 6, 7}));
+}
+
 TEST_F(ScenarioFiles, TextIsCutSoThatEveryByteAfterALinesFirstIsALabelOnce) {
   EXPECT_THAT(read_sequences(write("t.txt", "abcdefgh\nx\n\nyz"), {}, 3),
               ::testing::ElementsAre("abcd", "defg", "gh", "yz"));
