@@ -17,6 +17,7 @@ endif()
 
 add_library(misstep_settings INTERFACE)
 target_include_directories(misstep_settings INTERFACE "${PROJECT_SOURCE_DIR}")
+target_compile_features(misstep_settings INTERFACE cxx_std_20)
 target_compile_options(misstep_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 

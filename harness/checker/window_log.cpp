@@ -22,7 +22,7 @@ void put(std::string& bytes, const Value& value) {
 
 template <typename Value>
 Value get(std::string_view& bytes) {
-  Value value;
+  Value value{};
   bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   bytes.remove_prefix(sizeof value);
   return value;

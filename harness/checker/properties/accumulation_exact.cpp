@@ -14,7 +14,7 @@ constexpr double kStateRounding = 1.5e-6;
 
 class AccumulationExact : public Check {
  public:
-  using Check::Check;
+  explicit AccumulationExact(const Run& run) : Check(run), stepped_before_(run.policy.ranks) {}
 
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
@@ -40,7 +40,9 @@ class AccumulationExact : public Check {
       check_clip(window, rank);
       check_step(window, rank);
     }
-    stepped_before_ = stepped_before_ || window.ranks[0].applied();
+    for (const RankWindow& rank : window.ranks) {
+      if (rank.applied() || evidence.ruling(rank).stepped) stepped_before_[rank.rank] = true;
+    }
   }
 
  private:
@@ -90,7 +92,10 @@ class AccumulationExact : public Check {
       return inconclusive("the history has no first moment to verify the update against");
     }
     const double kept = adamw ? optimizer.betas[0] : has_moment ? optimizer.momentum : 1;
-    const double gain = adamw ? 1 - kept : !has_moment ? -rank.end->lr : stepped_before_ ? 1 - optimizer.dampening : 1;
+    const double gain = adamw                        ? 1 - kept
+                        : !has_moment                ? -rank.end->lr
+                        : stepped_before_[rank.rank] ? 1 - optimizer.dampening
+                                                     : 1;
     Estimate expected;
     expected.add(kept, has_moment ? *before.first_moment : before.weights, kStateRounding);
     expected.add(gain * rank.end->multiplier * rank.end->clip, rank.gradient->held, 1e-3);
@@ -101,7 +106,7 @@ class AccumulationExact : public Check {
                          window.index, has_moment ? "first moment" : "weights"));
   }
 
-  bool stepped_before_ = false;
+  std::vector<bool> stepped_before_;  ///< SGD does not dampen a rank's first step.
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/validation.h"
 #include "tests/harness/engine/shared_runner.h"
+#include "tests/harness/scenario_text.h"
 #include "tests/harness/verdicts.h"
 #include "trainer/presets.h"
 #include "trainer/timetable.h"
@@ -147,6 +148,13 @@ Result run_and_log(const Scenario& scenario) {
       result.faults, [](const FaultResult& fault) { return fault.kind == FaultKind::rank_kill && fault.fired > 0; });
   RC_ASSERT(*result.outcome != Outcome::crashed || killed);
   return result;
+}
+
+TEST(RandomPlans, RanksThatTakeTheirFirstStepApartEachFollowThePolicy) {
+  const Result result = run_scenario(scenario_of(R"({
+    "trainer": {"ranks": 2, "agreement": "implicit", "optimizer": {"name": "sgd", "momentum": 0.9, "dampening": 0.2}},
+    "faults": [{"kind": "inf_grad", "batch": 0, "rank": 1, "after_reduce": true}]})"));
+  EXPECT_EQ(violations(result), std::vector<std::string>{"ranks-agree at batch 0"});
 }
 
 RC_GTEST_PROP(RandomPlans, SafeViolatesNothing, ()) {
