@@ -61,6 +61,7 @@ GradientBuckets::~GradientBuckets() {
 
 void GradientBuckets::open_window(std::int64_t index) {
   window_ = index;
+  sum_is_empty_ = true;
   sent_ = 0;
 }
 
@@ -71,10 +72,14 @@ void GradientBuckets::backward(const at::Tensor& loss, const at::Tensor& seed, M
   const auto leave = c10::make_scope_exit([this] { in_backward_ = false; });
   backward_on_this_thread(loss, seed);
   accumulate(0, parameters_.size());
+  sum_is_empty_ = false;
 }
 
 void GradientBuckets::abandon_backward() {
   for (const Parameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
+  if (sum_is_empty_ && !any_sent()) {
+    for (const at::Tensor& sum : sums_) sum.zero_();
+  }
   // The autograd engine leaves a failed pass's tasks in its queue, where they keep the graph alive until the next
   // pass discards them. This pass allocates nothing.
   idle_leaf_.backward(idle_seed_);
@@ -88,7 +93,8 @@ void GradientBuckets::on_gradient(std::size_t parameter) {
                              "set TrainerOptions::overlap to false");
   }
   arrived_[parameter] = true;
-  if (!mode_.undoable) accumulate(parameter, parameter + 1);
+  // Adding a gradient at once, while it is in the cache, is quicker and frees it sooner. An empty sum can be had back.
+  if (!mode_.undoable || sum_is_empty_) accumulate(parameter, parameter + 1);
   // The last bucket has nothing left to overlap with. Holding it back lets a model of one bucket always retry.
   while (mode_.overlap && sent_ + 1 < buckets_.size()) {
     const Bucket& next = buckets_[sent_];

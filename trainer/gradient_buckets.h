@@ -26,12 +26,12 @@ class GradientBuckets {
   void open_window(std::int64_t index);
 
   struct Mode {
-    bool undoable = false;  ///< Keep the pass's gradients out of the sum until it has succeeded.
+    bool undoable = false;  ///< If the pass fails, the sum must be as it was before.
     bool overlap = false;   ///< It is the window's last pass: send each bucket as soon as it is complete.
   };
   void backward(const at::Tensor& loss, const at::Tensor& seed, Mode mode);
 
-  /// Frees what a pass that threw has left behind.
+  /// Undoes a pass that threw, if it was undoable and no bucket has left, and frees what it left behind.
   void abandon_backward();
 
   void send_rest();
@@ -61,6 +61,7 @@ class GradientBuckets {
   at::Tensor idle_seed_;
   Mode mode_;
   bool in_backward_ = false;
+  bool sum_is_empty_ = true;
   std::size_t sent_ = 0;
   std::int64_t window_ = 0;
 };

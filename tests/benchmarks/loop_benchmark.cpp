@@ -1,4 +1,5 @@
-// Trains a scenario's workload in one of three ways, and prints how long each window took.
+// Trains a scenario's workload in one of three ways, and prints how long each window took. After each, it waits for a
+// line on standard input, so that several loops can take turns.
 //   bare     a plain LibTorch loop, with PyTorch's own clipping and fused AdamW
 //   trainer  the trainer library alone
 //   probed   the trainer under the probe, with every event encoded
@@ -17,7 +18,6 @@
 
 #include "harness/history/codec.h"
 #include "harness/scenario/scenario_json.h"
-#include "harness/support/json_writer.h"
 #include "harness/support/stopwatch.h"
 #include "harness/worker/rank.h"
 #include "harness/worker/workloads/network.h"
@@ -26,9 +26,12 @@
 namespace misstep {
 namespace {
 
-/// Notes the time at the end of each window.
 struct Laps : Observer, probe::Link {
-  void lap() { ends.push_back(watch.seconds()); }
+  void lap() {
+    std::cout << watch.seconds() << '\n' << std::flush;
+    std::cin.get();
+    watch = {};
+  }
   void on_window_end(const WindowResult& /*result*/) override { lap(); }
   void record(const history::Event& event) override {
     history_bytes += history::encode(0, event).size();
@@ -37,7 +40,7 @@ struct Laps : Observer, probe::Link {
   [[noreturn]] void halt() override { std::abort(); }
 
   Stopwatch watch;
-  std::vector<double> ends;
+
   std::size_t history_bytes = 0;
 };
 
@@ -97,7 +100,4 @@ int main(int count, char** values) {
   const Scenario scenario = read_scenario(parse_document(values[2], "the scenario"));
   Laps laps;
   run(values[1], scenario, laps);
-  JsonWriter json;
-  json.value(laps.ends);
-  std::cout << json.take() << '\n';
 }

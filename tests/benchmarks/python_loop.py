@@ -1,4 +1,6 @@
-"""The mlp and lm workloads as a PyTorch user would write them. Prints the time at the end of each window.
+"""The mlp and lm workloads as a PyTorch user would write them.
+
+It prints how long each window took, and then waits for a line on standard input.
 
 usage: python python_loop.py SCENARIO_JSON
 """
@@ -63,7 +65,7 @@ def main(scenario):
 
     optimizer = torch.optim.AdamW(model.to(device).parameters(), fused=True)
     scaler = torch.amp.GradScaler(device, init_scale=1024)
-    ends = []
+    start = time.perf_counter()
     for batch, (x, y) in enumerate(
         zip(inputs.split(workload["batch_size"]), labels.split(workload["batch_size"]), strict=True)
     ):
@@ -77,8 +79,9 @@ def main(scenario):
             scaler.update()
             optimizer.zero_grad()
             loss.item()
-            ends.append(time.perf_counter())
-    print(json.dumps(ends))
+            print(time.perf_counter() - start, flush=True)
+            sys.stdin.readline()
+            start = time.perf_counter()
 
 
 if __name__ == "__main__":

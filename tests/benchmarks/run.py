@@ -4,7 +4,6 @@ Every ratio compares things that ran in turn within this one run, so that the ma
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
@@ -23,7 +22,7 @@ MLP = {"model": "mlp", "width": 1024, "depth": 4, "batch_size": 64}
 
 
 def output_of(*command):
-    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.check_output(list(map(str, command)), stdin=subprocess.DEVNULL, text=True)
 
 
 def seconds_of(*command):
@@ -32,9 +31,25 @@ def seconds_of(*command):
     return time.perf_counter() - start
 
 
-def window_seconds(ends):
-    """The first window, which warms up, has no start among `ends` and is left out."""
-    return median(later - earlier for earlier, later in itertools.pairwise(ends))
+def in_turns(*commands):
+    """Each window's seconds in each loop. The loops take turns window by window, so they share the machine's moods."""
+    loops = [
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) for command in commands
+    ]
+    for loop in loops:
+        loop.stdout.readline()  # The first window includes the set-up.
+
+    def turn(loop):
+        print(file=loop.stdin, flush=True)
+        return loop.stdout.readline()
+
+    windows = []
+    while all(lines := [turn(loop) for loop in loops]):
+        windows.append([float(line) for line in lines])
+    for loop in loops:
+        loop.communicate()
+        assert loop.returncode == 0
+    return windows
 
 
 class Benchmarks:
@@ -47,12 +62,14 @@ class Benchmarks:
         return {"device": self.device, "rerun": False, "workload": workload, "trainer": trainer}
 
     def loop(self, mode, scenario):
-        command = (
-            [sys.executable, PYTHON_LOOP]
-            if mode == "python"
-            else [self.build / "benchmarks/misstep_loop_benchmark", mode]
-        )
-        return json.loads(output_of(*command, json.dumps(scenario)))
+        if mode == "python":
+            return [sys.executable, PYTHON_LOOP, json.dumps(scenario)]
+        return [self.build / "benchmarks/misstep_loop_benchmark", mode, json.dumps(scenario)]
+
+    def paired(self, first, second, scenario):
+        """The median ratio of two loops' windows, and the second's median seconds."""
+        windows = [w for _ in range(ROUNDS) for w in in_turns(self.loop(first, scenario), self.loop(second, scenario))]
+        return median(a / b for a, b in windows), median(b for _, b in windows)
 
     def run_suite(self, scenarios, *arguments):
         paths = [self.scratch / f"{index}.json" for index in range(len(scenarios))]
@@ -69,15 +86,14 @@ class Benchmarks:
         figures = {}
         for suffix, workload, batches in (("", LM, 24), ("_mlp", MLP, 96)):
             scenario = self.scenario(workload, batches, accumulation=4)
-            rounds = []
+            bare, whole = [], []
             for _ in range(ROUNDS):
-                bare, trainer, probed = (self.loop(mode, scenario) for mode in ("bare", "trainer", "probed"))
-                # The small scenario in front pays for loading LibTorch, which the loops' own clocks leave out too.
-                _, (_, entry) = self.run_suite([{"rerun": False}, scenario])
-                recording = window_seconds(probed) / window_seconds(trainer)
-                rounds.append((entry["seconds"] / bare[-1], recording, window_seconds(trainer) / 4 * 1000))
-            names = (f"scenario_over_bare{suffix}", f"recording_overhead{suffix}", f"batch_ms{suffix}")
-            figures |= dict(zip(names, map(median, zip(*rounds, strict=True)), strict=True))
+                bare.append(sum(map(float, output_of(*self.loop("bare", scenario)).split())))
+                # The small scenario in front pays for loading LibTorch, which the loop's own clock leaves out too.
+                whole.append(self.run_suite([{"rerun": False}, scenario])[1][1]["seconds"])
+            figures[f"scenario_over_bare{suffix}"] = min(whole) / min(bare)
+            figures[f"recording_overhead{suffix}"], seconds = self.paired("probed", "trainer", scenario)
+            figures[f"batch_ms{suffix}"] = seconds / 4 * 1000
         return figures
 
     def step(self):
@@ -87,12 +103,8 @@ class Benchmarks:
             ("fp32", LM),
             ("fp16", LM if self.device == "cuda" else LM | {"width": 64, "batch_size": 4}),
         ):
-            scenario = self.scenario(workload, 16, precision=precision, scaler={"initial": 1024})
-            ratios = [
-                window_seconds(self.loop("trainer", scenario)) / window_seconds(self.loop("python", scenario))
-                for _ in range(ROUNDS)
-            ]
-            figures[f"lm_step_over_python_{precision}"] = median(ratios)
+            scenario = self.scenario(workload, 12, precision=precision, scaler={"initial": 1024})
+            figures[f"lm_step_over_python_{precision}"] = self.paired("trainer", "python", scenario)[0]
         return figures
 
     def rate(self):

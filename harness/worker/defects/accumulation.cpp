@@ -62,8 +62,11 @@ struct RetryCountsTwice : Trainer {
       const at::Tensor& partial = model_.parameters[i].tensor.grad();
       if (partial.defined()) sums[i].add_(partial);
     }
+    kept.copy_(flat_.gradients);
     Trainer::undo_failed_pass();
+    if (!buckets_.any_sent()) flat_.gradients.copy_(kept);
   }
+  at::Tensor kept = flat_.gradients.clone();
 };
 
 struct UnseededShuffle : Trainer {
