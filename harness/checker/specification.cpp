@@ -52,7 +52,14 @@ Rulings Specification::rule(const Window& window, bool mixes_samples) {
   }
   // Once the loop's windows are not the policy's, all that the policy would say of later ones is an echo.
   derailed_ = derailed_ || rulings.stray_batch || rulings.missing_batch;
-  if (derailed_ || (policy_.agreement == Agreement::vote && !window.complete())) return rulings;
+  if (derailed_) return rulings;
+  // A loop may stop by leaving its window open, as one that raises at a bad loss does.
+  for (const RankWindow& rank : window.ranks) {
+    if (!rank.stopped() || rank.gradient || rank.batches.empty()) continue;
+    rulings.ranks[rank.rank].action = Action::stop;
+    rulings.ranks[rank.rank].stop = as_known_to(rank, window, facts).stop;
+  }
+  if (policy_.agreement == Agreement::vote && !window.complete()) return rulings;
 
   for (const RankWindow& rank : window.ranks) {
     if (!rank.end) continue;

@@ -20,6 +20,11 @@ class BatchUsedOnce : public Check {
     in_step_ = in_step_ && !evidence.rulings.missing_batch && !evidence.rulings.stray_batch;
     for (const RankWindow& rank : window.ranks) {
       for (const history::FaultFired& fault : rank.faults) in_step_ = in_step_ && fault.kind != FaultKind::rank_short;
+      const bool left_open = rank.ending == history::Ending::completed && !rank.end && !rank.batches.empty();
+      if (in_step_ && left_open && evidence.rulings.declared.steps) {
+        violated("unapplied", window.at(rank),
+                 fmt::format("the run completed without closing window {}", window.index));
+      }
       if (window.poisoned_before() || !window.complete()) continue;
       check_window(evidence, rank);
       const auto& ledger = evidence.ledgers[rank.rank];

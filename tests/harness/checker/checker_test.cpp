@@ -66,6 +66,20 @@ TEST(Checker, FlagsAStopThatNoRuleAskedFor) {
               ElementsAre("patience-exact at batch 1"));
 }
 
+TEST(Checker, JudgesARunThatEndsInsideAWindow) {
+  const auto counts_losses = R"({"trainer": {"patience": {"limit": 0, "counts": "loss"}},
+                                 "faults": [{"kind": "nan_loss", "batch": 0}]})";
+  HistoryBuilder raises(counts_losses);
+  raises.fault(FaultKind::nan_loss).batch({.loss = std::nan(""), .backward = false}).end(Ending::stopped);
+  EXPECT_EQ(raises.check().status, Status::passed);
+  EXPECT_EQ(verdict(raises.check(), "patience-exact"), Verdict::held);
+
+  EXPECT_THAT(violations(HistoryBuilder().batch().end(Ending::stopped).check()),
+              ElementsAre("patience-exact at batch 0"));
+  EXPECT_THAT(violations(HistoryBuilder().clean_window().batch().batch().end().check()),
+              ElementsAre("batch-used-once at batch 3"));
+}
+
 TEST(Checker, CountsACrashAfterAFaultAgainstRecovery) {
   EXPECT_THAT(violations(bad_first_window({.steps = false}).batch().end(Ending::crashed).check()),
               ElementsAre("recovers at batch 2"));
