@@ -65,6 +65,15 @@ void Check::inconclusive(std::string why) {
   if (doubt_.empty()) doubt_ = std::move(why);
 }
 
+bool Check::admit(const Ledger& ledger) {
+  if (ledger.broken) {
+    inconclusive("the gradient changed in a way that the ledger cannot follow, at " + describe(*ledger.broken));
+    return false;
+  }
+  exercised();
+  return true;
+}
+
 void Check::report(std::string_view property, Result& result) const {
   const Verdict verdict = !findings_.empty() ? Verdict::violated
                           : !doubt_.empty()  ? Verdict::inconclusive

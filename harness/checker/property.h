@@ -55,6 +55,8 @@ class Check {
   /// Only the first violation of each `cause` becomes a finding. The rest are counted.
   void violated(std::string_view cause, const Location& where, std::string message);
   void inconclusive(std::string why);
+  /// Whether a ledger can be relied on. That exercises the property, and a broken one leaves it inconclusive.
+  bool admit(const Ledger& ledger);
 
   const Run& run_;
 

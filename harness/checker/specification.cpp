@@ -131,9 +131,8 @@ Specification::Facts Specification::gather(const RankWindow& rank, const Declare
 
     enter_epoch(counters, batch.number());
     if (!policy_.patience || policy_.patience->counts != Counts::loss) continue;
-    const bool has_loss = std::ranges::any_of(batch.passes, [](const Pass& pass) { return pass.loss.has_value(); });
     if (!batch.bad_loss()) {
-      if (has_loss && policy_.patience->reset == Reset::clean) counters.patience = 0;
+      if (batch.has_loss() && policy_.patience->reset == Reset::clean) counters.patience = 0;
     } else if (++counters.patience > policy_.patience->limit && !facts.stop) {
       facts.stop = {fmt::format("non-finite loss number {} exceeds the patience of {}", counters.patience,
                                 policy_.patience->limit),
@@ -184,6 +183,7 @@ void Specification::decide(const RankWindow& rank, const Facts& facts, const Dec
                        : static_cast<double>(policy_.accumulation * policy_.ranks);
   ruling.judged = declared.steps && !facts.dropped && facts.accepted_batches > 0 && ruling.divisor > 0;
   ruling.overflow = ruling.judged && facts.bad_gradient;
+  ruling.backs_off = ruling.overflow && can_back_off(policy_, rank.scale());
   ruling.troubled = ruling.overflow || facts.bad_loss || facts.lost_to_memory;
   const bool steps_on_bad = policy_.bad_grads == BadGrads::apply || policy_.bad_grads == BadGrads::zero;
   ruling.action = !declared.steps                                       ? Action::discard
@@ -209,7 +209,7 @@ void Specification::apply_stop_rules(const RankWindow& rank, const Facts& facts,
     }
   }
   if (const auto& patience = policy_.patience; patience && patience->counts == Counts::window) {
-    if (facts.bad_loss || facts.lost_to_memory || (ruling.overflow && !can_back_off(policy_, scale))) {
+    if (facts.bad_loss || facts.lost_to_memory || (ruling.overflow && !ruling.backs_off)) {
       if (++counters.patience > patience->limit) {
         ruling.stop = {
             fmt::format("bad window number {} exceeds the patience of {}", counters.patience, patience->limit)};

@@ -32,7 +32,8 @@ struct Ruling {
   std::vector<bool> accepted;  ///< For each of the rank's batches: the policy keeps it.
   bool judged = false;         ///< Its gradient was up for an update, and so counts for the scaler.
   bool overflow = false;
-  bool troubled = false;  ///< Something happened that a rule for stopping might count.
+  bool backs_off = false;  ///< It overflowed at a scale that can still fall.
+  bool troubled = false;   ///< Something happened that a rule for stopping might count.
   /// An accepted batch's weight is its units over this, under `normalise: units`, and otherwise 1 over this.
   double divisor = 0;
   double next_scale = 1;

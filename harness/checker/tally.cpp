@@ -50,19 +50,18 @@ void add_row(const Evidence& evidence, Result& result) {
 
 /// Whether the loop brought the batch to the point where the fault strikes.
 bool reached(const Fault& fault, const RankWindow& rank, const BatchRecord& batch) {
-  const bool has_loss = std::ranges::any_of(batch.passes, [](const Pass& pass) { return pass.loss.has_value(); });
   const bool ran_backward = std::ranges::any_of(batch.passes, &Pass::ran_backward);
   switch (fault.kind) {
     case FaultKind::nan_loss:
     case FaultKind::inf_loss:
     case FaultKind::nan_activation:
-      return has_loss;
+      return batch.has_loss();
     case FaultKind::grad_overflow:
     case FaultKind::nan_grad:
     case FaultKind::inf_grad:
       return fault.after_reduce ? rank.end.has_value() : ran_backward;
     case FaultKind::alloc_failure:
-      return fault.phase == Phase::forward    ? has_loss
+      return fault.phase == Phase::forward    ? batch.has_loss()
              : fault.phase == Phase::backward ? ran_backward
                                               : rank.end.has_value();
     default:

@@ -9,6 +9,10 @@ using enum FaultKind;
 
 bool Pass::bad_loss() const { return loss && !std::isfinite(loss->value); }
 
+bool BatchRecord::has_loss() const {
+  return std::ranges::any_of(passes, [](const Pass& pass) { return pass.loss.has_value(); });
+}
+
 bool BatchRecord::bad_loss() const { return std::ranges::any_of(passes, &Pass::bad_loss); }
 
 bool BatchRecord::bad_gradient() const {

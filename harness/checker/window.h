@@ -31,6 +31,8 @@ struct BatchRecord {
   std::optional<history::NonFinite> first_nonfinite;
 
   [[nodiscard]] std::int64_t number() const { return batch.batch; }
+  /// A forward pass got as far as its loss.
+  [[nodiscard]] bool has_loss() const;
   [[nodiscard]] bool bad_loss() const;
   /// A completed backward pass gave a non-finite gradient.
   [[nodiscard]] bool bad_gradient() const;
@@ -81,6 +83,9 @@ struct Window {
   }
   /// At the rank's last batch, which is where a window's decision is taken.
   [[nodiscard]] Location at(const RankWindow& rank) const;
+  [[nodiscard]] Location at_start(const RankWindow& rank) const {
+    return rank.batches.empty() ? at(rank) : at(rank, rank.batches.front());
+  }
   /// At the first batch that had a non-finite value, on any rank; without one, `at(rank)`.
   [[nodiscard]] Location at_culprit(const RankWindow& rank) const;
 };

@@ -25,12 +25,7 @@ class AccumulationExact : public Check {
     }
     for (const RankWindow& rank : window.ranks) {
       const auto& ledger = evidence.ledgers[rank.rank];
-      if (!ledger || window.poisoned_after() || !evidence.is_common_update()) continue;
-      if (ledger->broken) {
-        inconclusive("the gradient changed in a way that the ledger cannot follow, at " + describe(*ledger->broken));
-        continue;
-      }
-      exercised();
+      if (!ledger || window.poisoned_after() || !evidence.is_common_update() || !admit(*ledger)) continue;
       if (ledger->stale_rank) {
         violated("stale", window.at(window.ranks[*ledger->stale_rank]),
                  fmt::format("the update of window {} holds a gradient that is none of its batches'", window.index));

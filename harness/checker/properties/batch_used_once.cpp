@@ -28,12 +28,7 @@ class BatchUsedOnce : public Check {
       if (window.poisoned_before() || !window.complete()) continue;
       check_window(evidence, rank);
       const auto& ledger = evidence.ledgers[rank.rank];
-      if (!ledger || !evidence.is_common_update()) continue;
-      if (ledger->broken) {
-        inconclusive("the gradient changed in a way that the ledger cannot follow, at " + describe(*ledger->broken));
-        continue;
-      }
-      exercised();
+      if (!ledger || !evidence.is_common_update() || !admit(*ledger)) continue;
       if (ledger->stale_rank) report_stale(window, window.ranks[*ledger->stale_rank]);
       for (const RankWindow& source : window.ranks) check_batches(evidence, *ledger, source);
     }
@@ -98,7 +93,7 @@ class BatchUsedOnce : public Check {
   }
 
   void report_stale(const Window& window, const RankWindow& rank) {
-    violated("stale", rank.batches.empty() ? window.at(rank) : window.at(rank, rank.batches.front()),
+    violated("stale", window.at_start(rank),
              fmt::format("a gradient left over from before window {} entered its update", window.index));
   }
 

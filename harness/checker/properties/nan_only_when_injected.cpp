@@ -20,7 +20,7 @@ class NanOnlyWhenInjected : public Check {
     }
     for (const RankWindow& rank : window.ranks) {
       const Ruling& ruling = evidence.ruling(rank);
-      if (ruling.judged) backing_off_ = ruling.overflow && can_back_off(run_.policy, rank.scale());
+      if (ruling.judged) backing_off_ = ruling.backs_off;
       const auto has_spike = [](const BatchRecord& batch) { return batch.has_fault({FaultKind::grad_overflow}); };
       // A spike that was applied whole may blow up any later batch, and a fault did put it there.
       harmed_ = harmed_ || (rank.applied() && !run_.policy.clip_norm && std::ranges::any_of(rank.batches, has_spike));
@@ -33,7 +33,7 @@ class NanOnlyWhenInjected : public Check {
 
  private:
   void check(const BatchRecord& batch, const Location& where) {
-    if (std::ranges::any_of(batch.passes, [](const Pass& pass) { return pass.loss.has_value(); })) exercised();
+    if (batch.has_loss()) exercised();
     const auto& first = batch.first_nonfinite;
     const std::string origin = first && first->module ? fmt::format(", first in {}", *first->module) : "";
     if (batch.bad_loss()) {

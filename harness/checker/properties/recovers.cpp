@@ -31,7 +31,7 @@ class Recovers : public Check {
     }
     for (const RankWindow& rank : window.ranks) {
       const Ruling& ruling = evidence.ruling(rank);
-      if (ruling.judged) backing_off_ = ruling.overflow && can_back_off(run_.policy, rank.scale());
+      if (ruling.judged) backing_off_ = ruling.backs_off;
       if (is_disturbed(rank)) last_fault_ = window.index;
       if (rank.ending && rank.rank == run_.end.rank) end_ = window.at(rank);
       for (const history::FaultFired& fault : rank.faults) killed_ = killed_ || fault.kind == FaultKind::rank_kill;
@@ -57,7 +57,7 @@ class Recovers : public Check {
                              return opening != nullptr && !opening->finite();
                            });
     if (ruling.action != Action::apply && !inherited) return;
-    violated("skipped", rank.batches.empty() ? window.at(rank) : window.at(rank, rank.batches.front()),
+    violated("skipped", window.at_start(rank),
              fmt::format("window {} was clean and was skipped after the fault in window {}{}", window.index,
                          *last_fault_, inherited ? ": it began with a non-finite gradient left over" : ""));
   }
