@@ -25,6 +25,7 @@ class JsonReport {
       json_.field("interrupted", !report.unfinished.empty());
       json_.field("unfinished", report.unfinished);
       json_.key("seconds").rounded(report.seconds, 4);
+      for (const auto& [key, value] : report.additions) json_.key(key).raw(value);
       json_.key("scenarios").array(report.entries, [&](const Entry& entry) { json_.object([&] { write(entry); }); });
     });
     file_.write(json_.take() + '\n');
@@ -72,6 +73,8 @@ class JsonReport {
     json_.field("window", finding.where.window);
     json_.field("batch", finding.where.batch);
     json_.field("occurrences", finding.occurrences);
+    json_.field("cause", finding.cause);
+    json_.field("source", finding.source.empty() ? std::nullopt : std::optional(finding.source));
   }
 
   void write(const FaultResult& fault) {
@@ -104,7 +107,8 @@ class JsonReport {
     json_.field("batch", first.batch);
     json_.field("phase", first.phase);
     json_.field("module", first.module);
-    json_.field("op", std::nullopt);
+    json_.field("op", first.op);
+    json_.field("source", first.source);
     json_.field("injected", first.injected);
   }
 

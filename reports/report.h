@@ -27,6 +27,8 @@ struct Report {
   /// The names of the scenarios that an interrupt left without a result.
   std::vector<std::string> unfinished;
   double seconds = 0;
+  /// A command's own keys in the JSON report. Each value is JSON.
+  std::vector<std::pair<std::string, std::string>> additions;
 
   [[nodiscard]] std::int64_t count(Status status) const {
     return std::ranges::count(entries, status, [](const Entry& entry) { return entry.result.status; });

@@ -44,8 +44,9 @@ std::string describe_run(const Result& result) {
 }
 
 std::string describe_first(const FirstNonFinite& first) {
-  return fmt::format("first non-finite value in batch {}, rank {}, {}{} ({})", first.batch, first.rank,
+  return fmt::format("first non-finite value in batch {}, rank {}, {}{}{}{} ({})", first.batch, first.rank,
                      name_of(first.phase), first.module ? " of " + *first.module : "",
+                     first.op ? ", from " + *first.op : "", first.source ? " at " + *first.source : "",
                      first.injected ? "injected" : "arose by itself");
 }
 

@@ -55,7 +55,7 @@ bool Evidence::is_common_update() const {
 void Check::violated(std::string_view cause, const Location& where, std::string message) {
   const auto [entry, is_new] = finding_of_cause_.emplace(cause, findings_.size());
   if (is_new) {
-    findings_.push_back({.message = std::move(message), .where = where});
+    findings_.push_back({.message = std::move(message), .where = where, .cause = std::string(cause)});
   } else {
     ++findings_[entry->second].occurrences;
   }

@@ -38,6 +38,9 @@ struct Finding {
   std::string message;
   Location where;
   std::int64_t occurrences = 1;
+  std::string cause;  ///< A short name that stays the same from run to run. With the property, it identifies a finding.
+  std::string source;  ///< The user's file and line, if the subject is a program of theirs.
+  std::string fix;     ///< Set if the property's own advice is not the one for this cause.
 };
 
 struct PropertyResult {
@@ -58,6 +61,8 @@ struct FirstNonFinite {
   Phase phase = Phase::forward;
   std::optional<std::string> module;
   bool injected = false;
+  std::optional<std::string> op;
+  std::optional<std::string> source;
 };
 
 struct Result {

@@ -99,7 +99,7 @@ std::optional<FirstNonFinite> first_nonfinite(const Window& window) {
                             : found->module == "loss"      ? batch.bad_loss_injected()
                                                            : batch.has_fault({FaultKind::nan_activation});
       if (!first || order(*found) < order(*first))
-        first = {rank.rank, found->batch, found->phase, found->module, injected};
+        first = {rank.rank, found->batch, found->phase, found->module, injected, found->op, found->source};
     }
   }
   return first;

@@ -7,6 +7,13 @@
 #include "harness/support/stopwatch.h"
 
 namespace misstep::cli {
+namespace {
+
+struct CheckOptions {
+  std::string history;
+  std::optional<std::string> rerun;
+  OutputOptions output;
+};
 
 int check(const CheckOptions& options) {
   const Stopwatch watch;
@@ -32,6 +39,16 @@ int check(const CheckOptions& options) {
   Result result = checker::check(scenario, history, rerun ? &*rerun : nullptr);
   output.add(0, {scenario, std::move(result), watch.seconds(), replay, options.history});
   return output.finish(history.header().torch, watch.seconds());
+}
+
+}  // namespace
+
+Action check_command(Arguments& arguments) {
+  const auto options = std::make_shared<CheckOptions>();
+  arguments.positional("HISTORY", options->history, "A .jsonl file, as `run --history` keeps");
+  arguments.option("--rerun", "FILE", options->rerun, "A second run's history, for rerun-identical");
+  options->output.declare(arguments);
+  return [options] { return check(*options); };
 }
 
 }  // namespace misstep::cli

@@ -1,50 +1,25 @@
 #pragma once
 
-// Each command takes its parsed options and returns an exit code. Only main.cpp sees the argument parser.
+#include <functional>
 
-#include <optional>
-#include <string>
-#include <vector>
+#include "harness/cli/arguments.h"
 
 namespace misstep::cli {
 
 enum ExitCode : int { kPassed = 0, kFailed = 1, kBadInput = 2, kInconclusive = 3 };
 
-struct OutputOptions {
-  std::optional<std::string> report;
-  std::optional<std::string> junit;
-  bool verbose = false;
-};
+/// Runs a command once its arguments are parsed, and returns the exit code.
+using Action = std::function<int()>;
 
-struct SuiteOptions {
-  std::vector<std::string> paths;
-  std::vector<std::string> filters;
-  std::vector<std::string> tags;
-  std::vector<std::string> sets;
-  std::optional<std::string> shard;
-  std::optional<std::string> seed;
-  std::optional<std::string> device;
-  std::optional<std::string> timeout;
-};
-
-struct RunOptions {
-  SuiteOptions suite;
-  OutputOptions output;
-  std::optional<int> jobs;
-  std::optional<std::string> history;
-  bool tape = false;
-};
-
-struct CheckOptions {
-  std::string history;
-  std::optional<std::string> rerun;
-  OutputOptions output;
-};
-
-int run(const RunOptions& options);
-int check(const CheckOptions& options);
-/// The first of `options.paths` may be the kind of thing to list.
-int list(SuiteOptions options);
-int explain(const std::string& name);
+// Each is in a file of its own, and declares its arguments.
+Action run_command(Arguments& arguments);
+Action test_command(Arguments& arguments);
+Action explore_command(Arguments& arguments);
+Action watch_command(Arguments& arguments);
+Action replay_command(Arguments& arguments);
+Action compare_command(Arguments& arguments);
+Action check_command(Arguments& arguments);
+Action list_command(Arguments& arguments);
+Action explain_command(Arguments& arguments);
 
 }  // namespace misstep::cli

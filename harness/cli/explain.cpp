@@ -72,10 +72,8 @@ void tell(const SuiteEntry& entry) {
   row("outcome:", scenario.expect.outcome ? name_of(*scenario.expect.outcome) : "completed or stopped");
   row("violates:",
       scenario.expect.violated.empty() ? "nothing" : fmt::format("{}", fmt::join(scenario.expect.violated, ", ")));
-  std::cout << fmt::format("  {:<12}{}\n", "run:", replay_command(entry, {}));
+  std::cout << fmt::format("  {:<12}{}\n", "run:", command_to_repeat(entry, {}));
 }
-
-}  // namespace
 
 int explain(const std::string& name) {
   std::vector<std::string> known;
@@ -104,6 +102,14 @@ int explain(const std::string& name) {
   if (found) return kPassed;
   throw InputError({"explain"}, "nothing is named " + in_quotes(name),
                    std::string(trim(suggest(name, known) + " `misstep list` shows every name")));
+}
+
+}  // namespace
+
+Action explain_command(Arguments& arguments) {
+  const auto name = std::make_shared<std::string>();
+  arguments.positional("NAME", *name, "Its name");
+  return [name] { return explain(*name); };
 }
 
 }  // namespace misstep::cli

@@ -55,8 +55,6 @@ void print(const Rows& rows) {
   for (const auto& [name, text] : rows) std::cout << trim(fmt::format("{:<{}}  {}", name, width, text)) << '\n';
 }
 
-}  // namespace
-
 int list(SuiteOptions options) {
   if (options.paths.empty() && options.filters.empty() && options.tags.empty() && !options.shard) {
     for (const Kind& kind : kKinds) {
@@ -77,6 +75,15 @@ int list(SuiteOptions options) {
   }
   print(kind != kKinds.end() ? kind->rows(options) : scenario_rows(options));
   return kPassed;
+}
+
+}  // namespace
+
+Action list_command(Arguments& arguments) {
+  const auto options = std::make_shared<SuiteOptions>();
+  arguments.positionals("WHAT", options->paths, "One of those five, or scenario files and folders");
+  options->declare_selection(arguments);
+  return [options] { return list(*options); };
 }
 
 }  // namespace misstep::cli

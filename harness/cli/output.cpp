@@ -36,6 +36,12 @@ void require_safe_target(const fs::path& path, const std::string& option, const 
 
 }  // namespace
 
+void OutputOptions::declare(Arguments& arguments) {
+  arguments.option("--report", "FILE", report, "Write a JSON report");
+  arguments.option("--junit", "FILE", junit, "Write a JUnit report");
+  arguments.flag("-v,--verbose", verbose, "Tell the story of passing scenarios too");
+}
+
 void require_writable(const fs::path& path, const std::string& option) {
   const Place place{option + " " + shell_word(path.string())};
   if (path.empty()) throw InputError(place, "the path is empty");
@@ -50,18 +56,47 @@ void require_writable(const fs::path& path, const std::string& option) {
   }
 }
 
+void OutputOptions::require_targets(std::vector<fs::path> taken) const {
+  if (report) {
+    require_safe_target(*report, "--report", taken);
+    taken.emplace_back(*report);
+  }
+  if (junit) require_safe_target(*junit, "--junit", taken);
+}
+
+bool OutputOptions::write(const reports::Report& whole) const {
+  bool written = true;
+  const auto write_to = [&](const std::optional<std::string>& path, auto writer) {
+    try {
+      if (path) writer(whole, *path);
+    } catch (const std::system_error& error) {
+      std::cerr << "error: " << printable(error.what()) << '\n';
+      written = false;
+    }
+  };
+  write_to(report, reports::write_json);
+  write_to(junit, reports::write_junit);
+  return written;
+}
+
+int exit_code_of(const reports::Report& report, bool written) {
+  if (report.count(Status::failed) > 0) return kFailed;
+  const bool doubtful =
+      report.count(Status::inconclusive) + report.count(Status::error) > 0 || !report.unfinished.empty();
+  return doubtful || !written || report.count(Status::passed) == 0 ? kInconclusive : kPassed;
+}
+
+bool on_terminal() { return isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb"; }
+
+reports::Style terminal_style() { return {.colour = on_terminal() && variable("NO_COLOR").empty()}; }
+
 Output::Output(const OutputOptions& options, std::vector<std::string> names, const std::vector<fs::path>& inputs)
     : options_(options),
       names_(std::move(names)),
-      on_terminal_(isatty(STDOUT_FILENO) != 0 && variable("TERM") != "dumb"),
+      style_(terminal_style()),
+      on_terminal_(on_terminal()),
       entries_(names_.size()) {
-  style_.colour = on_terminal_ && variable("NO_COLOR").empty();
-  std::vector<fs::path> taken = inputs;
-  if (options.report) {
-    require_safe_target(*options.report, "--report", taken);
-    taken.emplace_back(*options.report);
-  }
-  if (options.junit) require_safe_target(*options.junit, "--junit", taken);
+  options.require_targets(inputs);
   show_progress();
 }
 
@@ -86,23 +121,7 @@ int Output::finish(const std::string& torch_version, double seconds) {
     report.entries.push_back(std::move(*entries_[i]));
   }
   std::cout << reports::summary(report, style_) << std::flush;
-
-  bool written = true;
-  const auto write = [&](const std::optional<std::string>& path, auto writer) {
-    try {
-      if (path) writer(report, *path);
-    } catch (const std::system_error& error) {
-      std::cerr << "error: " << printable(error.what()) << '\n';
-      written = false;
-    }
-  };
-  write(options_.report, reports::write_json);
-  write(options_.junit, reports::write_junit);
-
-  if (report.count(Status::failed) > 0) return kFailed;
-  const bool doubtful =
-      report.count(Status::inconclusive) + report.count(Status::error) > 0 || !report.unfinished.empty();
-  return doubtful || !written || report.count(Status::passed) == 0 ? kInconclusive : kPassed;
+  return exit_code_of(report, options_.write(report));
 }
 
 void Output::print(const reports::Entry& entry) const {

@@ -12,6 +12,22 @@
 
 namespace misstep::cli {
 
+struct OutputOptions {
+  std::optional<std::string> report;
+  std::optional<std::string> junit;
+  bool verbose = false;
+
+  void declare(Arguments& arguments);
+  /// Throws InputError if a report cannot be written, or would replace another or one of the `taken` files.
+  void require_targets(std::vector<std::filesystem::path> taken) const;
+  /// Writes the reports that were asked for. False, after a message, if one could not be written.
+  [[nodiscard]] bool write(const reports::Report& whole) const;
+};
+
+int exit_code_of(const reports::Report& report, bool written);
+bool on_terminal();
+reports::Style terminal_style();
+
 /// Throws InputError unless a file can be made at `path`, which `option` named.
 void require_writable(const std::filesystem::path& path, const std::string& option);
 

@@ -1,5 +1,4 @@
 #include <fmt/format.h>
-#include <sched.h>
 
 #include <cctype>
 #include <iostream>
@@ -18,10 +17,13 @@ namespace {
 
 namespace fs = std::filesystem;
 
-int available_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
+struct RunOptions {
+  SuiteOptions suite;
+  OutputOptions output;
+  std::optional<int> jobs;
+  std::optional<std::string> history;
+  bool tape = false;
+};
 
 /// A file name for each scenario. A name may hold anything, and must not lead out of the folder.
 std::vector<std::optional<engine::Keep>> plan_kept_files(const std::vector<SuiteEntry>& suite,
@@ -50,8 +52,6 @@ void require_gpu(engine::Runner& runner) {
     throw InputError({"--device cuda"}, *lack, "leave the option out to run on the CPU, where fp16 is real too");
   }
 }
-
-}  // namespace
 
 int run(const RunOptions& options) {
   const Stopwatch whole;
@@ -86,11 +86,26 @@ int run(const RunOptions& options) {
     const Stopwatch watch;
     reports::Entry entry{suite[index].scenario, runner.run(suite[index].scenario, kept[index])};
     entry.seconds = watch.seconds();
-    entry.replay = replay_command(suite[index], options.suite);
+    entry.replay = command_to_repeat(suite[index], options.suite);
     if (kept[index] && fs::exists(kept[index]->history())) entry.history = kept[index]->history().string();
     output.add(index, std::move(entry));
   });
   return output.finish(pool.torch_version(), whole.seconds());
+}
+
+}  // namespace
+
+Action run_command(Arguments& arguments) {
+  const auto options = std::make_shared<RunOptions>();
+  arguments.positionals("PATH", options->suite.paths, "Scenario files and folders (default: the shipped suite)");
+  options->output.declare(arguments);
+  options->suite.declare_selection(arguments);
+  options->suite.declare_overrides(arguments);
+  declare_jobs(arguments, options->jobs);
+  arguments.option("--history", "DIR", options->history, "Keep histories and checkpoints here");
+  arguments.flag("--tape", options->tape, "Also keep a tape of each rank, to run it alone under gdb");
+  arguments.needs("--tape", "--history");
+  return [options] { return run(*options); };
 }
 
 }  // namespace misstep::cli

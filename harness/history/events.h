@@ -116,6 +116,8 @@ struct NonFinite {
   std::int64_t batch = 0;
   Phase phase = Phase::forward;
   std::optional<std::string> module;
+  std::optional<std::string> op;
+  std::optional<std::string> source;  ///< The user's file and line.
 };
 
 struct Checkpoint {

@@ -99,6 +99,8 @@ void fields(auto& field, MaybeConst<NonFinite> auto& event) {
   field("batch", event.batch);
   field("phase", event.phase);
   field("module", event.module);
+  field("op", event.op);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<Checkpoint> auto& event) {

@@ -57,6 +57,7 @@ struct ExpectedNonFinite {
 struct Expectation {
   std::optional<Outcome> outcome;  ///< Unset: completed or stopped.
   std::vector<std::string> violated;
+  std::optional<std::vector<std::string>> warned;
   std::optional<std::string> reason;
   std::optional<std::int64_t> batches_run;
   std::optional<std::vector<std::int64_t>> skipped;
@@ -64,6 +65,21 @@ struct Expectation {
   std::optional<ExpectedNonFinite> first_nonfinite;
   std::optional<std::int64_t> checkpoints_refused;
   std::optional<double> min_accuracy;
+};
+
+/// A user's own training program, as the subject in place of a workload.
+struct Program {
+  std::vector<std::string> command;
+  std::string directory;                ///< Where it runs. Absolute once the scenario is loaded.
+  std::vector<std::string> resume;      ///< Arguments that are added when it is started again after a `restart`.
+  std::optional<std::int64_t> batches;  ///< Where its run is ended. Unset: once there is enough evidence.
+  bool redirect = true;                 ///< Without a GPU, what it asks of CUDA is done on the CPU.
+  /// The dotted paths of the keys that were written under `trainer`. The policy's other values mean nothing.
+  std::vector<std::string> declared;
+
+  explicit operator bool() const { return !command.empty(); }
+  /// Whether `key` was written, or a preset that fills it.
+  [[nodiscard]] bool declares(std::string_view key) const { return std::ranges::find(declared, key) != declared.end(); }
 };
 
 struct Scenario {
@@ -78,6 +94,7 @@ struct Scenario {
   double timeout = 300;
   bool rerun = true;
   Workload workload;
+  Program program;
   Policy trainer;
   std::optional<std::string> defect;
   std::vector<Fault> faults;

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "harness/scenario/program.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/schema.h"
 #include "harness/support/text.h"
@@ -208,6 +209,7 @@ Scenario read_scenario(const Node& document) {
                      fmt::format("this one reads format {}", kScenarioFormat));
   }
   read(Input{document, ""}, scenario, {});
+  resolve_program(scenario, document);
   return scenario;
 }
 

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/schema.h"
 #include "harness/support/json_writer.h"
@@ -7,12 +9,16 @@ namespace {
 
 class Writer {
  public:
-  explicit Writer(int indented_depth) : json_(indented_depth) {}
+  explicit Writer(int indented_depth, Program program = {}) : json_(indented_depth), program_(std::move(program)) {}
 
   template <typename Value>
   void operator()(std::string_view key, Value& value, const schema::Range& /*range*/ = {}) {
-    json_.key(key);
-    write(value);
+    const std::string parent = std::exchange(path_, path_ + (path_.empty() ? "" : ".") + std::string(key));
+    if (belongs()) {
+      json_.key(key);
+      write(value);
+    }
+    path_ = parent;
   }
 
   template <typename Value>
@@ -22,6 +28,14 @@ class Writer {
   }
 
  private:
+  /// A program has no workload, and of its policy only what was declared must be read back as declared.
+  [[nodiscard]] bool belongs() const {
+    if (!program_)
+      return !std::ranges::count(std::array{"command", "directory", "resume", "batches", "redirect"}, path_);
+    if (path_.starts_with("trainer.patience.")) return true;
+    return path_.starts_with("trainer.") ? program_.declares(path_.substr(path_.find('.') + 1)) : path_ != "workload";
+  }
+
   void write(ByteCount& bytes) { json_.value(bytes.count); }
 
   void write(Selection& selection) {
@@ -51,11 +65,13 @@ class Writer {
   }
 
   JsonWriter json_;
+  Program program_;
+  std::string path_;
 };
 
 }  // namespace
 
-std::string to_json(Scenario scenario) { return Writer(0).document(scenario); }
+std::string to_json(Scenario scenario) { return Writer(0, scenario.program).document(scenario); }
 
 std::string to_json(Policy policy) { return Writer(1).document(policy); }
 

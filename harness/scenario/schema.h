@@ -160,6 +160,7 @@ void fields(auto& field, ExpectedNonFinite& first) {
 void fields(auto& field, Expectation& expect) {
   field("outcome", expect.outcome);
   field("violated", expect.violated);
+  field("warned", expect.warned);
   field("reason", expect.reason);
   field("batches_run", expect.batches_run);
   field("skipped", expect.skipped);
@@ -183,6 +184,11 @@ void fields(auto& field, Scenario& scenario) {
   field("timeout", scenario.timeout, kTimeout);
   field("rerun", scenario.rerun);
   field("workload", scenario.workload);
+  field("command", scenario.program.command);
+  field("directory", scenario.program.directory);
+  field("resume", scenario.program.resume);
+  field("batches", scenario.program.batches, kCount);
+  field("redirect", scenario.program.redirect);
   field("trainer", scenario.trainer);
   field("defect", scenario.defect);
   field("faults", scenario.faults);

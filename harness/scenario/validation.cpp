@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "harness/scenario/defects.h"
+#include "harness/scenario/program.h"
 #include "harness/support/text.h"
 #include "trainer/timetable.h"
 
@@ -107,14 +108,19 @@ std::vector<std::string> module_names(const Workload& workload) {
 
 void check_scenario(const Scenario& scenario, const Node& document, const std::vector<std::string>& properties) {
   const Validator validator(scenario, document);
-  validator.check_workload();
+  check_program(scenario, document);
+  if (!scenario.program) validator.check_workload();
   validator.check_policy();
-  for (std::size_t i = 0; i < scenario.faults.size(); ++i) {
+  for (std::size_t i = 0; i < scenario.faults.size() && !scenario.program; ++i) {
     validator.check_fault(scenario.faults[i], fmt::format("faults.{}", i));
   }
   if (scenario.defect) {
     validator.require_known(*scenario.defect, "defect", "defect", names_in(kDefectCatalogue),
                             "`misstep list defects` shows them all");
+  }
+  for (std::size_t i = 0; scenario.expect.warned && i < scenario.expect.warned->size(); ++i) {
+    validator.require_known((*scenario.expect.warned)[i], fmt::format("expect.warned.{}", i), "property", properties,
+                            "");
   }
   for (std::size_t i = 0; i < scenario.expect.violated.size(); ++i) {
     validator.require_known(scenario.expect.violated[i], fmt::format("expect.violated.{}", i), "property", properties,

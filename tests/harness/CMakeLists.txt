@@ -18,3 +18,5 @@ misstep_test(misstep_training_test
   SOURCES ../trainer/checkpoint_test.cpp ../trainer/trainer_test.cpp probe/own_loop_test.cpp worker/workloads_test.cpp
   LINK misstep_checker misstep_subject)
 target_compile_definitions(misstep_training_test PRIVATE MISSTEP_FORMAT_SAMPLES="${PROJECT_SOURCE_DIR}/tests/formats")
+add_subdirectory(explore)
+add_subdirectory(fuzz)

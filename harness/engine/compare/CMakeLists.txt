@@ -1,0 +1,1 @@
+add_library(misstep_compare INTERFACE)

@@ -1,0 +1,59 @@
+#include "harness/scenario/program.h"
+
+#include <fmt/format.h>
+
+#include <array>
+
+#include "harness/scenario/inheritance.h"
+
+namespace misstep {
+namespace {
+
+/// What a preset says of a loop's behaviour. Its precision, accumulation and optimizer are the user's own choice.
+constexpr std::array kKeysOfPreset{"normalise", "tail",    "bad_loss",         "bad_grads",
+                                   "patience",  "on_skip", "on_skip.schedule", "on_skip.buffers"};
+
+void note_declared(const Node& object, const std::string& prefix, std::vector<std::string>& keys) {
+  for (const Node& member : object.children) {
+    keys.push_back(prefix + member.key);
+    if (member.is<Node::Object>()) note_declared(member, prefix + member.key + ".", keys);
+  }
+}
+
+}  // namespace
+
+void resolve_program(Scenario& scenario, const Node& document) {
+  Program& program = scenario.program;
+  if (!program) return;
+  if (const Node* trainer = document.find("trainer")) note_declared(*trainer, "", program.declared);
+  if (program.declares("preset"))
+    program.declared.insert(program.declared.end(), kKeysOfPreset.begin(), kKeysOfPreset.end());
+  const bool named = !program.directory.empty();
+  const auto path = beside(document.place_of(named ? "directory" : "command"), named ? program.directory : ".");
+  program.directory = std::filesystem::absolute(path).lexically_normal().string();
+}
+
+void check_program(const Scenario& scenario, const Node& document) {
+  const auto refuse = [&](const std::string& path, const std::string& cause, const std::string& hint = "") {
+    throw InputError(document.place_of(path), cause, hint);
+  };
+  const Program& program = scenario.program;
+  const char* example = R"(for example: "command": ["python", "train.py"])";
+  if (!program) {
+    if (document.find("command") != nullptr) refuse("command", "the command is empty", example);
+    for (const char* key : {"directory", "resume", "batches", "redirect"}) {
+      if (document.find(key) != nullptr) refuse(key, fmt::format("\"{}\" needs a \"command\"", key), example);
+    }
+    return;
+  }
+  if (document.find("workload") != nullptr) refuse("workload", R"(a scenario has either a "workload" or a "command")");
+  if (scenario.defect) refuse("defect", "a defect can only be planted in the built-in loop");
+  for (std::size_t i = 0; i < scenario.faults.size(); ++i) {
+    const Fault& fault = scenario.faults[i];
+    const std::string path = fmt::format("faults.{}", i);
+    if (fault.kind == FaultKind::memory_limit && fault.bytes.has_value() == fault.of_peak.has_value())
+      refuse(path, R"(a memory_limit needs either "bytes" or "of_peak")");
+  }
+}
+
+}  // namespace misstep

@@ -1,0 +1,16 @@
+#pragma once
+
+// What is particular to scenarios whose subject is a user's program.
+
+#include "harness/scenario/document.h"
+#include "harness/scenario/scenario.h"
+
+namespace misstep {
+
+/// Notes which trainer keys `document` declares, and makes the program's directory absolute.
+void resolve_program(Scenario& scenario, const Node& document);
+
+/// Throws InputError at keys that need a `command` and have none, or that cannot go with one.
+void check_program(const Scenario& scenario, const Node& document);
+
+}  // namespace misstep
