@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / os.environ.get("MISSTEP_BUILD", "build")
+REPORTING = ("run", "check", "test", "explore", "replay", "compare")
 
 
 @dataclass
@@ -38,8 +39,8 @@ class Misstep:
     def __call__(self, *arguments, env=None):
         report = self.folder / "report.json"
         report.unlink(missing_ok=True)
-        if arguments and arguments[0] in ("run", "check") and "--report" not in arguments:
-            arguments = (*arguments, "--report", report)
+        if arguments and arguments[0] in REPORTING and "--report" not in arguments:
+            arguments = (arguments[0], "--report", report, *arguments[1:])
         done = subprocess.run(
             [self.program, *map(str, arguments)],
             cwd=self.folder,
@@ -90,3 +91,12 @@ def digits(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "digits.csv"
     np.savetxt(path, np.column_stack(load_digits(return_X_y=True)), fmt="%d", delimiter=",")
     return path
+
+
+@pytest.fixture(scope="session")
+def frameworks_python():
+    """A Python that has Lightning, Accelerate, Transformers and SpeechBrain. `./dev test --full` installs it."""
+    python = Path(os.environ.get("MISSTEP_FRAMEWORKS_PYTHON", ROOT / ".deps-frameworks/bin/python"))
+    if not python.exists():
+        pytest.skip("the frameworks are not installed: `./dev test --full` installs them")
+    return python
