@@ -1,7 +1,10 @@
-add_subdirectory(kernels)
-
 # The part that needs no LibTorch, which the misstep executable shares.
 misstep_library(misstep_trainer_base SOURCES atomic_file.cpp presets.cpp schedule.cpp timetable.cpp)
+if(DEFINED MISSTEP_WITH_TORCH AND NOT MISSTEP_WITH_TORCH)
+  return()
+endif()
+
+add_subdirectory(kernels)
 
 misstep_library(misstep_trainer
   SOURCES

@@ -26,6 +26,7 @@ enum class FaultKind {
   rank_stall,
   rank_kill,
   degenerate_batch,
+  restart,
 };
 
 struct FaultInfo {
@@ -56,6 +57,8 @@ inline constexpr std::array kFaultCatalogue{
     FaultInfo{"degenerate_batch", "The batch is valid but extreme.",
               "`how`: `no_labels` (default), `zeros`, `all_masked`, `too_short` or `large`. `samples`: the places in "
               "the batch to change (default: all)."},
+    FaultInfo{"restart", "Every rank is killed with SIGKILL, once, and the run resumes from its last checkpoint.",
+              "`during`: `batch` (default) kills before the batch; `save`, halfway through the next save after it."},
 };
 
 template <>
@@ -72,6 +75,10 @@ inline constexpr auto kNames<Phase> = std::to_array<std::string_view>({"forward"
 enum class Drift { weights, scale };
 template <>
 inline constexpr auto kNames<Drift> = std::to_array<std::string_view>({"weights", "scale"});
+
+enum class During { batch, save };
+template <>
+inline constexpr auto kNames<During> = std::to_array<std::string_view>({"batch", "save"});
 
 enum class Degenerate { no_labels, zeros, all_masked, too_short, large };
 template <>
@@ -112,6 +119,7 @@ struct Fault {
   double seconds = 1;
   Degenerate how = Degenerate::no_labels;
   Selection samples;
+  During during = During::batch;
 
   [[nodiscard]] bool targets(int rank_number, std::int64_t batch_number) const {
     return rank.contains(rank_number) && batch.contains(batch_number);

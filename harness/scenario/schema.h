@@ -144,6 +144,8 @@ void fields(auto& field, Fault& fault) {
     case FaultKind::degenerate_batch:
       field("how", fault.how);
       return field("samples", fault.samples);
+    case FaultKind::restart:
+      return field("during", fault.during);
     default:
       return;
   }
