@@ -1,0 +1,109 @@
+#include "harness/engine/explore/terrain.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "harness/scenario/validation.h"
+#include "trainer/timetable.h"
+
+namespace misstep::explore {
+namespace {
+
+/// Keeps the work for one case bounded, however long the run is.
+constexpr std::size_t kMostWindows = 20000;
+
+void learn_patience(const Policy& policy, Terrain& terrain) {
+  if (!policy.patience) return;
+  terrain.patience = policy.patience->limit;
+  terrain.patience_counts_losses = policy.patience->counts == PatiencePolicy::Counts::loss;
+}
+
+}  // namespace
+
+std::size_t Terrain::window_of(std::int64_t batch) const {
+  const auto found = std::ranges::lower_bound(windows, batch, {}, &Span::last);
+  return std::min<std::size_t>(found - windows.begin(), windows.size() - 1);
+}
+
+std::vector<std::int64_t> Terrain::batches_in(const Selection& selection) const {
+  std::vector<std::int64_t> batches;
+  for (std::int64_t batch = 0; batch <= windows.back().last; ++batch) {
+    if (selection.contains(batch)) batches.push_back(batch);
+  }
+  return batches;
+}
+
+Terrain planned_terrain(const Scenario& scenario) {
+  const Policy& policy = scenario.trainer;
+  const Workload& workload = scenario.workload;
+  Terrain terrain{.ranks = policy.ranks, .modules = module_names(workload), .resumes = true};
+  if (policy.precision == Precision::fp16 && policy.scaler) terrain.scale = policy.scaler->initial;
+  learn_patience(policy, terrain);
+
+  const Timetable timetable(policy, workload.samples, workload.batch_size, workload.epochs);
+  for (std::int64_t first = 0; first < timetable.batches() && terrain.windows.size() < kMostWindows;) {
+    const Window window = timetable.window_from(first);
+    const std::int64_t count = terrain.scale ? std::ssize(terrain.windows) + 1 - policy.scaler->delay : 0;
+    terrain.windows.push_back({.first = first,
+                               .last = window.end - 1,
+                               .tail = window.end - first != policy.accumulation,
+                               .later_epoch = timetable.epoch_of(first) > 0,
+                               .grows = count > 0 && count % policy.scaler->interval == 0});
+    first = window.end;
+  }
+  return terrain;
+}
+
+Terrain measured_terrain(const Scenario& scenario, const Result& clean) {
+  Terrain terrain{.program = true, .resumes = !scenario.program.resume.empty()};
+  if (scenario.program.declares("patience")) learn_patience(scenario.trainer, terrain);
+  double scale = 1;
+  std::int64_t usual_reach = 0;
+  clean.windows.for_each([&](const WindowRow& row) {
+    if (row.batches.empty() || terrain.windows.size() == kMostWindows) return;
+    if (!terrain.windows.empty()) terrain.windows.back().grows = row.scale > scale;
+    scale = row.scale;
+    if (!terrain.scale && scale != 1) terrain.scale = scale;
+    const auto [first, last] = std::ranges::minmax(row.batches, {}, &BatchResult::batch);
+    terrain.windows.push_back({.first = first.batch, .last = last.batch});
+    terrain.ranks = std::max(terrain.ranks, std::ranges::max(row.batches, {}, &BatchResult::rank).rank + 1);
+    if (terrain.windows.size() == 1) usual_reach = last.batch - first.batch;
+  });
+  // An epoch's end shows only where it cuts a window short, or makes one long.
+  bool past_a_tail = false;
+  for (Span& window : terrain.windows) {
+    window.later_epoch = past_a_tail;
+    window.tail = window.last - window.first != usual_reach;
+    past_a_tail = past_a_tail || window.tail;
+  }
+  return terrain;
+}
+
+Selection selection_of(std::vector<std::int64_t> batches) {
+  const bool is_range = batches.size() > 3 && batches.back() - batches.front() + 1 == std::ssize(batches);
+  return is_range ? Selection{.from = batches.front(), .to = batches.back()} : Selection{std::move(batches)};
+}
+
+Fault moved(Fault fault, const Terrain& from, const Terrain& to) {
+  const auto move_batch = [&](std::int64_t& batch) {
+    const std::size_t index = from.window_of(batch);
+    const Span& old = from.windows[index];
+    const Span& now = to.windows[std::min(index, to.windows.size() - 1)];
+    batch = batch == old.last && batch > old.first ? now.last : std::min(now.first + batch - old.first, now.last);
+  };
+  const auto tidy = [](std::vector<std::int64_t>& numbers) {
+    std::ranges::sort(numbers);
+    numbers.erase(std::unique(numbers.begin(), numbers.end()), numbers.end());
+  };
+  std::ranges::for_each(fault.batch.listed, move_batch);
+  tidy(fault.batch.listed);
+  move_batch(fault.batch.from);
+  if (fault.batch.to) move_batch(*fault.batch.to);
+
+  for (std::int64_t& rank : fault.rank.listed) rank = std::min<std::int64_t>(rank, to.ranks - 1);
+  tidy(fault.rank.listed);
+  if (to.ranks == 1) fault.rank = {};
+  return fault;
+}
+
+}  // namespace misstep::explore
