@@ -15,9 +15,11 @@ misstep_library(misstep_trainer
     flat_state.cpp
     forward_pass.cpp
     gradient_buckets.cpp
+    rank_states.cpp
     safetensors.cpp
     trainer.cpp
     trainer_batch.cpp
+    trainer_checkpoint.cpp
     update_guard.cpp
   PUBLIC misstep_trainer_base misstep_kernels misstep_libtorch
   PRIVATE misstep_gloo nlohmann_json::nlohmann_json)

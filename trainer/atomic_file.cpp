@@ -5,6 +5,8 @@
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
+#include <cstdlib>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -45,6 +47,17 @@ void AtomicFile::commit() {
   if (folder < 0) return;
   fsync(folder);
   close(folder);
+}
+
+void AtomicFile::remove_leftovers(const fs::path& folder) {
+  constexpr std::string_view kStart = ".misstep-";
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(kStart) || !name.ends_with(".partial")) continue;
+    const auto writer = static_cast<pid_t>(std::strtol(name.c_str() + kStart.size(), nullptr, 10));
+    if (writer > 0 && kill(writer, 0) != 0 && errno == ESRCH) fs::remove(entry, ignored);
+  }
 }
 
 void AtomicFile::fail() const {

@@ -20,6 +20,9 @@ class AtomicFile {
   /// Flushes to the disk, then renames.
   void commit();
 
+  /// Removes what writers that were killed have left in `folder`.
+  static void remove_leftovers(const std::filesystem::path& folder);
+
  private:
   [[noreturn]] void fail() const;
 

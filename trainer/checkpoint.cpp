@@ -9,7 +9,7 @@
 
 namespace misstep {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, batch, window, updates, schedule_step)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Progress, batch, window, updates, schedule_step, exhausted_epoch)
 namespace kernels {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GuardState, patience, clean_windows, credit, windows_outside_band)
 }
@@ -60,15 +60,40 @@ std::map<std::int64_t, fs::path> checkpoints_in(const fs::path& folder) {
   return found;
 }
 
-Checkpoint parse(TensorFile file) {
+/// Rank 0's keys and tensors have none.
+std::string prefix_of(std::size_t rank) { return rank == 0 ? "" : "rank" + std::to_string(rank) + "."; }
+
+void put_counters(TensorFile& file, std::size_t rank, const kernels::GuardState& guard, const Progress& progress) {
+  const std::string prefix = prefix_of(rank);
+  file.metadata[prefix + "progress"] = nlohmann::json(progress).dump();
+  file.metadata[prefix + "guard"] = nlohmann::json(guard).dump();
+  file.metadata[prefix + "loss_scale"] = std::isfinite(guard.scale) ? nlohmann::json(guard.scale).dump() : "inf";
+}
+
+Checkpoint parse(TensorFile file, std::size_t rank) {
   if (file.metadata["misstep_checkpoint"] != kFormat) {
     throw std::runtime_error("it is not a misstep checkpoint of format " + std::string(kFormat));
   }
-  Checkpoint stored{.tensors = std::move(file.tensors)};
-  nlohmann::json::parse(file.metadata["progress"]).get_to(stored.progress);
-  nlohmann::json::parse(file.metadata["guard"]).get_to(stored.guard);
-  stored.guard.scale = static_cast<float>(std::stod(file.metadata["loss_scale"]));
-  if (const auto name = first_nonfinite(stored)) throw std::runtime_error("\"" + *name + "\" is not finite");
+  // Every rank tests all of the file, so that they all take it or all refuse it.
+  if (const auto name = first_nonfinite({.tensors = file.tensors})) {
+    throw std::runtime_error("\"" + *name + "\" is not finite");
+  }
+  const std::string own = file.metadata.contains(prefix_of(rank) + "progress") ? prefix_of(rank) : "";
+  Checkpoint stored;
+  for (const auto& [name, tensor] : file.tensors) {
+    if (name.starts_with("rank")) continue;
+    const auto found = file.tensors.find(own + name);
+    stored.tensors[name] = found != file.tensors.end() ? found->second : tensor;
+  }
+  nlohmann::json progress = Progress{};
+  progress.update(nlohmann::json::parse(file.metadata[own + "progress"]));
+  progress.get_to(stored.progress);
+  nlohmann::json::parse(file.metadata[own + "guard"]).get_to(stored.guard);
+  stored.guard.scale = static_cast<float>(std::stod(file.metadata[own + "loss_scale"]));
+  if (!std::isfinite(stored.guard.scale)) throw std::runtime_error("\"loss_scale\" is not finite");
+  if (std::min({stored.progress.batch, stored.progress.window, stored.progress.updates}) < 0) {
+    throw std::runtime_error("its position in the run is negative");
+  }
   return stored;
 }
 
@@ -94,22 +119,36 @@ std::optional<std::string> first_nonfinite(const Checkpoint& checkpoint) {
   for (const auto& [name, tensor] : checkpoint.tensors) {
     if (!is_finite(tensor)) return name;
   }
+  for (std::size_t i = 0; i < checkpoint.peers.size(); ++i) {
+    const RankState& peer = checkpoint.peers[i];
+    if (const auto name = first_nonfinite({peer.buffers, peer.guard})) return prefix_of(i + 1) + *name;
+  }
   return std::nullopt;
 }
 
-fs::path write_checkpoint(const fs::path& folder, const Checkpoint& checkpoint, std::int64_t keep) {
-  const std::int64_t window = checkpoint.progress.window;
-  std::string number = std::to_string(window);
-  number.insert(0, 8 - std::min<std::size_t>(number.size(), 8), '0');
-  fs::path path = folder / (std::string(kPrefix) + number + std::string(kExtension));
-  const float scale = checkpoint.guard.scale;
+TensorFile to_tensor_file(const Checkpoint& checkpoint) {
+  TensorFile file{checkpoint.tensors, {{"misstep_checkpoint", std::string(kFormat)}}};
+  put_counters(file, 0, checkpoint.guard, checkpoint.progress);
+  for (std::size_t rank = 1; rank <= checkpoint.peers.size(); ++rank) {
+    const RankState& peer = checkpoint.peers[rank - 1];
+    put_counters(file, rank, peer.guard, peer.progress);
+    for (const auto& [name, tensor] : peer.buffers) file.tensors[prefix_of(rank) + name] = tensor;
+  }
+  return file;
+}
 
+fs::path checkpoint_path(const fs::path& folder, std::int64_t windows) {
+  std::string number = std::to_string(windows);
+  number.insert(0, 8 - std::min<std::size_t>(number.size(), 8), '0');
+  return folder / (std::string(kPrefix) + number + std::string(kExtension));
+}
+
+fs::path write_checkpoint(const fs::path& folder, const Checkpoint& checkpoint, std::int64_t keep,
+                          const WriteProgress& progress) {
+  const std::int64_t window = checkpoint.progress.window;
+  fs::path path = checkpoint_path(folder, window);
   fs::create_directories(folder);
-  write_safetensors(path, {checkpoint.tensors,
-                           {{"misstep_checkpoint", std::string(kFormat)},
-                            {"progress", nlohmann::json(checkpoint.progress).dump()},
-                            {"guard", nlohmann::json(checkpoint.guard).dump()},
-                            {"loss_scale", std::isfinite(scale) ? nlohmann::json(scale).dump() : "inf"}}});
+  write_safetensors(path, to_tensor_file(checkpoint), progress);
 
   // Later checkpoints are another run's, and must neither be removed nor push this one out.
   auto earlier = checkpoints_in(folder);
@@ -118,10 +157,10 @@ fs::path write_checkpoint(const fs::path& folder, const Checkpoint& checkpoint, 
   return path;
 }
 
-void read_checkpoint(const fs::path& path, Checkpoint& checkpoint) {
+void read_checkpoint(const fs::path& path, Checkpoint& checkpoint, int rank) {
   TensorFile file = read_safetensors(path);
   try {
-    const Checkpoint stored = parse(std::move(file));
+    const Checkpoint stored = parse(std::move(file), rank);
     for (const auto& [name, tensor] : stored.tensors) {
       if (!checkpoint.tensors.contains(name)) throw std::runtime_error("this run has no \"" + name + "\"");
     }
@@ -136,6 +175,12 @@ void read_checkpoint(const fs::path& path, Checkpoint& checkpoint) {
   } catch (const std::exception& error) {
     throw std::runtime_error(path.string() + ": cannot resume from this checkpoint: " + error.what());
   }
+}
+
+std::vector<fs::path> list_checkpoints(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  for (const auto& [windows, path] : checkpoints_in(folder)) paths.push_back(path);
+  return paths;
 }
 
 std::optional<fs::path> latest_checkpoint(const fs::path& folder) {

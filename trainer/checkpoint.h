@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "trainer/flat_state.h"
 #include "trainer/kernels/guard.h"
@@ -18,6 +19,14 @@ struct Progress {
   std::int64_t window = 0;  ///< The next one.
   std::int64_t updates = 0;
   std::int64_t schedule_step = 0;
+  std::int64_t exhausted_epoch = -1;  ///< The last one in which this rank's data ended early.
+};
+
+/// What may differ between ranks that hold the same weights.
+struct RankState {
+  NamedTensors buffers;
+  kernels::GuardState guard{};
+  Progress progress;
 };
 
 /// All that a run needs to go on. The data's order and dropout follow from the seed and the progress.
@@ -25,6 +34,7 @@ struct Checkpoint {
   NamedTensors tensors;  ///< The live ones, not copies.
   kernels::GuardState guard{};
   Progress progress;
+  std::vector<RankState> peers;  ///< Of ranks 1 and up. The members above are rank 0's.
 };
 
 Checkpoint describe_state(const Model& model, const FlatState& flat, const kernels::GuardState& guard,
@@ -33,13 +43,19 @@ Checkpoint describe_state(const Model& model, const FlatState& flat, const kerne
 /// The name of the first tensor that holds a NaN or an infinity.
 std::optional<std::string> first_nonfinite(const Checkpoint& checkpoint);
 
+TensorFile to_tensor_file(const Checkpoint& checkpoint);
+std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t windows);
+
 /// Writes the file whole or not at all, and only then removes the checkpoints before the last `keep`.
 std::filesystem::path write_checkpoint(const std::filesystem::path& folder, const Checkpoint& checkpoint,
-                                       std::int64_t keep);
+                                       std::int64_t keep, const WriteProgress& progress = {});
 
-/// Fills `checkpoint`'s tensors in place. If the file is refused, it throws and changes nothing.
-void read_checkpoint(const std::filesystem::path& path, Checkpoint& checkpoint);
+/// Fills `checkpoint`'s tensors in place, as `rank` saved them; a rank that the file does not have gets rank 0's.
+/// If the file is refused, it throws and changes nothing.
+void read_checkpoint(const std::filesystem::path& path, Checkpoint& checkpoint, int rank = 0);
 
+/// The oldest first.
+std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& folder);
 std::optional<std::filesystem::path> latest_checkpoint(const std::filesystem::path& folder);
 
 }  // namespace misstep

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <iostream>
 #include <string_view>
 
 #include "trainer/data.h"
@@ -47,8 +48,11 @@ class Observer {
   /// The host is about to wait for a value from the device.
   virtual void on_host_sync() {}
   virtual void on_window_end(const WindowResult& /*result*/) {}
+  virtual void on_checkpoint_progress(std::size_t /*bytes_written*/, std::size_t /*bytes_in_all*/) {}
   virtual void on_checkpoint_saved(const std::filesystem::path& /*path*/) {}
   virtual void on_checkpoint_refused(std::string_view /*nonfinite_tensor*/) {}
+  /// `resume_latest` has refused a file, and turns to the one before it. By default this warns on standard error.
+  virtual void on_checkpoint_unusable(std::string_view cause) { std::cerr << "misstep: warning: " << cause << '\n'; }
 };
 
 }  // namespace misstep

@@ -94,7 +94,8 @@ TensorFile read(const std::filesystem::path& path) {
 
 }  // namespace
 
-void write_safetensors(const std::filesystem::path& path, const TensorFile& file) {
+void encode_safetensors(const TensorFile& file, const std::function<void(std::string_view)>& write,
+                        const WriteProgress& progress) {
   TensorFile host = file;
   nlohmann::json header;
   std::size_t offset = 0;
@@ -112,10 +113,19 @@ void write_safetensors(const std::filesystem::path& path, const TensorFile& file
   text.resize((text.size() + 7) / 8 * 8, ' ');
   const std::uint64_t header_bytes = text.size();
 
+  std::size_t written = 0;
+  const auto emit = [&](std::string_view bytes) {
+    write(bytes);
+    if (progress) progress(written += bytes.size(), sizeof header_bytes + text.size() + offset);
+  };
+  emit({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
+  emit(text);
+  for (const auto& [name, tensor] : host.tensors) emit(bytes_of(tensor));
+}
+
+void write_safetensors(const std::filesystem::path& path, const TensorFile& file, const WriteProgress& progress) {
   AtomicFile output(path);
-  output.write({reinterpret_cast<const char*>(&header_bytes), sizeof header_bytes});
-  output.write(text);
-  for (const auto& [name, tensor] : host.tensors) output.write(bytes_of(tensor));
+  encode_safetensors(file, [&](std::string_view bytes) { output.write(bytes); }, progress);
   output.commit();
 }
 

@@ -1,4 +1,4 @@
-// The run and its windows. A batch's steps are in trainer_batch.cpp.
+// The run and its windows. A batch's steps are in trainer_batch.cpp, and saves in trainer_checkpoint.cpp.
 
 #include "trainer/trainer.h"
 
@@ -66,7 +66,11 @@ Trainer::Trainer(const Policy& policy, Model model, DataSource& data, TrainerOpt
       buffers_before_window_(model_.buffers),
       buffers_before_pass_(model_.buffers),
       buffers_before_recompute_(policy.activation_checkpointing ? BufferSnapshot(model_.buffers) : BufferSnapshot()),
-      forward_pass_(policy_, observer_, &buffers_before_recompute_) {}
+      forward_pass_(policy_, observer_, &buffers_before_recompute_) {
+  if (options_.communicator != nullptr && policy_.checkpoint) {
+    rank_states_.emplace(model_.buffers, *options_.communicator, flat_.weights.device());
+  }
+}
 
 StopReason Trainer::run() {
   const c10::DeviceGuard on_device(flat_.weights.device());
@@ -132,6 +136,7 @@ StopReason Trainer::close_window() {
 
   if (decision.stop != StopReason::none) return decision.stop;
   if (compares && guard_.replicas_differ()) return StopReason::drift;
+  if (saves && rank_states_) rank_states_->gather(guard_.last_read().state, progress_);
   if (saves && rank() == 0) save_checkpoint();
   return StopReason::none;
 }
@@ -168,12 +173,15 @@ kernels::GuardRules Trainer::rules() {
   return rules;
 }
 
+std::int64_t Trainer::schedule_position() const {
+  const bool by_epoch = policy_.schedule.every == SchedulePolicy::Every::epoch;
+  return by_epoch ? timetable_.epoch_of(window_.end - 1) : progress_.schedule_step;
+}
+
 double Trainer::learning_rate() const {
-  const SchedulePolicy& schedule = policy_.schedule;
+  const bool by_epoch = policy_.schedule.every == SchedulePolicy::Every::epoch;
   return policy_.optimizer.lr *
-         (schedule.every == SchedulePolicy::Every::epoch
-              ? schedule_factor(schedule, timetable_.epoch_of(window_.end - 1), timetable_.epochs())
-              : schedule_factor(schedule, progress_.schedule_step, timetable_.updates()));
+         schedule_factor(policy_.schedule, schedule_position(), by_epoch ? timetable_.epochs() : timetable_.updates());
 }
 
 void Trainer::update(double lr) { guard_.update(flat_.update(lr, progress_.updates + 1)); }
@@ -184,22 +192,6 @@ void Trainer::advance_schedule(bool applied) {
 
 void Trainer::restore_buffers(const BufferSnapshot& snapshot) {
   if (policy_.on_skip.buffers == OnSkipPolicy::Buffers::restore) snapshot.restore();
-}
-
-Checkpoint Trainer::checkpoint() { return describe_state(model_, flat_, guard_.last_read().state, progress_); }
-
-void Trainer::save_checkpoint() {
-  observer_.on_host_sync();
-  const Checkpoint state = checkpoint();
-  if (const auto nonfinite = first_nonfinite(state)) return observer_.on_checkpoint_refused(*nonfinite);
-  observer_.on_checkpoint_saved(write_checkpoint(options_.checkpoint_folder, state, policy_.checkpoint->keep));
-}
-
-void Trainer::resume(const std::filesystem::path& checkpoint_path) {
-  Checkpoint state = checkpoint();
-  read_checkpoint(checkpoint_path, state);
-  progress_ = state.progress;
-  guard_.restore(state.guard);
 }
 
 }  // namespace misstep

@@ -18,6 +18,7 @@
 #include "trainer/model.h"
 #include "trainer/observer.h"
 #include "trainer/policy.h"
+#include "trainer/rank_states.h"
 #include "trainer/timetable.h"
 #include "trainer/update_guard.h"
 
@@ -55,6 +56,9 @@ class Trainer {
 
   /// Makes `run` go on from a checkpoint. Throws if it is damaged, of another model, or not finite.
   void resume(const std::filesystem::path& checkpoint);
+  /// Resumes from the newest usable checkpoint in the options' folder, and returns it, or nothing if there is no
+  /// checkpoint. Throws if there are some and none is usable.
+  std::optional<std::filesystem::path> resume_latest();
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const FlatState& state() const { return flat_; }
@@ -93,14 +97,19 @@ class Trainer {
   virtual void measure_gradients();
   virtual void vote();
   virtual kernels::GuardRules rules();
+  [[nodiscard]] virtual std::int64_t schedule_position() const;
   virtual void update(double lr);
   virtual void advance_schedule(bool applied);
   virtual void restore_buffers(const BufferSnapshot& snapshot);
   virtual void save_checkpoint();
 
+  /// The step of a resume, once the tensors are back.
+  virtual void restore_counters(const kernels::GuardState& guard, const Progress& progress);
+
   [[nodiscard]] double learning_rate() const;
   [[nodiscard]] double nominal_units() const;
   [[nodiscard]] Checkpoint checkpoint();
+  [[nodiscard]] WriteProgress report_progress() const;
   [[nodiscard]] int rank() const { return options_.communicator != nullptr ? options_.communicator->rank() : 0; }
 
   const Policy policy_;
@@ -141,7 +150,7 @@ class Trainer {
   [[nodiscard]] bool counts_losses() const;
 
   BatchState batch_;
-  std::int64_t exhausted_epoch_ = -1;
+  std::optional<RankStates> rank_states_;
   std::int32_t bad_losses_seen_ = 0;
 };
 

@@ -17,12 +17,12 @@ void Trainer::run_batch(std::int64_t number) {
       number % timetable_.batches_per_epoch() == 0) {
     guard_.patience().zero_();
   }
-  if (epoch == exhausted_epoch_) return;
+  if (epoch == progress_.exhausted_epoch) return;
   const std::vector<std::int64_t> samples = choose_samples(number);
   const BatchRequest request{epoch, number, samples};
   const std::optional<Batch> batch = data_.fetch(request);
   if (!batch) {
-    exhausted_epoch_ = epoch;
+    progress_.exhausted_epoch = epoch;
     return;
   }
   observer_.on_batch(request, *batch);

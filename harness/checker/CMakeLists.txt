@@ -5,6 +5,7 @@ misstep_library(misstep_checker
     expectation.cpp
     ledger.cpp
     property.cpp
+    resumption.cpp
     run_end.cpp
     specification.cpp
     tally.cpp
@@ -21,6 +22,7 @@ misstep_library(misstep_checker
     properties/ranks_distinct.cpp
     properties/recovers.cpp
     properties/rerun_identical.cpp
+    properties/resume_identical.cpp
     properties/scale_follows_policy.cpp
     properties/schedule_follows_updates.cpp
     properties/skip_is_noop.cpp

@@ -1,6 +1,7 @@
 #include "harness/checker/checker.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -19,35 +20,55 @@ Result blank_result(const Scenario& scenario) {
   return result;
 }
 
+/// Returns the reader, at its end.
+WindowReader for_each_window(const Run& run, const history::History& history, const RunEnd& end,
+                             const std::function<void(const Evidence&)>& visit) {
+  Specification specification(run.scenario, run.calendar);
+  WindowReader reader(history, run.scenario, end);
+  while (const std::optional<Window> window = reader.next()) {
+    const auto& start = reader.first_rank().start();
+    const Rulings rulings = specification.rule(*window, start && start->mixes_samples);
+    const auto ledgers = recover_ledgers(*window);
+    visit({*window, rulings, ledgers});
+  }
+  return reader;
+}
+
 }  // namespace
 
 Result check(const Scenario& scenario, const history::History& history, const history::History* rerun) {
   const RunEnd end = find_run_end(history, scenario.trainer.ranks);
   if (!end.outcome) return not_run(scenario, Status::error, end.reason);
 
+  Result result = blank_result(scenario);
+  result.outcome = end.outcome;
+  result.reason = end.reason;
+  const Resumption resumption = follow_restarts(scenario, history, end, result);
+
+  // Once a resumed run has left the unbroken one, all that it does wrong is an echo of that. The other properties are
+  // then judged on the unbroken run.
+  const std::optional<history::History> unbroken = resumption.parted ? history.reference() : std::nullopt;
+  const RunEnd judged_end = unbroken ? find_run_end(*unbroken, scenario.trainer.ranks) : end;
   const Calendar calendar(scenario);
-  const Run run{scenario, scenario.trainer, calendar, end, history, rerun};
+  const Run run{scenario, scenario.trainer, calendar, judged_end, history, rerun, &resumption};
   std::vector<std::unique_ptr<Check>> checks;
   for (const Property& property : properties()) checks.push_back(property.make(run));
-
-  Result result = blank_result(scenario);
-  Specification specification(scenario, calendar);
-  WindowReader reader(history, scenario, end);
-  const auto& start = reader.first_rank().start();
-  while (const std::optional<Window> window = reader.next()) {
-    const Rulings rulings = specification.rule(*window, start && start->mixes_samples);
-    const auto ledgers = recover_ledgers(*window);
-    const Evidence evidence{*window, rulings, ledgers};
+  const auto judge = [&](const Evidence& evidence) {
     for (const auto& check : checks) check->on_window(evidence);
+  };
+
+  if (unbroken) for_each_window(run, *unbroken, judged_end, judge);
+  const WindowReader reader = for_each_window(run, history, end, [&](const Evidence& evidence) {
+    require_resumed(history, evidence.window, result);
+    if (!unbroken) judge(evidence);
     tally_window(scenario, evidence, result);
-  }
+  });
   for (std::size_t i = 0; i < checks.size(); ++i) {
     checks[i]->on_end();
     checks[i]->report(properties()[i].name, result);
   }
 
-  result.outcome = end.outcome;
-  result.reason = end.reason;
+  const auto& start = reader.first_rank().start();
   result.evaluation = reader.first_rank().evaluation();
   if (start) result.device = start->device;
   for (const history::Stance& stance : end.stances) {

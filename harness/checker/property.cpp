@@ -23,24 +23,16 @@ Property ranks_agree();
 Property ranks_distinct();
 Property no_deadlock();
 Property rerun_identical();
+Property resume_identical();
 Property nan_only_when_injected();
 
 std::span<const Property> properties() {
   static const std::array kProperties{
-      accumulation_exact(),
-      batch_used_once(),
-      schedule_follows_updates(),
-      scale_follows_policy(),
-      patience_exact(),
-      skip_is_noop(),
-      state_finite(),
-      recovers(),
-      memory_released(),
-      ranks_agree(),
-      ranks_distinct(),
-      no_deadlock(),
-      rerun_identical(),
-      nan_only_when_injected(),
+      accumulation_exact(),   batch_used_once(),  schedule_follows_updates(),
+      scale_follows_policy(), patience_exact(),   skip_is_noop(),
+      state_finite(),         recovers(),         memory_released(),
+      ranks_agree(),          ranks_distinct(),   no_deadlock(),
+      rerun_identical(),      resume_identical(), nan_only_when_injected(),
   };
   return kProperties;
 }

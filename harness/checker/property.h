@@ -10,6 +10,7 @@
 #include "harness/checker/calendar.h"
 #include "harness/checker/ledger.h"
 #include "harness/checker/result.h"
+#include "harness/checker/resumption.h"
 #include "harness/checker/run_end.h"
 #include "harness/checker/specification.h"
 #include "harness/checker/window.h"
@@ -24,6 +25,7 @@ struct Run {
   const RunEnd& end;
   const history::History& history;
   const history::History* rerun;  ///< Null if there was none.
+  const Resumption* resumption = nullptr;
 };
 
 /// One window, with all that has been worked out about it.

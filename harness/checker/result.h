@@ -63,6 +63,15 @@ struct FirstNonFinite {
   bool injected = false;
   std::optional<std::string> op;
   std::optional<std::string> source;
+  std::optional<std::string> node;  ///< The autograd node that ran `op`, in the backward pass.
+};
+
+/// A `restart` fault that fired.
+struct Restart {
+  std::int64_t batch = 0;
+  During during = During::batch;
+  std::optional<std::int64_t> resumed_at;  ///< The first window after it. Unset if the run could not resume.
+  std::int64_t batches_lost = 0;           ///< Begun on rank 0, and rolled back.
 };
 
 struct Result {
@@ -88,6 +97,7 @@ struct Result {
   // As measured.
   std::optional<Precision> precision;
   std::optional<std::string> device;
+  std::vector<Restart> restarts;
 };
 
 }  // namespace misstep

@@ -53,14 +53,15 @@ void settle_outcome(RunEnd& run) {
   run.reason = describe(run.stances);
 }
 
-}  // namespace
-
-RunEnd find_run_end(const history::History& history, int ranks) {
-  if (history.ranks() != ranks) {
-    throw InputError({history.source()}, fmt::format("the scenario has {} rank(s) and the history has events of {}; it "
-                                                     "may be cut off",
-                                                     ranks, history.ranks()));
+std::optional<std::int64_t> first_window_of(const history::History& launch) {
+  history::Stream stream = launch.stream(0);
+  while (const auto event = stream.next()) {
+    if (const auto* start = std::get_if<history::Start>(&*event)) return start->window.value_or(0);
   }
+  return std::nullopt;
+}
+
+RunEnd end_of_launch(const history::History& history, int ranks) {
   std::vector<history::Stream> streams;
   streams.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) streams.push_back(history.stream(rank));
@@ -77,7 +78,24 @@ RunEnd find_run_end(const history::History& history, int ranks) {
       stance = next_stance(streams[rank], rank);
   }
   settle_outcome(run);
+  run.first_window = first_window_of(history);
   return run;
+}
+
+}  // namespace
+
+RunEnd find_run_end(const history::History& history, int ranks) {
+  if (history.ranks() != ranks) {
+    throw InputError({history.source()}, fmt::format("the scenario has {} rank(s) and the history has events of {}; it "
+                                                     "may be cut off",
+                                                     ranks, history.ranks()));
+  }
+  std::vector<RunEnd> ends;
+  for (const history::History& launch : history.launches()) ends.push_back(end_of_launch(launch, ranks));
+  RunEnd last = std::move(ends.back());
+  ends.pop_back();
+  last.killed = std::move(ends);
+  return last;
 }
 
 std::string describe(const std::vector<Stance>& stances) {

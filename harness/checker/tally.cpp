@@ -9,7 +9,7 @@ namespace misstep::checker {
 namespace {
 
 BatchResult describe_batch(int rank, const BatchRecord& batch) {
-  BatchResult row{.rank = rank, .batch = batch.number(), .units = batch.batch.units};
+  BatchResult row{.rank = rank, .batch = batch.number(), .units = batch.batch.units, .samples = batch.batch.samples};
   for (const FaultKind kind : batch.faults) row.add_fault(kind);
   const bool finished = !batch.passes.empty() && batch.passes.back().ran_backward();
   const bool ran_out = std::ranges::any_of(batch.passes, &Pass::out_of_memory);
@@ -34,8 +34,12 @@ void add_row(const Evidence& evidence, Result& result) {
     row.gradient_norm = first.gradient->held.norm * first.end->multiplier;
   }
   for (const RankWindow& rank : evidence.window.ranks) {
+    if (rank.end) row.peak_bytes = std::max(row.peak_bytes, rank.end->peak_bytes);
     for (std::size_t b = 0; b < rank.batches.size(); ++b) {
       BatchResult& batch = row.batches.emplace_back(describe_batch(rank.rank, rank.batches[b]));
+      if (std::ranges::find(result.restarts, batch.batch, &Restart::batch) != result.restarts.end()) {
+        batch.add_fault(FaultKind::restart);
+      }
       const bool has_gradient =
           std::ranges::any_of(rank.batches[b].passes, [](const Pass& pass) { return pass.backward.has_value(); });
       if (!row.applied || !has_gradient) {
@@ -72,14 +76,37 @@ bool reached(const Fault& fault, const RankWindow& rank, const BatchRecord& batc
 void count_faults(const Scenario& scenario, const Window& window, const RankWindow& rank, Result& result) {
   std::set<std::pair<std::size_t, std::int64_t>> fired;
   for (const history::FaultFired& fault : rank.faults) {
+    if (fault.kind == FaultKind::restart) continue;
     if (fired.emplace(fault.index, fault.batch).second) ++result.faults[fault.index].fired;
   }
   for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
     const Fault& fault = scenario.faults[index];
+    if (fault.kind == FaultKind::restart) continue;
     for (const BatchRecord& batch : rank.batches) {
       const bool due = fault.targets(rank.rank, batch.number()) && reached(fault, rank, batch);
       if (due && !fired.contains({index, batch.number()}) && !result.faults[index].missed) {
         result.faults[index].missed = window.at(rank, batch);
+      }
+    }
+  }
+}
+
+/// A restart that never fired has missed once its batch has run. One that waits for a save is excused if the loop
+/// refused that save, or ended early.
+void note_pending_restarts(const Scenario& scenario, const Window& window, Result& result) {
+  for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
+    const Fault& fault = scenario.faults[index];
+    FaultResult& tally = result.faults[index];
+    if (fault.kind != FaultKind::restart || tally.fired > 0) continue;
+    if (fault.during == During::save && (result.outcome != Outcome::completed || result.checkpoints_refused > 0)) {
+      tally.missed.reset();
+      continue;
+    }
+    for (const RankWindow& rank : window.ranks) {
+      for (const BatchRecord& batch : rank.batches) {
+        if (!tally.missed && fault.batch.contains(batch.number()) && !batch.passes.empty()) {
+          tally.missed = window.at(rank, batch);
+        }
       }
     }
   }
@@ -99,7 +126,8 @@ std::optional<FirstNonFinite> first_nonfinite(const Window& window) {
                             : found->module == "loss"      ? batch.bad_loss_injected()
                                                            : batch.has_fault({FaultKind::nan_activation});
       if (!first || order(*found) < order(*first))
-        first = {rank.rank, found->batch, found->phase, found->module, injected, found->op, found->source};
+        first = {rank.rank, found->batch,  found->phase, found->module, found->injected.value_or(injected),
+                 found->op, found->source, found->node};
     }
   }
   return first;
@@ -124,6 +152,7 @@ void tally_window(const Scenario& scenario, const Evidence& evidence, Result& re
       }
     }
   }
+  note_pending_restarts(scenario, evidence.window, result);
   const RankWindow& first = evidence.window.ranks[0];
   if (first.end) result.host_syncs += first.end->host_syncs;
   if (!first.after().weights.digest.empty()) {

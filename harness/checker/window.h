@@ -73,6 +73,7 @@ bool is_poisoned(const history::State& state);
 struct Window {
   std::int64_t index = 0;
   std::vector<RankWindow> ranks;
+  bool resumed = false;  ///< It is the first after a restart.
 
   /// Every rank closed it.
   [[nodiscard]] bool complete() const;

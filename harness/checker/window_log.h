@@ -25,6 +25,7 @@ struct BatchResult {
   std::optional<double> weight;  ///< The factor on the batch's mean loss, before clipping.
   std::optional<double> loss;
   std::uint32_t fault_bits = 0;
+  std::int64_t samples = 0;
 
   void add_fault(FaultKind kind) { fault_bits |= 1U << static_cast<unsigned>(kind); }
   [[nodiscard]] std::vector<FaultKind> faults() const;
@@ -37,6 +38,7 @@ struct WindowSummary {
   double scale = 1;
   std::optional<double> lr;
   std::optional<double> gradient_norm;  ///< Of an applied window: unscaled, before clipping.
+  std::int64_t peak_bytes = 0;          ///< The largest rank's, within this window.
 };
 
 struct WindowRow : WindowSummary {

@@ -64,6 +64,8 @@ void RankReader::take(Event event, RankWindow& window) {
   std::visit(Overloaded{
                  [&](Start& start) {
                    require(!start_, "this rank has started already");
+                   // The memory limit under which a resumed rank built its model belongs to no batch that it will run.
+                   if (start.window) window.faults.clear();
                    window.before = start.state;
                    window.scale_at_start = start.state.scale;
                    start_ = std::move(start);
@@ -108,20 +110,45 @@ void RankReader::take(Event event, RankWindow& window) {
                  [&](Checkpoint& checkpoint) { window.checkpoints.push_back(checkpoint); },
                  [&](Evaluation& evaluation) { evaluation_ = evaluation; },
                  [](End& /*end*/) {},
+                 [](Launch& /*launch*/) {},
              },
              event);
 }
 
-WindowReader::WindowReader(const History& history, const Scenario& scenario, const RunEnd& end) {
-  ranks_.reserve(scenario.trainer.ranks);
-  for (int rank = 0; rank < scenario.trainer.ranks; ++rank)
-    ranks_.emplace_back(history, rank, end, scenario.faults.size());
+WindowReader::WindowReader(const History& history, const Scenario& scenario, const RunEnd& end)
+    : faults_(scenario.faults.size()) {
+  for (History& launch : history.launches()) {
+    parts_.push_back({std::move(launch), parts_.size() < end.killed.size() ? end.killed[parts_.size()] : end});
+  }
+  for (std::size_t later = parts_.size() - 1; later > 0; --later) {
+    parts_[later - 1].rolled_back_from =
+        std::min(parts_[later].rolled_back_from, parts_[later].end.first_window.value_or(INT64_MAX));
+  }
+  // A launch that could not start has no window, and took none back.
+  while (parts_.size() > 1 && !parts_.back().end.first_window) parts_.pop_back();
+  open(0);
+}
+
+void WindowReader::open(std::size_t part) {
+  part_ = part;
+  ranks_.clear();
+  const History& launch = parts_[part].history;
+  ranks_.reserve(launch.ranks());
+  for (int rank = 0; rank < launch.ranks(); ++rank) ranks_.emplace_back(launch, rank, parts_[part].end, faults_);
 }
 
 std::optional<Window> WindowReader::next() {
-  if (std::ranges::all_of(ranks_, &RankReader::done)) return std::nullopt;
-  Window window{.index = index_++};
-  for (RankReader& rank : ranks_) window.ranks.push_back(rank.next());
+  const auto done = [&] { return std::ranges::all_of(ranks_, &RankReader::done); };
+  const auto has_successor = [&] { return part_ + 1 < parts_.size(); };
+  Window window{.index = index_};
+  for (; has_successor() && (index_ >= parts_[part_].rolled_back_from || done()); window.resumed = true)
+    open(part_ + 1);
+  if (done()) return std::nullopt;
+  ++index_;
+  for (RankReader& rank : ranks_) {
+    window.ranks.push_back(rank.next());
+    if (has_successor()) window.ranks.back().ending.reset();
+  }
   return window;
 }
 

@@ -40,14 +40,27 @@ class RankReader {
   bool in_collective_ = false;  ///< One has been announced since the last forward pass began.
 };
 
+/// Reads the windows that count: those that a restart rolled back are passed over.
 class WindowReader {
  public:
   WindowReader(const history::History& history, const Scenario& scenario, const RunEnd& end);
 
   std::optional<Window> next();
+  /// The reference lasts until the next window is read.
   [[nodiscard]] const RankReader& first_rank() const { return ranks_.front(); }
 
  private:
+  struct Part {
+    history::History history;
+    RunEnd end;
+    std::int64_t rolled_back_from = INT64_MAX;
+  };
+
+  void open(std::size_t part);
+
+  std::vector<Part> parts_;
+  std::size_t part_ = 0;
+  std::size_t faults_;
   std::vector<RankReader> ranks_;
   std::int64_t index_ = 0;
 };

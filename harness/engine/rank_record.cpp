@@ -16,7 +16,8 @@ RankRecord::RankRecord(int rank, const std::filesystem::path& spool)
 
 void RankRecord::take(std::string_view line) {
   if (end_) return;
-  const bool matters = may_be(line, "collective") || may_be(line, "end") || may_be(line, "rank_kill");
+  const bool matters =
+      may_be(line, "collective") || may_be(line, "end") || may_be(line, "rank_kill") || may_be(line, "restart");
   std::optional<Event> event = matters ? decode(line) : std::nullopt;
   if (event && std::holds_alternative<End>(*event)) return end(std::get<End>(std::move(*event)));
 
@@ -24,7 +25,14 @@ void RankRecord::take(std::string_view line) {
   size_ += line.size() + 1;
   if (!event) return;
   if (auto* collective = std::get_if<Collective>(&*event)) announcements_.push_back({std::move(*collective), size_});
-  if (const auto* fault = std::get_if<FaultFired>(&*event)) awaits_kill_ = fault->kind == FaultKind::rank_kill;
+  if (const auto* fault = std::get_if<FaultFired>(&*event)) {
+    if (fault->kind == FaultKind::restart) restart_ = fault->index;
+    awaits_kill_ = restart_ || fault->kind == FaultKind::rank_kill;
+  }
+}
+
+bool RankRecord::gave_no_verdict() const {
+  return announcements_.empty() && end_ && (end_->ending == Ending::timeout || end_->ending == Ending::error);
 }
 
 void RankRecord::end(End end) {

@@ -23,8 +23,12 @@ class RankRecord {
   /// Its first collective that is not matched yet, or else its end. Nothing while it is still working toward either.
   [[nodiscard]] std::optional<history::Stance> stance() const;
   void pass_collective() { announcements_.pop_front(); }
-  /// It has fired a rank_kill, and waits for the signal.
+  /// It has fired a rank_kill or a restart, and waits for the signal.
   [[nodiscard]] bool awaits_kill() const { return awaits_kill_; }
+  /// The place in the plan of the restart that it has fired, unless it got there past an unmatched collective.
+  [[nodiscard]] std::optional<std::int64_t> restart() const { return announcements_.empty() ? restart_ : std::nullopt; }
+  /// It ran out of time, or the harness failed in it.
+  [[nodiscard]] bool gave_no_verdict() const;
 
   /// Writes the events up to the stance. What a rank did past an unmatched collective depends on timing.
   void copy_to(std::ostream& history);
@@ -42,6 +46,7 @@ class RankRecord {
   std::deque<Announcement> announcements_;
   std::optional<history::End> end_;
   bool awaits_kill_ = false;
+  std::optional<std::int64_t> restart_;
 };
 
 }  // namespace misstep::engine

@@ -53,10 +53,10 @@ Result Runner::run(const Scenario& scenario, const std::optional<Keep>& keep) {
   }
 }
 
-history::RunFolder Runner::execute(const Scenario& scenario, const TemporaryFolder& folder, bool record_tapes) {
+history::RunFolder Runner::execute(const Scenario& scenario, const TemporaryFolder& folder, Extras extras) {
   history::RunFolder run{folder.path()};
   try {
-    supervise(worker(), scenario, run, record_tapes);
+    supervise(worker(), scenario, run, extras);
   } catch (...) {
     // Its ranks may still be running, and must be gone before their folder is.
     worker_.reset();
@@ -69,6 +69,11 @@ Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) 
   if (scenario.device == DeviceKind::cuda) {
     if (const auto lack = worker().lack_of_gpu())
       return checker::not_run(scenario, Status::skipped, "it needs a GPU, and " + *lack);
+  }
+
+  const auto restarts = [](const Fault& fault) { return fault.kind == FaultKind::restart; };
+  if (!scenario.trainer.checkpoint && std::ranges::any_of(scenario.faults, restarts)) {
+    scenario.trainer.checkpoint = CheckpointPolicy{};
   }
 
   if (std::ranges::any_of(scenario.faults, [](const Fault& fault) { return fault.of_peak.has_value(); })) {
@@ -94,7 +99,7 @@ Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) 
   }
 
   const TemporaryFolder first_folder;
-  const history::RunFolder first = execute(scenario, first_folder, keep && keep->tapes);
+  const history::RunFolder first = execute(scenario, first_folder, {.tapes = keep && keep->tapes, .reference = true});
   if (keep) keep_files(first, scenario.trainer.ranks, *keep);
   const History history = History::from_file(first.history());
   const auto outcome = checker::outcome_of(scenario, history);

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "harness/checker/result.h"
+#include "harness/engine/supervisor.h"
 #include "harness/engine/worker.h"
 #include "harness/support/temporary_folder.h"
 
@@ -33,7 +34,7 @@ class Runner {
 
  private:
   Result run_or_throw(Scenario scenario, const std::optional<Keep>& keep);
-  history::RunFolder execute(const Scenario& scenario, const TemporaryFolder& folder, bool record_tapes = false);
+  history::RunFolder execute(const Scenario& scenario, const TemporaryFolder& folder, Extras extras = {});
 
   std::filesystem::path program_;
   std::optional<Worker> worker_;

@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstring>
 #include <fstream>
+#include <set>
 #include <vector>
 
 #include "harness/engine/interrupt.h"
@@ -56,10 +57,8 @@ class Supervisor {
     }
   }
 
-  void run(bool record_tapes) {
-    const std::string scenario = to_json(scenario_);
-    std::ofstream plan(folder_.scenario());
-    flush_or_throw(plan << scenario, folder_.scenario());
+  /// Appends the ranks' events to `file`, each after `launch`.
+  void run(bool record_tapes, const std::optional<history::Launch>& launch, std::ostream& file) {
     worker_.start_ranks(folder_, scenario_.trainer.ranks, record_tapes);
 
     const auto deadline = Clock::now() + std::chrono::duration<double>(scenario_.timeout);
@@ -74,10 +73,27 @@ class Supervisor {
     }
     stop_ranks();
 
-    std::ofstream file(folder_.history(), std::ios::binary);
-    file << history::encode(history::Header{worker_.torch_version(), scenario});
-    for (Rank& rank : ranks_) rank.record.copy_to(file);
+    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
+      if (launch) file << history::encode(rank, *launch);
+      ranks_[rank].record.copy_to(file);
+      std::filesystem::remove(folder_.socket(rank));
+    }
     flush_or_throw(file, folder_.history());
+    std::filesystem::remove(folder_.board());
+    std::filesystem::remove(folder_.store());
+  }
+
+  [[nodiscard]] bool gave_no_verdict() const {
+    return std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.record.gave_no_verdict(); });
+  }
+
+  /// The places in the plan of the restarts that ended the launch.
+  [[nodiscard]] std::set<std::int64_t> restarts() const {
+    std::set<std::int64_t> fired;
+    for (const Rank& rank : ranks_) {
+      if (const auto index = rank.record.restart()) fired.insert(*index);
+    }
+    return fired;
   }
 
  private:
@@ -151,8 +167,35 @@ class Supervisor {
 
 }  // namespace
 
-void supervise(Worker& worker, const Scenario& scenario, const history::RunFolder& folder, bool record_tapes) {
-  Supervisor(worker, scenario, folder).run(record_tapes);
+void supervise(Worker& worker, const Scenario& scenario, const history::RunFolder& folder, Extras extras) {
+  const std::string plan = to_json(scenario);
+  std::ofstream plan_file(folder.scenario());
+  flush_or_throw(plan_file << plan, folder.scenario());
+  std::ofstream file(folder.history(), std::ios::binary);
+  file << history::encode(history::Header{worker.torch_version(), plan});
+
+  std::ofstream spent(folder.spent_faults());
+  std::optional<history::Launch> launch;
+  for (;; launch = history::Launch{}) {
+    Supervisor supervisor(worker, scenario, folder);
+    supervisor.run(extras.tapes && !launch, launch, file);
+    if (supervisor.gave_no_verdict()) return;
+    if (supervisor.restarts().empty()) break;
+    for (const std::int64_t index : supervisor.restarts()) spent << index << '\n';
+    flush_or_throw(spent, folder.spent_faults());
+  }
+  if (!launch || !extras.reference) return;
+
+  // In a folder of its own, so that it finds no checkpoint and leaves the restarted run's alone.
+  const history::RunFolder unbroken{folder.path / "r"};
+  std::filesystem::create_directory(unbroken.path);
+  std::filesystem::copy_file(folder.scenario(), unbroken.scenario());
+  std::ofstream all_restarts(unbroken.spent_faults());
+  for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
+    if (scenario.faults[index].kind == FaultKind::restart) all_restarts << index << '\n';
+  }
+  flush_or_throw(all_restarts, unbroken.spent_faults());
+  Supervisor(worker, scenario, unbroken).run(/*record_tapes=*/false, history::Launch{.reference = true}, file);
 }
 
 }  // namespace misstep::engine

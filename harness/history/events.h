@@ -35,6 +35,7 @@ struct State {
   std::optional<Summary> ema;
   Summary buffers;
   double scale = 1;
+  std::optional<std::int64_t> patience;  ///< The loop's count of failures.
 };
 
 struct Start {
@@ -42,6 +43,7 @@ struct Start {
   std::int64_t parameters = 0;
   bool mixes_samples = false;
   State state;
+  std::optional<std::int64_t> window;  ///< The next one, if the loop has resumed from a checkpoint.
 };
 
 struct Batch {
@@ -118,6 +120,8 @@ struct NonFinite {
   std::optional<std::string> module;
   std::optional<std::string> op;
   std::optional<std::string> source;  ///< The user's file and line.
+  std::optional<std::string> node;    ///< The autograd node that ran `op`.
+  std::optional<bool> injected;       ///< Whether a fault made this very value, if the probe saw that.
 };
 
 struct Checkpoint {
@@ -138,13 +142,18 @@ struct End {
   std::int64_t peak_bytes = 0;
 };
 
+/// The rank's events from here on are those of a new process.
+struct Launch {
+  bool reference = false;  ///< It runs from the beginning, without restarts. Otherwise it resumes.
+};
+
 using Event = std::variant<Start, Batch, Forward, Loss, Backward, OutOfMemory, Collective, Gradient, WindowEnd,
-                           FaultFired, NonFinite, Checkpoint, Evaluation, End>;
+                           FaultFired, NonFinite, Checkpoint, Evaluation, End, Launch>;
 
 /// In the order of Event.
 inline constexpr auto kEventTypes =
     name_list("start", "batch", "forward", "loss", "backward", "out_of_memory", "collective", "gradient", "window",
-              "fault", "nonfinite", "checkpoint", "evaluation", "end");
+              "fault", "nonfinite", "checkpoint", "evaluation", "end", "launch");
 
 }  // namespace misstep::history
 

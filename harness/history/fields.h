@@ -26,12 +26,14 @@ void fields(auto& field, MaybeConst<State> auto& state) {
   field("ema", state.ema);
   field("buffers", state.buffers);
   field("scale", state.scale);
+  field("patience", state.patience);
 }
 
 void fields(auto& field, MaybeConst<Start> auto& event) {
   field("device", event.device);
   field("parameters", event.parameters);
   field("mixes_samples", event.mixes_samples);
+  field("window", event.window);
   field("state", event.state);
 }
 
@@ -101,6 +103,8 @@ void fields(auto& field, MaybeConst<NonFinite> auto& event) {
   field("module", event.module);
   field("op", event.op);
   field("source", event.source);
+  field("node", event.node);
+  field("injected", event.injected);
 }
 
 void fields(auto& field, MaybeConst<Checkpoint> auto& event) {
@@ -118,5 +122,7 @@ void fields(auto& field, MaybeConst<End> auto& event) {
   field("reason", event.reason);
   field("peak_bytes", event.peak_bytes);
 }
+
+void fields(auto& field, MaybeConst<Launch> auto& event) { field("reference", event.reference); }
 
 }  // namespace misstep::history

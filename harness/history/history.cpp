@@ -13,10 +13,15 @@ namespace {
 
 constexpr int kMostRanks = 4096;
 
+std::optional<Launch> as_launch(std::string_view line) {
+  const auto event = may_be(line, "launch") ? decode(line) : std::nullopt;
+  return event && std::holds_alternative<Launch>(*event) ? std::optional(std::get<Launch>(*event)) : std::nullopt;
+}
+
 }  // namespace
 
-Stream::Stream(std::unique_ptr<std::istream> input, const std::string& source, const std::vector<Stretch>& stretches)
-    : input_(std::move(input)), stretches_(stretches), place_{source} {}
+Stream::Stream(std::unique_ptr<std::istream> input, const std::string& source, std::vector<Stretch> stretches)
+    : input_(std::move(input)), stretches_(std::move(stretches)), place_{source} {}
 
 bool Stream::read_line() {
   if (lines_left_ == 0) {
@@ -79,13 +84,24 @@ History::History(std::string source, Opener open) : source_(std::move(source)), 
     std::getline(*input, line);
     header_ = decode_header(std::string_view(line).substr(line.starts_with("\xef\xbb\xbf") ? 3 : 0));
     int previous_rank = -1;
+    std::vector<int> launch_of_rank;
     for (std::streamoff offset = std::ssize(line) + 1; std::getline(*input, line); offset += std::ssize(line) + 1) {
       ++place.line;
       const int rank = trim(line).empty() ? -1 : decode_rank(line);
       if (rank >= kMostRanks) throw std::runtime_error("the rank is too high");
       if (rank >= ranks()) stretches_.resize(rank + 1);
-      if (std::exchange(previous_rank, rank) != rank && rank >= 0) stretches_[rank].push_back({offset, place.line});
-      if (rank >= 0) ++stretches_[rank].back().lines;
+      const bool same_rank = std::exchange(previous_rank, rank) == rank;
+      if (rank < 0) continue;
+      launch_of_rank.resize(ranks());
+      int& number = launch_of_rank[rank];
+      const std::optional<Launch> launch = as_launch(line);
+      if (launch) {
+        if (launches_[number].reference) throw std::runtime_error("no launch may follow the reference run");
+        if (++number == std::ssize(launches_)) launches_.push_back(*launch);
+        if (launches_[number].reference != launch->reference) throw std::runtime_error("the ranks' launches differ");
+      }
+      if (launch || !same_rank) stretches_[rank].push_back({offset, place.line, 0, number});
+      ++stretches_[rank].back().lines;
     }
   } catch (const std::runtime_error& error) {
     throw InputError(place, error.what());
@@ -93,5 +109,28 @@ History::History(std::string source, Opener open) : source_(std::move(source)), 
 }
 
 Stream History::stream(int rank) const { return {open_(), source_, stretches_.at(rank)}; }
+
+History History::only(int launch) const {
+  History part = *this;
+  part.launches_ = {Launch{}};
+  for (std::vector<Stream::Stretch>& stretches : part.stretches_) {
+    std::erase_if(stretches, [&](const Stream::Stretch& stretch) { return stretch.launch != launch; });
+    for (Stream::Stretch& stretch : stretches) stretch.launch = 0;
+  }
+  return part;
+}
+
+std::vector<History> History::launches() const {
+  std::vector<History> parts;
+  for (int launch = 0; launch < std::ssize(launches_); ++launch) {
+    if (!launches_[launch].reference) parts.push_back(only(launch));
+  }
+  return parts;
+}
+
+std::optional<History> History::reference() const {
+  if (!launches_.back().reference) return std::nullopt;
+  return only(static_cast<int>(launches_.size()) - 1);
+}
 
 }  // namespace misstep::history

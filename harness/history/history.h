@@ -22,9 +22,10 @@ class Stream {
     std::streamoff offset = 0;
     int first_line = 0;
     int lines = 0;
+    int launch = 0;
   };
 
-  Stream(std::unique_ptr<std::istream> input, const std::string& source, const std::vector<Stretch>& stretches);
+  Stream(std::unique_ptr<std::istream> input, const std::string& source, std::vector<Stretch> stretches);
 
   /// Throws InputError at a line that cannot be decoded.
   std::optional<Event> next();
@@ -38,7 +39,7 @@ class Stream {
   [[nodiscard]] std::optional<Event> decode_line() const;
 
   std::unique_ptr<std::istream> input_;
-  const std::vector<Stretch>& stretches_;
+  std::vector<Stretch> stretches_;
   std::size_t next_stretch_ = 0;
   int lines_left_ = 0;
   Place place_;
@@ -56,17 +57,24 @@ class History {
   [[nodiscard]] const std::string& source() const { return source_; }
   /// One more than the highest rank that has an event.
   [[nodiscard]] int ranks() const { return static_cast<int>(stretches_.size()); }
-  /// The history must outlive the stream.
+  /// All of the rank's events, through every launch.
   [[nodiscard]] Stream stream(int rank) const;
+
+  /// The run, cut at its restarts. Each part is the history of one set of processes.
+  [[nodiscard]] std::vector<History> launches() const;
+  /// The same run without its restarts, if that was recorded.
+  [[nodiscard]] std::optional<History> reference() const;
 
  private:
   using Opener = std::function<std::unique_ptr<std::istream>()>;
   History(std::string source, Opener open);
+  [[nodiscard]] History only(int launch) const;
 
   std::string source_;
   Opener open_;
   Header header_;
   std::vector<std::vector<Stream::Stretch>> stretches_;
+  std::vector<Launch> launches_{Launch{}};
 };
 
 }  // namespace misstep::history

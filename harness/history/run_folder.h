@@ -17,6 +17,8 @@ struct RunFolder {
   [[nodiscard]] std::filesystem::path tape(int rank) const { return of_rank(rank, ".tape"); }
   [[nodiscard]] std::filesystem::path board() const { return path / "collectives"; }
   [[nodiscard]] std::filesystem::path store() const { return path / "store"; }
+  /// Lists the places in the plan of the `restart` faults that are not to fire, or not again.
+  [[nodiscard]] std::filesystem::path spent_faults() const { return path / "spent"; }
   [[nodiscard]] std::filesystem::path checkpoints() const { return path / "checkpoints"; }
   [[nodiscard]] std::filesystem::path history() const { return path / "history.jsonl"; }
 

@@ -43,6 +43,10 @@ class CpuMemoryMeter final : public MemoryMeter, public c10::Allocator {
   }
   [[nodiscard]] std::int64_t refusals() const override { return refusals_; }
   [[nodiscard]] std::int64_t peak_bytes() const override { return peak_bytes_; }
+  void restart_peak() override {
+    const std::lock_guard lock(mutex_);
+    peak_bytes_ = live_bytes_;
+  }
 
  private:
   CpuMemoryMeter() { c10::SetCPUAllocator(this, /*priority=*/1); }

@@ -68,6 +68,11 @@ class CudaMemoryMeter final : public MemoryMeter {
     return threads_aside_ > 0 ? peak_bytes_ : std::max(peak_bytes_, reserved().peak - own_bytes_);
   }
 
+  void restart_peak() override {
+    const std::lock_guard lock(mutex_);
+    peak_bytes_ = loop_bytes_;
+  }
+
  private:
   void begin_aside() override {
     if (cuda_asides++ > 0) return;

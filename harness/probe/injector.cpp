@@ -12,7 +12,12 @@ namespace misstep::probe {
 using enum FaultKind;
 
 Injector::Injector(std::vector<Fault> faults, int rank, Link& link, MemoryMeter& meter)
-    : faults_(std::move(faults)), rank_(rank), link_(link), meter_(meter) {}
+    : faults_(std::move(faults)), rank_(rank), link_(link), meter_(meter) {
+  // A restart takes every rank, whichever it names.
+  for (Fault& fault : faults_) {
+    if (fault.kind == restart) fault.rank = {};
+  }
+}
 
 std::vector<history::FaultFired> Injector::due(FaultKind kind, std::int64_t batch,
                                                const std::function<bool(const Fault&)>& applies) const {
@@ -71,10 +76,21 @@ void Injector::stall_or_kill(std::int64_t batch) {
   }
   // The engine sends SIGKILL once the peers have left the last shared collective, which keeps their histories the same
   // from run to run.
-  const std::vector<history::FaultFired> kills = due(rank_kill, batch, {});
+  const auto restarts = [&](During during) {
+    return due(restart, batch, [&](const Fault& fault) { return fault.during == during; });
+  };
+  if (const auto waiting = restarts(During::save); !waiting.empty() && !restart_at_save_) restart_at_save_ = waiting[0];
+  std::vector<history::FaultFired> kills = restarts(During::batch);
+  if (kills.empty()) kills = due(rank_kill, batch, {});
   if (kills.empty()) return;
   // The signal may follow the first event at once, so a second would be recorded only sometimes.
   link_.record(kills.front());
+  link_.halt();
+}
+
+void Injector::kill_in_save() {
+  if (!restart_at_save_) return;
+  link_.record(*restart_at_save_);
   link_.halt();
 }
 

@@ -31,6 +31,8 @@ class Injector {
   void drift(std::int64_t batch, const at::Tensor& weights, const at::Tensor& scale,
              const std::function<history::State()>& measure);
   void stall_or_kill(std::int64_t batch);
+  /// Fires a restart that waits for a save, once its batch has begun.
+  void kill_in_save();
 
   /// Arms an allocation failure if any of `batches` has one in this phase that has not struck yet.
   void arm(Phase phase, std::span<const std::int64_t> batches);
@@ -58,6 +60,7 @@ class Injector {
   Phase armed_phase_ = Phase::forward;
   std::array<std::int64_t, kNames<Phase>.size()> last_struck_batch_{-1, -1, -1};
   std::optional<std::string> first_module_;
+  std::optional<history::FaultFired> restart_at_save_;
 };
 
 }  // namespace misstep::probe

@@ -19,6 +19,8 @@ class MemoryMeter {
   virtual bool disarm() = 0;
   [[nodiscard]] virtual std::int64_t refusals() const = 0;
   [[nodiscard]] virtual std::int64_t peak_bytes() const = 0;
+  /// Lets the peak start again from what is in use. Only within an Aside.
+  virtual void restart_peak() = 0;
 
   /// While one lives, allocations are the probe's own: they are neither counted nor refused. They may nest.
   class Aside {

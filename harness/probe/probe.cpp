@@ -41,6 +41,11 @@ Probe::~Probe() {
   meter_.disarm();
 }
 
+void Probe::resume(const std::function<std::optional<std::int64_t>()>& load) {
+  const Aside aside(meter_);
+  resumed_at_ = load();
+}
+
 void Probe::start(Subject subject) {
   const Aside aside(meter_);
   subject_ = std::move(subject);
@@ -55,7 +60,7 @@ void Probe::start(Subject subject) {
   }
   refusals_ = meter_.refusals();
   link_.record(history::Start{c10::DeviceTypeName(subject_.parameters.at(0).device().type(), /*lower_case=*/true),
-                              count, subject_.mixes_samples, measure_state()});
+                              count, subject_.mixes_samples, measure_state(), resumed_at_});
 }
 
 void Probe::sending(std::size_t first_parameter, std::size_t end_parameter) {
@@ -72,6 +77,8 @@ void Probe::collective(std::string op, std::string purpose, const at::Tensor& te
 
 void Probe::gradients_final() {
   notice_failure();
+  // Otherwise the limit of a rank whose data has ended would be whichever came last, and a restart would change it.
+  if (window_batches_.empty()) meter_.set_limit(std::nullopt);
   {
     const Aside aside(meter_);
     const std::vector<at::Tensor> sums = gradients();
@@ -101,6 +108,8 @@ void Probe::end_window(double multiplier, double clip, double lr) {
   if (!finite && !window_has_nonfinite_ && !window_batches_.empty())
     note_nonfinite(batch_, Phase::update, std::nullopt);
   link_.record(history::WindowEnd{multiplier, clip, lr, state, meter_.peak_bytes(), std::exchange(host_syncs_, 0)});
+  earlier_peak_bytes_ = std::max(earlier_peak_bytes_, meter_.peak_bytes());
+  meter_.restart_peak();
   window_batches_.clear();
   window_has_nonfinite_ = false;
 }
@@ -119,7 +128,7 @@ void Probe::evaluate(const std::function<history::Evaluation()>& evaluate) {
 
 void Probe::finish(history::Ending ending, std::string reason) {
   notice_failure();
-  link_.record(history::End{ending, std::move(reason), meter_.peak_bytes()});
+  link_.record(history::End{ending, std::move(reason), std::max(earlier_peak_bytes_, meter_.peak_bytes())});
 }
 
 void Probe::notice_failure() {
@@ -165,6 +174,7 @@ history::State Probe::measure_state() {
                        .optimizer = without_sketch(summariser_->of(read(subject_.other_optimizer_state))),
                        .buffers = without_sketch(summariser_->of(read(subject_.buffers))),
                        .scale = scale()};
+  if (subject_.patience_count.defined()) state.patience = subject_.patience_count.item<std::int64_t>();
   if (subject_.first_moments) state.first_moment = summarise_like_parameters(subject_.first_moments());
   if (subject_.ema) state.ema = summarise_like_parameters(subject_.ema());
   return state;

@@ -33,6 +33,7 @@ struct Subject {
   Tensors buffers;
   at::Tensor loss_scale;
   bool mixes_samples = false;
+  at::Tensor patience_count;
 };
 
 /// Injects a fault plan into any LibTorch training loop, and records what the loop does. It judges nothing.
@@ -46,6 +47,8 @@ class Probe {
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
 
+  /// Runs `load` outside the memory count and its limit. It reads a checkpoint, and returns the windows behind it.
+  void resume(const std::function<std::optional<std::int64_t>()>& load);
   /// Once the ranks have the same weights.
   void start(Subject subject);
 
@@ -74,6 +77,8 @@ class Probe {
   /// After the step or the skip. The step's gradient was the final one, times `multiplier` and `clip`.
   void end_window(double multiplier, double clip, double lr);
 
+  /// Halfway through writing a checkpoint.
+  void saving() { injector_.kill_in_save(); }
   /// `read` loads the file that was written.
   void checkpoint_saved(const Subject::Tensors& read);
   void checkpoint_refused();
@@ -107,6 +112,9 @@ class Probe {
   std::optional<Summariser> summariser_;
   std::optional<Summariser> added_;
   std::optional<Summariser> sent_;
+
+  std::optional<std::int64_t> resumed_at_;
+  std::int64_t earlier_peak_bytes_ = 0;  ///< Of the windows that have ended.
 
   std::vector<std::int64_t> window_batches_;
   bool window_has_nonfinite_ = false;

@@ -71,6 +71,18 @@ inline constexpr auto kDefectCatalogue = std::to_array<DefectInfo>({
     {"unseeded-shuffle", "Shuffles the data with a fresh seed in every run.", "None.", "rerun-identical"},
     {"loss-divided-by-zero", "Sums the loss and divides by the units again, without a floor.",
      "A batch without labels.", "nan-only-when-injected"},
+    {"scaler-not-restored", "Resumes with a new scaler.", "A restart after the scale has moved.", "resume-identical"},
+    {"rng-not-restored", "Resumes with its random numbers at their beginning.", "A restart, with dropout.",
+     "resume-identical"},
+    {"patience-not-restored", "Resumes with a patience count of zero.", "A restart inside a bad streak.",
+     "resume-identical"},
+    {"libtorch-options-not-restored",
+     "Resumes with the learning rate that it was built with, and schedules from there.",
+     "A restart after the rate has changed.", "resume-identical"},
+    {"data-position-not-restored", "Resumes with the first samples of the epoch.", "A restart inside an epoch.",
+     "resume-identical"},
+    {"checkpoint-overwritten-in-place", "Writes each checkpoint over the last one.", "A restart during a save.",
+     "resume-identical"},
 });
 
 }  // namespace misstep

@@ -18,6 +18,7 @@ misstep_library(misstep_subject
     defects/counting.cpp
     defects/defects.cpp
     defects/ranks.cpp
+    defects/resuming.cpp
     defects/skipping.cpp
     probed.cpp
     rank.cpp

@@ -41,7 +41,8 @@ void ProbedLoop::on_start() {
   probe::Subject subject{.gradients = by_parameter(flat, flat.gradients),
                          .first_moments = by_parameter(flat, flat.first_moment),
                          .ema = by_parameter(flat, flat.ema),
-                         .mixes_samples = model.mixes_samples};
+                         .mixes_samples = model.mixes_samples,
+                         .patience_count = trainer_->patience_count()};
   for (const Parameter& parameter : model.parameters) subject.parameters.push_back(parameter.tensor);
   if (policy_.precision == Precision::fp16 && policy_.scaler) subject.loss_scale = trainer_->loss_scale();
   if (flat.second_moment.defined()) {

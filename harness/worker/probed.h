@@ -69,6 +69,9 @@ class ProbedLoop : public Observer {
   void on_window_end(const WindowResult& result) override {
     probe_.end_window(result.multiplier, result.clip, result.lr);
   }
+  void on_checkpoint_progress(std::size_t written, std::size_t total) override {
+    if (2 * written >= total) probe_.saving();
+  }
   void on_checkpoint_saved(const std::filesystem::path& path) override;
   void on_checkpoint_refused(std::string_view /*nonfinite_tensor*/) override { probe_.checkpoint_refused(); }
 

@@ -47,6 +47,7 @@ StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device
                                               .observer = &observer,
                                               .bucket_bytes = scenario.bucket_bytes.count});
   observer.watch(*trainer);
+  probe.resume([&] { return trainer->resume_latest() ? std::optional(trainer->progress().window) : std::nullopt; });
   const StopReason stop = trainer->run();
   if (setup.rank == 0 && task.held_out_samples > 0) {
     probe.evaluate([&] {
@@ -82,7 +83,10 @@ void run_rank(const RankSetup& setup) {
     // A full disk is the machine's failure, and says nothing of the loop.
     probe.finish(Ending::error, error.what());
   } catch (const std::exception& error) {
-    probe.finish(Ending::crashed, cause_of(error));
+    // The run's folder has a new name in every run, which must not enter the history.
+    std::string cause = cause_of(error);
+    const std::string folder = (setup.checkpoint_folder / "").string();
+    probe.finish(Ending::crashed, cause.starts_with(folder) ? cause.substr(folder.size()) : std::move(cause));
   }
 }
 

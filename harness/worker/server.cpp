@@ -14,6 +14,7 @@
 
 #include <array>
 #include <csignal>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <sstream>
@@ -44,8 +45,10 @@ void become_rank(const history::RunFolder& folder, int rank, bool records_tape) 
   std::optional<TapeRecorder> tape;
   try {
     const std::string source = folder.scenario().string();
-    const Scenario scenario = read_scenario(parse_document(read_text_file(source, {source}, UINTMAX_MAX), source));
+    Scenario scenario = read_scenario(parse_document(read_text_file(source, {source}, UINTMAX_MAX), source));
     if (records_tape) tape.emplace(folder.tape(rank), scenario, rank);
+    std::ifstream spent(folder.spent_faults());
+    for (std::size_t index = 0; spent >> index;) scenario.faults.at(index).batch = {.listed = {-1}};
     run_rank({scenario, rank, *link, folder.checkpoints(), [&](at::Device device) -> Communicator& {
                 peers = connect_locally(folder.store(), rank, scenario.trainer.ranks, device, kNoTimeout);
                 return tape ? tape->record(*peers) : *peers;

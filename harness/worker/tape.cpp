@@ -13,6 +13,7 @@
 #include "harness/support/overloaded.h"
 #include "harness/support/temporary_folder.h"
 #include "harness/worker/rank.h"
+#include "trainer/rank_states.h"
 
 namespace misstep::worker {
 namespace {
@@ -30,6 +31,7 @@ class TapePlayer : public Communicator {
     return all_reduce(tensor, purpose);
   }
   Pending all_reduce(const at::Tensor& tensor, const std::string& purpose) override {
+    if (purpose.starts_with(RankStates::kPurpose)) return [] {};
     return [this, tensor, purpose] {
       std::vector<char> bytes(tensor.nbytes());
       if (!tape_.read(bytes.data(), std::ssize(bytes))) {
@@ -96,6 +98,8 @@ TapeRecorder::TapeRecorder(const std::filesystem::path& path, const Scenario& sc
 }
 
 Communicator::Pending TapeRecorder::all_reduce(const at::Tensor& tensor, const std::string& purpose) {
+  // The peers' part of a checkpoint changes nothing in this rank, so a tape does without it.
+  if (purpose.starts_with(RankStates::kPurpose)) return peers_->all_reduce(tensor, purpose);
   return then_record(peers_->all_reduce(tensor, purpose), tensor);
 }
 

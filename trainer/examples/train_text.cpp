@@ -93,7 +93,7 @@ int train(const std::string& path, const std::map<std::string, std::string>& fla
                             .checkpoint_folder = folder,
                             .communicator = peers.get(),
                             .observer = place.rank == 0 ? &log : nullptr});
-  if (const auto checkpoint = misstep::latest_checkpoint(folder)) trainer.resume(*checkpoint);
+  trainer.resume_latest();
   const misstep::StopReason stop = trainer.run();
 
   const at::Tensor weights = trainer.state().weights.cpu();

@@ -26,6 +26,7 @@ class Recovers : public Check {
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
     const bool clean = std::ranges::all_of(window.ranks, is_clean);
+    if (window.resumed) last_fault_ = window.index;
     if (last_fault_ && clean && window.complete() && !window.poisoned_after()) {
       for (const RankWindow& rank : window.ranks) check_applied(evidence, rank);
     }

@@ -24,6 +24,9 @@ class RerunIdentical : public Check {
     Location where{rank, 0};
     for (auto a = first.next(), b = second.next(); a && b; a = first.next(), b = second.next()) {
       if (const auto* batch = std::get_if<history::Batch>(&*a)) where.batch = batch->batch;
+      // The reference run is made only once.
+      if (const auto* launch = std::get_if<history::Launch>(&*a); launch != nullptr && launch->reference) return;
+      if (const auto* start = std::get_if<history::Start>(&*a)) where = {rank, start->window.value_or(0)};
       // Comparing the encoded events makes NaN equal to NaN.
       if (history::encode(rank, *a) != history::encode(rank, *b)) {
         return violated("differs", where,

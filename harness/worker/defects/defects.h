@@ -28,6 +28,7 @@ std::vector<Defect> accumulation_defects();
 std::vector<Defect> skipping_defects();
 std::vector<Defect> counting_defects();
 std::vector<Defect> rank_defects();
+std::vector<Defect> resuming_defects();
 
 std::vector<Defect> all();
 

@@ -45,7 +45,8 @@ struct ClipTurnsInfIntoNan : Trainer {
 struct NanCheckpointEvictsGood : GuardOnlyUnderScaler {
   using GuardOnlyUnderScaler::GuardOnlyUnderScaler;
   void save_checkpoint() override {
-    observer_.on_checkpoint_saved(write_checkpoint(options_.checkpoint_folder, checkpoint(), policy_.checkpoint->keep));
+    observer_.on_checkpoint_saved(
+        write_checkpoint(options_.checkpoint_folder, checkpoint(), policy_.checkpoint->keep, report_progress()));
   }
 };
 

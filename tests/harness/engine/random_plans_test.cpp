@@ -77,11 +77,11 @@ Selection some_of(std::int64_t count) {
           .to = one_in(2) ? std::nullopt : std::optional(std::min<std::int64_t>(count - 1, first + between(1, 4)))};
 }
 
-Fault random_fault(const Scenario& scenario) {
+Fault random_fault(const Scenario& scenario, FaultKind kind) {
   const Workload& workload = scenario.workload;
   const Policy& policy = scenario.trainer;
   const std::vector<std::string> modules = module_names(workload);
-  Fault fault{.kind = any<FaultKind>(),
+  Fault fault{.kind = kind,
               .batch = some_of(Timetable(policy, workload.samples, workload.batch_size, workload.epochs).batches()),
               .rank = one_in(3) ? Selection{} : some_of(policy.ranks),
               .seconds = 0.002};
@@ -103,6 +103,7 @@ Fault random_fault(const Scenario& scenario) {
       fault.phase = any<Phase>();
       fault.what = policy.precision == Precision::fp16 && policy.scaler ? any<Drift>() : Drift::weights;
       fault.how = any<Degenerate>();
+      fault.during = policy.checkpoint ? During::batch : any<During>();
   }
   return fault;
 }
@@ -130,7 +131,9 @@ Scenario random_scenario(bool safe) {
   workload.samples = between(policy.ranks, static_cast<int>(workload.batch_size) * policy.ranks * 9);
   workload.batch_norm = workload.model == ModelKind::mlp && one_in(3);
   workload.guards = safe || !one_in(6);
-  for (int faults = between(0, 4); faults > 0; --faults) scenario.faults.push_back(random_fault(scenario));
+  for (int faults = between(0, 4); faults > 0; --faults)
+    scenario.faults.push_back(random_fault(scenario, any<FaultKind>()));
+  if (one_in(4)) scenario.faults.push_back(random_fault(scenario, FaultKind::restart));
   return scenario;
 }
 
@@ -169,7 +172,8 @@ RC_GTEST_PROP(RandomPlans, EveryPolicyIsFollowed, ()) {
     if (property.kind == "policy") RC_ASSERT(verdict(result, property.name) != Verdict::violated);
   }
   // No policy can cause these.
-  for (const char* name : {"skip-is-noop", "recovers", "memory-released", "ranks-distinct", "rerun-identical"}) {
+  for (const char* name :
+       {"skip-is-noop", "recovers", "memory-released", "ranks-distinct", "rerun-identical", "resume-identical"}) {
     RC_ASSERT(verdict(result, name) != Verdict::violated);
   }
 }
