@@ -13,7 +13,7 @@
 #include "harness/cli/output.h"
 #include "harness/cli/suite_options.h"
 #include "harness/engine/explore/account.h"
-#include "harness/engine/explore/setup.h"
+#include "harness/engine/explore/keys.h"
 #include "harness/engine/interrupt.h"
 #include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
@@ -38,7 +38,7 @@ struct ExploreOptions {
   std::optional<int> shrink;
   std::optional<std::string> out;
   std::vector<std::string> allowed;
-  std::vector<std::string> released;
+  std::vector<std::string> kept;
 };
 
 void require_among(const std::vector<std::string>& names, const std::vector<std::string>& known,
@@ -93,7 +93,7 @@ std::string command_for_case(const ExploreOptions& options, const SuiteEntry& en
   std::string command = "misstep explore " + path_word(entry.file.string());
   if (!entry.name_in_file.empty()) command += " --filter=" + shell_word(entry.name_in_file);
   for (const std::string& property : options.allowed) command += " --allow " + property;
-  for (const std::string& key : options.released) command += " --vary " + key;
+  for (const std::string& key : options.kept) command += " --keep " + key;
   return fmt::format("{}{} --from {} --cases 1", command, typed_overrides(options.suite), number);
 }
 
@@ -128,12 +128,12 @@ void tell_trials(const ExploreOptions& options, const SuiteEntry& entry, explore
 int explore_scenarios(ExploreOptions& options) {
   const Stopwatch whole;
   require_among(options.allowed, checker::property_names(), "--allow", "unknown property");
-  require_among(options.released, explore::variable_keys(), "--vary", "the search does not vary this key");
+  require_among(options.kept, explore::variable_keys(), "--keep", "the search does not vary this key");
   options.suite.paths = {options.path};
   const std::vector<SuiteEntry> suite = select(load_scenarios(options.suite), selector_of(options.suite));
   std::vector<explore::Space> spaces;
   spaces.reserve(suite.size());
-  for (const SuiteEntry& entry : suite) spaces.emplace_back(entry, overrides_of(options.suite), options.released);
+  for (const SuiteEntry& entry : suite) spaces.emplace_back(entry, overrides_of(options.suite), options.kept);
   require_explore_targets(options, spaces);
   if (suite.empty()) std::cerr << "nothing to explore: no scenario was found or selected\n";
 
@@ -152,7 +152,7 @@ int explore_scenarios(ExploreOptions& options) {
     const auto out = found.failure ? write_failure_file(options, suite[i], found.failure->text) : std::nullopt;
     accounts.push_back(explore::account_as_json(spaces[i], found, out));
     std::cout << explore::describe_coverage(spaces[i], found) << '\n';
-    if (found.failure) std::cout << explore::describe_failure(*found.failure) << '\n';
+    if (found.failure) std::cout << explore::describe_failure(spaces[i], *found.failure) << '\n';
     tell_trials(options, suite[i], found, out, report);
     for (std::size_t left = i; found.interrupted && left < suite.size(); ++left)
       report.unfinished.push_back(suite[left].scenario.name);
@@ -170,10 +170,10 @@ int explore_scenarios(ExploreOptions& options) {
 
 Action explore_command(Arguments& arguments) {
   const auto options = std::make_shared<ExploreOptions>();
-  arguments.positional("SCENARIO", options->path, "The scenario to start from. What it writes is kept");
+  arguments.positional("SCENARIO", options->path, "The scenario to start from");
   arguments.number("--cases", options->cases, 1, kMostCases, "Cases to try (default: 200)");
   arguments.option("--out", "FILE", options->out, "Write the shrunk failure here (default: under misstep-out/)");
-  arguments.repeatable("--vary", "KEY", options->released, "Vary this key though it is written; may be repeated");
+  arguments.repeatable("--keep", "KEY", options->kept, "Never vary this key, such as trainer.ranks; may be repeated");
   arguments.repeatable("--allow", "PROPERTY", options->allowed, "Search past its violations; may be repeated");
   arguments.number("--from", options->from, 0, 1000000000, "The number of the first case (default: 0)");
   arguments.number("--shrink", options->shrink, 0, 1000000, "The most runs to spend on shrinking (default: 400)");

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "harness/engine/explore/setup.h"
+#include "harness/engine/explore/keys.h"
 #include "harness/support/json_writer.h"
 #include "harness/support/text.h"
 
@@ -24,7 +24,8 @@ Counts named_counts(const auto& counts) {
 
 std::vector<std::string> kept_keys(const Space& space) {
   std::vector<std::string> keys = variable_keys();
-  std::erase_if(keys, [&](const std::string& key) { return !space.writes(key) || space.is_open(key); });
+  std::erase_if(keys,
+                [&](const std::string& key) { return !space.writes(key) || space.is_open(key, Reach::other_runs); });
   return space.scenario().program ? std::vector<std::string>{} : keys;
 }
 
@@ -84,7 +85,7 @@ std::string describe_coverage(const Space& space, const Exploration& exploration
   return text + listed("not met:", missed) + listed("varied:", varied) + listed("kept:", kept_keys(space));
 }
 
-std::string describe_failure(const Failure& failure) {
+std::string describe_failure(const Space& space, const Failure& failure) {
   const Shrunk& shrunk = failure.shrunk;
   std::string text = fmt::format("case {} failed with {}, and was shrunk to {} in {}{}:\n", failure.number,
                                  counted(static_cast<std::int64_t>(failure.faults_found), "fault"),
@@ -92,6 +93,10 @@ std::string describe_failure(const Failure& failure) {
                                  shrunk.finished ? "" : ", before all smaller cases were tried");
   std::istringstream lines(failure.text);
   for (std::string line; std::getline(lines, line);) text += "  " + printable(line) + "\n";
+  for (const Setting& setting : shrunk.point.settings) {
+    if (space.writes(setting.path))
+      text += fmt::format("{0} differs from the scenario's: --keep {0} would hold it\n", setting.path);
+  }
   if (failure.repeats == false) text += "it passed when it was run once more: the failure comes only sometimes\n";
   return text;
 }

@@ -13,7 +13,7 @@ namespace misstep::explore {
 std::string describe_coverage(const Space& space, const Exploration& exploration);
 
 /// How the failure was shrunk, and the scenario that is left.
-std::string describe_failure(const Failure& failure);
+std::string describe_failure(const Space& space, const Failure& failure);
 
 /// An object. `out` is where the failure was written.
 std::string account_as_json(const Space& space, const Exploration& exploration, const std::optional<std::string>& out);

@@ -78,7 +78,7 @@ bool tight_memory(Planner& plan) {
 bool extreme_data(Planner& plan) {
   using enum Degenerate;
   plan.add_anywhere(degenerate_batch).how =
-      plan.in_turn({no_labels, large, all_masked, no_labels, too_short, no_labels, zeros});
+      plan.in_turn({no_labels, large, no_labels, no_labels, all_masked, too_short, no_labels, zeros, no_labels});
   return !plan.terrain.program;
 }
 
@@ -148,7 +148,9 @@ bool one_rank_bad(Planner& plan) {
 }
 
 bool one_rank_memory(Planner& plan) {
-  vary_options(plan.terrain, plan.add_on_one_rank(plan.in_turn({alloc_failure, alloc_failure, memory_limit})));
+  Fault& fault = plan.add_on_one_rank(plan.in_turn({alloc_failure, alloc_failure, memory_limit}));
+  vary_options(plan.terrain, fault);
+  fault.phase = plan.in_turn({Phase::forward, Phase::backward, Phase::forward, Phase::update, Phase::backward});
   return plan.terrain.ranks > 1;
 }
 

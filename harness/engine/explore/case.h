@@ -25,7 +25,7 @@ enum class Edge {
   two_at_once,
 };
 
-/// A value for a key that the scenario leaves open.
+/// A value for one of the scenario's keys.
 struct Setting {
   std::string path;
   std::string json;

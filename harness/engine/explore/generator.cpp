@@ -18,7 +18,7 @@ constexpr int kRerunPercent = 5;
 Generator::Generator(const Space& space, const Result& clean) : space_(space) {
   if (space.scenario().program) measured_ = measured_terrain(space.scenario(), clean);
   for (const Aim& aim : aims()) {
-    if (draw(aim, 0, /*with_own_faults=*/false)) aims_.push_back(&aim);
+    if (draw(aim, 0, Reach::other_runs)) aims_.push_back(&aim);
   }
 }
 
@@ -31,14 +31,17 @@ Case Generator::at(std::size_t number) const {
   const std::size_t place = number - (own.empty() ? 1 : 2);
   const std::size_t turn = place / aims_.size();
   const Aim& aim = *aims_[place % aims_.size()];
-  // The scenario's own faults may hide others, by ending the run, so they join only every other turn.
-  std::optional<Case> point = !own.empty() && turn % 2 == 1 ? draw(aim, turn, /*with_own_faults=*/true) : std::nullopt;
-  if (!point) point = draw(aim, turn, /*with_own_faults=*/false);
-  return point ? *point : *draw(aim, 0, /*with_own_faults=*/false);
+  // The run that the user wrote comes first. Its own faults may hide others, by ending the run, so they join only some.
+  const Reach reach = turn % 2 == 1              ? Reach::other_runs
+                      : turn > 0 && !own.empty() ? Reach::same_shape
+                                                 : Reach::open_keys;
+  std::optional<Case> point = draw(aim, turn, reach);
+  if (!point) point = draw(aim, turn, Reach::other_runs);
+  return point ? *point : *draw(aim, 0, Reach::other_runs);
 }
 
 std::optional<Case> Generator::without_faults(std::size_t number) const {
-  return draw(aims().front(), number, /*with_own_faults=*/false);
+  return draw(aims().front(), number, Reach::open_keys);
 }
 
 std::optional<Terrain> Generator::terrain_of(const Case& point) const {
@@ -47,11 +50,11 @@ std::optional<Terrain> Generator::terrain_of(const Case& point) const {
   return scenario ? std::optional(planned_terrain(*scenario)) : std::nullopt;
 }
 
-std::optional<Case> Generator::draw(const Aim& aim, std::size_t turn, bool with_own_faults) const {
+std::optional<Case> Generator::draw(const Aim& aim, std::size_t turn, Reach reach) const {
   const auto generator = rc::gen::exec([&]() -> std::optional<Case> {
     Case point{.rerun = percent(kRerunPercent), .aim = std::string(aim.name)};
-    if (!measured_) point.settings = draw_settings(space_, aim.needs, /*keep_shape=*/with_own_faults);
-    if (with_own_faults) point.faults = space_.scenario().faults;
+    if (!measured_) point.settings = draw_settings(space_, aim.needs, reach);
+    if (reach == Reach::same_shape) point.faults = space_.scenario().faults;
     const auto terrain = terrain_of(point);
     if (!terrain || !plan_faults(aim, *terrain, turn, point)) return std::nullopt;
     const bool is_new = !point.settings.empty() || !point.faults.empty();

@@ -23,14 +23,14 @@ class Generator {
 
   /// Case 1 is the scenario with its own faults, if it has any.
   [[nodiscard]] Case at(std::size_t number) const;
-  /// One of a series of cases that vary only the open keys. Nothing if no key is open.
+  /// One of a series of cases that vary only keys. Nothing if no key is open.
   [[nodiscard]] std::optional<Case> without_faults(std::size_t number) const;
 
   /// Nothing if the case's settings do not fit together.
   [[nodiscard]] std::optional<Terrain> terrain_of(const Case& point) const;
 
  private:
-  [[nodiscard]] std::optional<Case> draw(const Aim& aim, std::size_t turn, bool with_own_faults) const;
+  [[nodiscard]] std::optional<Case> draw(const Aim& aim, std::size_t turn, Reach reach) const;
 
   const Space& space_;
   std::optional<Terrain> measured_;

@@ -1,7 +1,6 @@
 #include "harness/engine/explore/setup.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
@@ -12,26 +11,12 @@
 namespace misstep::explore {
 namespace {
 
-/// These decide which batches, ranks and modules there are, and how much memory they take.
-constexpr auto kShapeKeys = std::to_array<std::string_view>(
-    {"trainer.ranks", "workload.model", "workload.batch_norm", "workload.batch_size", "workload.samples",
-     "workload.epochs", "workload.width", "workload.depth", "workload.length"});
-
-/// The choices that any trainer leaves to its user. The keys that say what a loop does about trouble are not here:
-/// they are what is being tested.
-constexpr auto kLoopKeys = std::to_array<std::string_view>(
-    {"trainer.precision", "trainer.accumulation", "trainer.optimizer.name", "trainer.optimizer.momentum",
-     "trainer.schedule.name", "trainer.schedule.every", "trainer.ema", "trainer.checkpoint.every",
-     "trainer.activation_checkpointing", "trainer.patience.limit", "trainer.scaler.initial", "trainer.scaler.interval",
-     "workload.dropout", "bucket_bytes"});
-
 /// A run is not made longer than this to reach an edge.
 constexpr std::int64_t kFarthestWindow = 64;
 
 class SetupDraw {
  public:
-  SetupDraw(const Space& space, const Needs& needs, bool keep_shape)
-      : space_(space), needs_(needs), keep_shape_(keep_shape) {}
+  SetupDraw(const Space& space, const Needs& needs, Reach reach) : space_(space), needs_(needs), reach_(reach) {}
 
   std::vector<Setting> draw() {
     choose_loop();
@@ -53,9 +38,7 @@ class SetupDraw {
     point_.settings.push_back({std::string(path), json_of(value)});
   }
 
-  [[nodiscard]] bool is_open(std::string_view path) const {
-    return space_.is_open(path) && !(keep_shape_ && std::ranges::count(kShapeKeys, path) > 0);
-  }
+  [[nodiscard]] bool is_open(std::string_view path) const { return space_.is_open(path, reach_); }
 
   void choose_loop() {
     using enum Precision;
@@ -154,20 +137,14 @@ class SetupDraw {
 
   const Space& space_;
   const Needs& needs_;
-  bool keep_shape_;
+  Reach reach_;
   Case point_;
 };
 
 }  // namespace
 
-std::vector<Setting> draw_settings(const Space& space, const Needs& needs, bool keep_shape) {
-  return SetupDraw(space, needs, keep_shape).draw();
-}
-
-std::vector<std::string> variable_keys() {
-  std::vector<std::string> keys(kLoopKeys.begin(), kLoopKeys.end());
-  keys.insert(keys.end(), kShapeKeys.begin(), kShapeKeys.end());
-  return keys;
+std::vector<Setting> draw_settings(const Space& space, const Needs& needs, Reach reach) {
+  return SetupDraw(space, needs, reach).draw();
 }
 
 }  // namespace misstep::explore

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "harness/checker/checker.h"
+#include "harness/engine/explore/keys.h"
 #include "harness/engine/explore/scenario_text.h"
 #include "harness/scenario/inheritance.h"
 #include "harness/scenario/scenario_json.h"
@@ -32,8 +33,16 @@ void set_json(Node& document, std::string_view path, std::string_view json) {
   merge_at(document, path, {source}, parse_document(json, source, /*has_lines=*/false));
 }
 
-Space::Space(const SuiteEntry& entry, const std::vector<Override>& overrides, const std::vector<std::string>& released)
-    : scenario_(entry.scenario), document_(document_behind(entry, overrides)), released_(released), files_{entry.file} {
+Space::Space(const SuiteEntry& entry, const std::vector<Override>& overrides, std::vector<std::string> kept)
+    : scenario_(entry.scenario),
+      document_(document_behind(entry, overrides)),
+      kept_(std::move(kept)),
+      files_{entry.file} {
+  for (const Override& override : overrides) kept_.push_back(override.path);
+  const Node file = load_with_bases(entry.file);
+  if (const Node* matrix = file.find("matrix")) {
+    for (const Node& axis : matrix->children) kept_.push_back(axis.key);
+  }
   note_files(document_, files_);
   // These speak of the scenario's own plan, and would be untrue of any other.
   Node unused;
@@ -45,13 +54,15 @@ Space::Space(const SuiteEntry& entry, const std::vector<Override>& overrides, co
   if (scenario_.program) set_json(document_, "directory", json_of(scenario_.program.directory));
 }
 
-bool Space::is_open(std::string_view path) const {
-  if (scenario_.program) return false;
+bool Space::is_open(std::string_view path, Reach reach) const {
+  if (scenario_.program || std::ranges::count(kept_, path) > 0) return false;
+  if (reach == Reach::same_shape && std::ranges::count(kShapeKeys, path) > 0) return false;
   for (std::size_t dot = path.find('.'); dot != std::string_view::npos; dot = path.find('.', dot + 1)) {
     const Node* holder = document_.find(path.substr(0, dot));
     if (holder != nullptr && !holder->is<Node::Object>()) return false;
+    if (writes(path) && std::ranges::count(kept_, path.substr(0, dot)) > 0) return false;
   }
-  return !writes(path) || std::ranges::count(released_, path) > 0;
+  return !writes(path) || (reach == Reach::other_runs && std::ranges::count(kRunKeys, path) > 0);
 }
 
 bool Space::has_foreign_preset() const {

@@ -10,12 +10,19 @@
 
 namespace misstep::explore {
 
-/// The scenarios that one file allows: what it writes is kept, and what it leaves open may take any value.
+/// How far a case may go from what the scenario writes.
+enum class Reach {
+  same_shape,  ///< Its batches, ranks and model stay too, so that its own faults still fit.
+  open_keys,   ///< Only keys that it does not write may change.
+  other_runs,  ///< So may the precision, the window, the epochs and the ranks: a sound loop is sound under them all.
+};
+
+/// The scenarios that lie around one file.
 class Space {
  public:
-  /// `entry` was loaded with `overrides`. The `released` keys count as open though they are written.
+  /// `entry` was loaded with `overrides`. No case changes the keys that they or a matrix set, or the `kept` ones.
   /// Throws InputError.
-  Space(const SuiteEntry& entry, const std::vector<Override>& overrides, const std::vector<std::string>& released);
+  Space(const SuiteEntry& entry, const std::vector<Override>& overrides, std::vector<std::string> kept);
 
   /// As it was loaded, with its own faults.
   [[nodiscard]] const Scenario& scenario() const { return scenario_; }
@@ -24,7 +31,7 @@ class Space {
 
   [[nodiscard]] bool writes(std::string_view path) const { return document_.find(path) != nullptr; }
   /// A key under one that is written as null is not open. Nor is any key of a program, whose loop sets its own.
-  [[nodiscard]] bool is_open(std::string_view path) const;
+  [[nodiscard]] bool is_open(std::string_view path, Reach reach) const;
   /// Whether the scenario names a preset that describes someone else's trainer.
   [[nodiscard]] bool has_foreign_preset() const;
 
@@ -38,7 +45,7 @@ class Space {
  private:
   Scenario scenario_;
   Node document_;
-  std::vector<std::string> released_;
+  std::vector<std::string> kept_;
   std::vector<std::filesystem::path> files_;
 };
 
