@@ -98,7 +98,7 @@ def test_the_cases_do_not_depend_on_the_defect_and_each_can_be_repeated(misstep)
 
 def test_a_written_window_size_is_varied_unless_it_is_held(misstep):
     trainer = {"accumulation": 1, "ranks": 1, "patience": None, "ema": 0.5}
-    scenario = {"defect": "zero-grad-inside-window", "trainer": trainer}
+    scenario = {"defect": "tail-window-underweighted", "trainer": trainer}
     held = explore(
         misstep, scenario, "--cases", 30, "--set", "trainer.precision=bf16", "--keep", "trainer.accumulation"
     )
@@ -108,7 +108,9 @@ def test_a_written_window_size_is_varied_unless_it_is_held(misstep):
     assert {"trainer.patience.limit", "trainer.ema"}.isdisjoint(account(held)["varied"])
 
     free = explore(misstep, scenario)
-    assert account(free)["failure"]["shrunk"]["trainer"] == {**trainer, "accumulation": 2}
+    shrunk = account(free)["failure"]["shrunk"]["trainer"]
+    assert shrunk["accumulation"] > 1
+    assert {**shrunk, "accumulation": 1} == trainer
     assert "--keep trainer.accumulation" in free.out
 
 
