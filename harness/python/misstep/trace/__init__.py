@@ -1,0 +1,241 @@
+"""Finds the operation that first made a non-finite value, forward or backward.
+
+Many non-finite values are harmless: a mask, the branch that `where` drops, the padding in CTC's table. So an operation
+that makes one is only a suspect. Its mark goes along with the value, and it is blamed when the value reaches a loss, a
+parameter's gradient or a weight.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from misstep.trace.places import Place, current_place, in_update, module_name, source_text
+from misstep.trace.values import MINUS, NAN, bad_indices, dense, describe, flatten, kinds_in
+
+_UNINITIALISED = ("empty", "new_empty", "resize_", "set_", "_resize_output")
+# These leave the rest of their target as it was, which may be what `empty` left there.
+_PARTIAL_WRITES = ("index_put", "_index_put", "index_copy", "index_fill", "scatter_", "masked_", "put_", "fill_diag")
+# These make a constant, which is no loss even if it is a single number.
+_FILLS = ("full", "new_full", "fill", "scalar_tensor", "lift_fresh", "copy_", "_to_copy", "clone")
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "convolution")
+_PLACES_KEPT = 100_000
+
+
+@dataclass(eq=False)
+class Origin:
+    """An operation that made a non-finite value."""
+
+    phase: str
+    name: str
+    #: The autograd node that ran it, in a backward pass.
+    node: str | None
+    #: Its own place, or in a backward pass that of the forward operation, if no Python code ran it.
+    place: Place
+    #: Counts operations from the tracer's start to the one that ran at `place`.
+    ordinal: int
+    kinds: int
+    #: An input was not finite already, and no traced operation had made it so.
+    inherited: bool = False
+    #: It only passed a deliberate infinity on, which harms nothing unless a backward pass starts from it.
+    passive: bool = False
+    #: With `Tracer(details=True)`: the inputs' ranges, the output's, and where in the output the bad values are.
+    inputs: list[dict[str, Any]] = field(default_factory=list)
+    output: dict[str, Any] = field(default_factory=dict)
+    indices: list[list[int]] = field(default_factory=list)
+
+    @property
+    def op(self) -> str:
+        return f"{self.name} in {self.node}" if self.node else self.name
+
+    @cached_property
+    def module(self) -> str | None:
+        return module_name(self.place.module) if self.place.module is not None else None
+
+    @property
+    def source(self) -> str | None:
+        return source_text(*self.place.line) if self.place.line else None
+
+
+class _Mark(NamedTuple):
+    """What a storage's non-finite values come from. Without an origin, somebody wrote them there on purpose."""
+
+    origin: Origin | None
+
+
+class _Operation(NamedTuple):
+    name: str
+    short: str
+    computes: bool
+    mutates: bool
+
+
+def _classify(func: Any) -> _Operation:
+    name = func._schema.name
+    short = name.partition("::")[2]
+    idle = (func.is_view and short != "lift_fresh") or short.startswith(_UNINITIALISED) or "c10d" in func.namespace
+    first = func._schema.arguments[0].alias_info if func._schema.arguments else None
+    return _Operation(name, short, not idle, first is not None and first.is_write)
+
+
+def _mark_of(value: Any) -> _Mark | None:
+    numbers = dense(value) if isinstance(value, torch.Tensor) else None
+    return getattr(numbers.untyped_storage(), "_misstep_mark", None) if numbers is not None else None
+
+
+def _set_mark(tensor: torch.Tensor, mark: _Mark | None) -> None:
+    # On the storage, so that views and saved tensors share it, and it dies with the values.
+    numbers = dense(tensor)
+    if numbers is not None:
+        numbers.untyped_storage()._misstep_mark = mark  # type: ignore[attr-defined]
+
+
+class Tracer(TorchDispatchMode):
+    """Traces this thread, and the backward passes that it starts, between `start` and `stop`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, details: bool = False, before_operation: Callable[[int], None] | None = None) -> None:
+        super().__init__()
+        #: The operation to blame, once its value has reached a loss, a gradient or a weight.
+        self.first: Origin | None = None
+        self._details = details
+        self._before_operation = before_operation
+        self._operations: dict[Any, _Operation] = {}
+        self._places: dict[int, tuple[Place, int]] = {}
+        self._ordinal = 0
+        self._last_node = -1
+        self._running = False
+
+    def start(self) -> None:
+        if not self._running:
+            self._running = True
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+    def stop(self) -> None:
+        if self._running:
+            self._running = False
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def blame(self, tensor: torch.Tensor) -> None:
+        """Takes the tensor for one that has to be finite."""
+        mark = _mark_of(tensor)
+        if self.first is None and mark is not None and kinds_in(tensor):
+            self.first = mark.origin
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.first is not None or not hasattr(func, "_schema"):
+            return func(*args, **kwargs)
+        operation = self._operations.get(func) or self._operations.setdefault(func, _classify(func))
+        self._ordinal += 1
+        if self._before_operation:
+            self._before_operation(self._ordinal)
+        # Autograd has made this operation's node by now, and numbers nodes in order.
+        newest_node = torch._C._autograd._get_sequence_nr() - 1
+        if newest_node != self._last_node:
+            self._last_node = newest_node
+            self._places[newest_node] = (current_place(), self._ordinal)
+            self._places.pop(newest_node - _PLACES_KEPT, None)
+
+        node = torch._C._current_autograd_node()
+        overwritten = args[0].clone() if self._details and operation.mutates and torch.is_tensor(args[0]) else None
+        result = func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            if operation.computes:
+                self._inspect(operation, node, args, kwargs, result, overwritten)
+            # Autograd seeds a backward pass with ones like the loss.
+            if operation.short == "ones_like" and args[0].dim() == 0 and args[0].requires_grad:
+                self.blame(args[0])
+            elif node is not None and type(node).__name__ == "AccumulateGrad":
+                for tensor in args:
+                    self.blame(tensor)
+        return result
+
+    def _inspect(self, operation: _Operation, node: Any, args: Any, kwargs: Any, result: Any, overwritten: Any) -> None:
+        outputs = args[0] if operation.mutates else result
+        for output in flatten((outputs,)):
+            if not isinstance(output, torch.Tensor):
+                continue
+            is_weight = operation.mutates and isinstance(output, torch.nn.Parameter)
+            # An optimizer passes over its state many times, and whatever goes wrong there ends in a weight.
+            if node is None and not is_weight and not torch.is_grad_enabled() and output.numel() > 4096 and in_update():
+                continue
+            kinds = kinds_in(output)
+            if not kinds:
+                if operation.mutates and _mark_of(output) and output.nbytes >= output.untyped_storage().nbytes():
+                    _set_mark(output, None)
+                continue
+            inputs = list(flatten((*args, *(value for key, value in kwargs.items() if key != "out"))))
+            mark = self._explain(operation, node, inputs, output, kinds)
+            if mark is None:
+                continue
+            _set_mark(output, mark)
+            origin = mark.origin
+            if origin is None:
+                continue
+            if self._details and not origin.output:
+                shown = [overwritten if value is output and overwritten is not None else value for value in inputs]
+                origin.inputs = [describe(value) for value in shown if isinstance(value, (torch.Tensor, float))]
+                origin.output = describe(output)
+                origin.indices = bad_indices(output, kinds)
+            is_loss = output.dim() == 0 and node is None and torch.is_grad_enabled() and not origin.passive
+            if is_weight or (is_loss and any(getattr(value, "requires_grad", False) for value in inputs)):
+                self.first = origin
+                return
+
+    def _explain(self, operation: _Operation, node: Any, inputs: list[Any], output: Any, kinds: int) -> _Mark | None:
+        """Where the output's non-finite values come from. None if they are what `empty` left."""
+        causes: list[tuple[int, Origin]] = []
+        deliberate = unexplained = 0
+        for value in inputs:
+            mark = _mark_of(value)
+            if value is output and operation.short != "lift_fresh":
+                # Its old values are gone, and only its mark tells of them.
+                if mark is None or operation.short in ("copy_", "fill_"):
+                    continue
+                held = mark.origin.kinds if mark.origin else MINUS
+            else:
+                held = kinds_in(value)
+            if not held:
+                continue
+            if mark is not None and mark.origin is not None:
+                causes.append((held, mark.origin))
+            elif held & NAN or (mark is None and held != MINUS and isinstance(value, torch.Tensor) and value.dim()):
+                unexplained |= held if isinstance(value, torch.Tensor) else 0
+                deliberate |= held
+            else:
+                deliberate |= held
+
+        if causes and not (deliberate & NAN and not any(held & NAN for held, _ in causes)):
+            # Infinities that are all negative may be a mask that was made by a logarithm or a cast.
+            _, origin = min(causes, key=lambda cause: (not cause[0] & NAN, cause[0] == MINUS, cause[1].ordinal))
+            all_masks = all(held == MINUS and not cause.name.endswith(_PRODUCTS) for held, cause in causes)
+            masked_row = all_masks and kinds & NAN and "softmax" in operation.short and node is None
+            if not masked_row and not (origin.passive and kinds != origin.kinds):
+                return _Mark(origin)
+        if not causes and not deliberate and operation.mutates and operation.short.startswith(_PARTIAL_WRITES):
+            return None
+        passed_on = bool(deliberate) and not kinds & ~deliberate and not kinds & NAN and not unexplained
+        if passed_on and (output.dim() or operation.short.startswith(_FILLS)):
+            return _Mark(None)
+        origin = self._new_origin(operation, node, kinds)
+        origin.inherited = bool(unexplained) and operation.short != "lift_fresh"
+        origin.passive = passed_on and kinds == MINUS
+        return _Mark(origin)
+
+    def _new_origin(self, operation: _Operation, node: Any, kinds: int) -> Origin:
+        place, ordinal = current_place(), self._ordinal
+        if node is None:
+            return Origin("update" if in_update() else "forward", operation.name, None, place, ordinal, kinds)
+        forward, forward_ordinal = self._places.get(node._sequence_nr(), (Place(None, None), ordinal))
+        if place.line is None:
+            place, ordinal = forward, forward_ordinal
+        elif place.module is None:
+            place = Place(place.line, forward.module)
+        return Origin("backward", operation.name, node.name().rpartition("::")[2], place, ordinal, kinds)

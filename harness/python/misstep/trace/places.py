@@ -1,0 +1,86 @@
+"""Where an operation ran: its line of source and its module."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import sysconfig
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+_UPDATERS = ("torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
+_START_FOLDER = os.getcwd()
+
+
+@cache
+def is_plumbing(file: str) -> bool:
+    """Whether a file is PyTorch's, Python's or misstep's, and so never the line to show."""
+    if file.startswith((*_PLUMBING, "<frozen")):
+        return True
+    return file.startswith(_STANDARD_LIBRARY) and "-packages" not in file[len(_STANDARD_LIBRARY) :].split(os.sep)[0]
+
+
+def source_text(file: str, line: int) -> str:
+    relative = os.path.relpath(file, _START_FOLDER)
+    return f"{file if relative.startswith('..') else relative}:{line}"
+
+
+class Place(NamedTuple):
+    line: tuple[str, int] | None
+    module: torch.nn.Module | None
+
+
+def _starts_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+def user_frame() -> FrameType | None:
+    """The innermost frame that is not plumbing. Inside a backward pass, only a frame within that pass counts."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_plumbing(frame.f_code.co_filename):
+        frame = None if _starts_backward(frame) else frame.f_back
+    return frame
+
+
+def current_place() -> Place:
+    user = user_frame()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = None if _starts_backward(frame) else frame.f_back
+    return Place((user.f_code.co_filename, user.f_lineno) if user else None, frame.f_locals["self"] if frame else None)
+
+
+def in_update() -> bool:
+    """Whether the caller runs for an optimizer, a clip or a scaler. A closure's own code comes first, and does not."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").startswith(_UPDATERS):
+            return True
+        if not is_plumbing(frame.f_code.co_filename) and frame.f_code.co_name != "step":
+            return False
+        frame = frame.f_back
+    return False
+
+
+def module_name(module: torch.nn.Module) -> str:
+    """Its path as `named_modules` of the whole model gives it. A module that has no parent is named by its class."""
+    # A module does not know its parent, and the parent need not be on the stack, as in Lightning's `training_step`.
+    parents = {
+        id(child): (name, parent)
+        for parent in gc.get_objects()
+        if issubclass(type(parent), torch.nn.Module) and type(parent).__name__ not in _WRAPPERS
+        for name, child in vars(parent).get("_modules", {}).items()
+    }
+    names: list[str] = []
+    while id(module) in parents:
+        name, module = parents.pop(id(module))
+        names.insert(0, name)
+    return ".".join(names) or type(module).__name__
