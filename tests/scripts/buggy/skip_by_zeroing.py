@@ -1,0 +1,25 @@
+"""A bad gradient is zeroed and the step still taken, so momentum and weight decay move the weights."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.manual_seed(0)
+dataset = TensorDataset(torch.randn(96, 8), torch.randint(4, (96,)))
+loader = DataLoader(dataset, batch_size=8, shuffle=True)
+model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+bad_steps = 0
+
+for _epoch in range(3):
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        if not nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            optimizer.zero_grad(set_to_none=False)
+            bad_steps += 1
+            if bad_steps > 3:
+                raise FloatingPointError("too many bad gradients")
+        optimizer.step()
