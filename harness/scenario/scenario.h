@@ -52,6 +52,7 @@ struct ExpectedNonFinite {
   std::optional<Phase> phase;
   std::optional<std::string> module;
   std::optional<bool> injected;
+  std::optional<std::string> op;
 };
 
 struct Expectation {
