@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "harness/checker/result.h"
+#include "harness/engine/compare/comparison.h"
 
 namespace misstep::reports {
 
@@ -18,6 +19,7 @@ struct Entry {
   double seconds = 0;
   std::string replay;  ///< A shell command.
   std::optional<std::string> history;
+  std::string file;  ///< The scenario's, for a link to it. Empty if there is none.
 };
 
 struct Report {
@@ -29,6 +31,9 @@ struct Report {
   double seconds = 0;
   /// A command's own keys in the JSON report. Each value is JSON.
   std::vector<std::pair<std::string, std::string>> additions;
+  /// From `compare`, which describes its runs: one that failed its own expectations does not fail the command.
+  std::vector<compare::Comparison> comparisons;
+  bool must_be_equivalent = false;
 
   [[nodiscard]] std::int64_t count(Status status) const {
     return std::ranges::count(entries, status, [](const Entry& entry) { return entry.result.status; });
@@ -38,5 +43,6 @@ struct Report {
 /// Each writes its file whole or not at all, and throws std::system_error.
 void write_json(const Report& report, const std::filesystem::path& path);
 void write_junit(const Report& report, const std::filesystem::path& path);
+void write_html(const Report& report, const std::filesystem::path& path);
 
 }  // namespace misstep::reports

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "harness/support/text.h"
+#include "reports/github.h"
 #include "trainer/atomic_file.h"
 
 namespace misstep::cli {
@@ -37,8 +38,11 @@ void require_safe_target(const fs::path& path, const std::string& option, const 
 }  // namespace
 
 void OutputOptions::declare(Arguments& arguments) {
+  // Every command passes here before it prints anything.
+  reports::defuse_workflow_commands();
   arguments.option("--report", "FILE", report, "Write a JSON report");
   arguments.option("--junit", "FILE", junit, "Write a JUnit report");
+  arguments.option("--html", "FILE", html, "Write a page with timelines and plots, which works offline");
   arguments.flag("-v,--verbose", verbose, "Tell the story of passing scenarios too");
 }
 
@@ -57,11 +61,11 @@ void require_writable(const fs::path& path, const std::string& option) {
 }
 
 void OutputOptions::require_targets(std::vector<fs::path> taken) const {
-  if (report) {
-    require_safe_target(*report, "--report", taken);
-    taken.emplace_back(*report);
+  for (const auto& [path, option] : {std::pair(report, "--report"), {junit, "--junit"}, {html, "--html"}}) {
+    if (!path) continue;
+    require_safe_target(*path, option, taken);
+    taken.emplace_back(*path);
   }
-  if (junit) require_safe_target(*junit, "--junit", taken);
 }
 
 bool OutputOptions::write(const reports::Report& whole) const {
@@ -76,6 +80,8 @@ bool OutputOptions::write(const reports::Report& whole) const {
   };
   write_to(report, reports::write_json);
   write_to(junit, reports::write_junit);
+  write_to(html, reports::write_html);
+  reports::tell_github(whole);
   return written;
 }
 

@@ -15,12 +15,14 @@ namespace misstep::cli {
 struct OutputOptions {
   std::optional<std::string> report;
   std::optional<std::string> junit;
+  std::optional<std::string> html;
   bool verbose = false;
 
   void declare(Arguments& arguments);
   /// Throws InputError if a report cannot be written, or would replace another or one of the `taken` files.
   void require_targets(std::vector<std::filesystem::path> taken) const;
-  /// Writes the reports that were asked for. False, after a message, if one could not be written.
+  /// Writes the reports that were asked for, and on GitHub Actions the annotations and the step summary. False, after a
+  /// message, if a report could not be written.
   [[nodiscard]] bool write(const reports::Report& whole) const;
 };
 
