@@ -17,13 +17,15 @@ dependencies:
   - cli11=2.7.2
   - fmt=12.1.0
   - libhwy=1.4.0
+  - rapidcheck=2023.4.13
   # Tests
   - gtest=1.17.0
   - gmock=1.17.0
-  - rapidcheck=2023.4.13
   - pytest=9.1
   - scikit-learn=1.9
   - safetensors=0.8.0
+  - jsonschema=4.26.0
+  - actionlint=1.7.12
   # Lint
   - clang=20.1
   - clang-tools=20.1

@@ -4,15 +4,10 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source .ci/common.sh
 
-refuse() {
-  echo "error: $*" >&2
-  exit 2
-}
-
 # Copies every library but LibTorch from .deps/ into .deps-small/, which works wherever it is moved. They ask no more of
 # the C++ runtime than g++ 11 provides, so none is copied.
 gather_small_libraries() {
-  install_environment environment.yml .deps
+  install_dependencies
   ! cmp -s environment.yml .deps-small/.gathered-from || return 0
   rm -rf .deps-small
   mkdir .deps-small
@@ -38,7 +33,7 @@ case "$*" in
 esac
 
 cmp -s environment.yml .deps-small/.gathered-from ||
-  refuse ".deps-small/ is missing or out of date. Make it with ./dev gpu --prepare on a machine with conda, and copy it here."
+  refuse ".deps-small/ is missing or out of date. Make it with ./dev gpu --prepare on a machine that reaches conda-forge, and copy it here."
 for tool in cmake ninja python3; do
   type -P "$tool" >/dev/null || refuse "./dev gpu needs $tool on PATH."
 done

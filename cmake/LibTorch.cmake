@@ -5,7 +5,8 @@
 find_path(Torch_DIR TorchConfig.cmake PATH_SUFFIXES Torch share/cmake/Torch DOC "The folder of TorchConfig.cmake")
 if(NOT EXISTS "${Torch_DIR}/TorchConfig.cmake")
   message(FATAL_ERROR "LibTorch was not found. Add its folder to CMAKE_PREFIX_PATH. For pip's PyTorch, this prints it:\n"
-    "  python3 -c 'import torch; print(torch.utils.cmake_prefix_path)'")
+    "  python3 -c 'import torch; print(torch.utils.cmake_prefix_path)'\n"
+    "To test scripts, misstep needs no LibTorch: configure with -DMISSTEP_WITH_TORCH=OFF.")
 endif()
 get_filename_component(torch_root "${Torch_DIR}/../../.." ABSOLUTE)
 set(torch_include_dirs "${torch_root}/include" "${torch_root}/include/torch/csrc/api/include")

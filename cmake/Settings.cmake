@@ -15,6 +15,11 @@ if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE_PROGRAM}")
 endif()
 
+# An installed program finds what was copied for it, and other libraries where they were at the build.
+set(MISSTEP_BUNDLE lib/misstep/bundled)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../${MISSTEP_BUNDLE}/lib")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
 add_library(misstep_settings INTERFACE)
 target_include_directories(misstep_settings INTERFACE "${PROJECT_SOURCE_DIR}")
 target_compile_features(misstep_settings INTERFACE cxx_std_20)

@@ -3,6 +3,7 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.bash"
 require_system_compiler
 require_nvcc_13
+conda_tool >/dev/null || skip "there is no conda tool"
 
 bash .ci/gpu.sh --prepare >/dev/null
 # conda offers CUDA packages only where it finds a driver, or is told that there is one.

@@ -3,9 +3,9 @@
 source "$(dirname "${BASH_SOURCE[0]}")/common.bash"
 require_system_compiler
 
-version=2.16.0
+version="$NEWEST_PYTORCH"
 bash .ci/gpu.sh --prepare >/dev/null
-install_packages ".deps-pip-$version" "torch==$version"
+install_packages ".deps-pip-$version" "torch==$version" numpy
 torch_prefix="$(".deps-pip-$version/bin/python" -W ignore -c 'import torch; print(torch.utils.cmake_prefix_path)')"
 # Not a unity build, so that a file which leans on another's includes shows up. Optimising would only make it slower.
 cmake -S . -B "build-pip-$version" -G Ninja --log-level=ERROR -DMISSTEP_BUILD_TESTS=OFF -DMISSTEP_NVCC=OFF \

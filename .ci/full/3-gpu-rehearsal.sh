@@ -9,7 +9,7 @@ environment=.deps-pip-2.11.0
 install_packages "$environment" torch==2.11.0 cmake==4.5.1 ninja==1.13.2 pytest==9.1.1 pytest-xdist==3.9.0 \
   scikit-learn==1.9.1 safetensors==0.8.0
 # ccache changes nothing but the time that the rehearsal takes.
-CMAKE_CXX_COMPILER_LAUNCHER="$PWD/.deps/bin/ccache" PATH="$PWD/$environment/bin:$PATH_WITHOUT_DEPS" ./dev gpu
+CMAKE_CXX_COMPILER_LAUNCHER="$(type -P ccache)" PATH="$PWD/$environment/bin:$PATH_WITHOUT_DEPS" ./dev gpu
 
 require_loads_from build-gpu/bin/misstep-worker libtorch_cuda.so "$environment"
 if ldd build-gpu/bin/* build-gpu/tests/misstep_kernels_test | grep -F "$PWD/.deps/"; then

@@ -6,6 +6,9 @@ source .ci/common.sh
 PATH_WITHOUT_DEPS="$(tr : '\n' <<<"$PATH" | grep -v '/\.deps/bin$' | paste -sd:)"
 export PATH="$PWD/.deps/bin:$PATH_WITHOUT_DEPS"
 
+OLDEST_PYTORCH=2.6.0
+NEWEST_PYTORCH=2.16.0
+
 skip() {
   echo "SKIPPED $(basename "$0"): $*"
   exit 0

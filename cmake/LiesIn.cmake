@@ -1,0 +1,12 @@
+# misstep_lies_in(RESULT PATH FOLDER...): whether PATH is in one of the folders, once all links are followed.
+function(misstep_lies_in result path)
+  file(REAL_PATH "${path}" path)
+  set(${result} OFF PARENT_SCOPE)
+  foreach(folder ${ARGN})
+    file(REAL_PATH "${folder}" folder)
+    cmake_path(IS_PREFIX folder "${path}" inside)
+    if(inside)
+      set(${result} ON PARENT_SCOPE)
+    endif()
+  endforeach()
+endfunction()
