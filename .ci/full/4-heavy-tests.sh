@@ -34,4 +34,4 @@ install_browser() {
 
 install_frameworks
 install_browser
-pytest -m full --ignore tests/packaging
+pytest -m full --ignore tests/install
