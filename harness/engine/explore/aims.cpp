@@ -184,6 +184,43 @@ bool scatter(Planner& plan) {
   return true;
 }
 
+/// It kills every rank, whichever it names.
+bool add_restart(Planner& plan, std::int64_t window, During during = During::batch) {
+  Fault& fault = plan.add_in(restart, window);
+  fault.rank = {};
+  fault.during = during;
+  return plan.terrain.resumes;
+}
+
+/// In the first window there is no checkpoint yet, and the run only starts again.
+bool restart_anywhere(Planner& plan) {
+  const std::int64_t later = plan.in_turn({false, true}) ? plan.window_where(&Span::later_epoch) : -1;
+  return add_restart(plan, later >= 0 ? later : plan.any_window() + (percent(90) ? 1 : 0));
+}
+
+bool restart_in_save(Planner& plan) {
+  const std::int64_t window = plan.window_where(&Span::saves);
+  return window >= 0 && add_restart(plan, window, During::save);
+}
+
+bool restart_at_new_scale(Planner& plan) {
+  std::int64_t window = plan.in_turn({true, false}) ? plan.window_where(&Span::grows) : -1;
+  if (window < 0 || window + 1 == plan.windows()) {
+    window = between(0, 1);
+    plan.add_in(grad_overflow, window);
+  }
+  return add_restart(plan, window + 1) && plan.terrain.scale;
+}
+
+bool restart_in_streak(Planner& plan) {
+  const std::vector<std::int64_t> batches = plan.streak(0, plan.terrain.patience.value_or(2) + 1);
+  plan.add(counted_kind(plan), selection_of(batches));
+  const auto last = static_cast<std::int64_t>(plan.terrain.window_of(batches.back()));
+  return add_restart(plan, between(1, std::max<std::int64_t>(last, 1)));
+}
+
+bool restart_among_faults(Planner& plan) { return scatter(plan) && restart_anywhere(plan); }
+
 constexpr std::array kAims{
     Aim{"no fault", {}, no_fault},
     Aim{"a bad loss", {}, bad_loss},
@@ -202,10 +239,15 @@ constexpr std::array kAims{
     Aim{"endless overflows", {.scale = Scale::near_floor, .streak = true}, scale_floor},
     Aim{"a fault at the scale's growth step", {.scale = Scale::growing}, growth_step},
     Aim{"a vanished gradient under a huge scale", {.scale = Scale::near_ceiling}, scale_ceiling},
+    Aim{"a restart", {}, restart_anywhere},
+    Aim{"a restart during a save", {}, restart_in_save},
+    Aim{"a restart after the scale has moved", {.scale = Scale::growing}, restart_at_new_scale},
+    Aim{"a restart inside a bad streak", {.scale = Scale::none, .streak = true}, restart_in_streak},
     Aim{"a memory limit", {}, tight_memory},
     Aim{"one rank astray", {.several_ranks = true}, one_rank_astray},
     Aim{"two faults at once", {}, two_at_once},
     Aim{"scattered faults", {}, scatter},
+    Aim{"a restart among faults", {}, restart_among_faults},
 };
 
 }  // namespace

@@ -44,11 +44,13 @@ Terrain planned_terrain(const Scenario& scenario) {
   for (std::int64_t first = 0; first < timetable.batches() && terrain.windows.size() < kMostWindows;) {
     const Window window = timetable.window_from(first);
     const std::int64_t count = terrain.scale ? std::ssize(terrain.windows) + 1 - policy.scaler->delay : 0;
-    terrain.windows.push_back({.first = first,
-                               .last = window.end - 1,
-                               .tail = window.end - first != policy.accumulation,
-                               .later_epoch = timetable.epoch_of(first) > 0,
-                               .grows = count > 0 && count % policy.scaler->interval == 0});
+    terrain.windows.push_back(
+        {.first = first,
+         .last = window.end - 1,
+         .tail = window.end - first != policy.accumulation,
+         .later_epoch = timetable.epoch_of(first) > 0,
+         .grows = count > 0 && count % policy.scaler->interval == 0,
+         .saves = (std::ssize(terrain.windows) + 1) % policy.checkpoint.value_or(CheckpointPolicy{}).every == 0});
     first = window.end;
   }
   return terrain;

@@ -16,6 +16,7 @@ struct Span {
   bool tail = false;
   bool later_epoch = false;
   bool grows = false;  ///< In a clean run, the scale grows at its end.
+  bool saves = false;  ///< It is known that a checkpoint follows it, in a run with a restart.
 };
 
 /// Where faults can go: the windows and ranks of a clean run.
