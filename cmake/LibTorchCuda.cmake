@@ -35,6 +35,21 @@ endif()
 find_library(MISSTEP_CUDART NAMES ${cudart_name} cudart HINTS "${torch_root}" ${torch_neighbours} PATH_SUFFIXES lib
   NO_DEFAULT_PATH)
 
+# LibTorch's CUDA classes change between releases: 2.16 has another NCCL process group. That must not cost the CPU build.
+if(torch_version VERSION_GREATER_EQUAL 2.12 AND NOT MISSTEP_CUDA_FITS STREQUAL torch_version)
+  block(PROPAGATE cuda_fits)
+    set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+    set(folders "${PROJECT_SOURCE_DIR}" "${MISSTEP_NCCL_INCLUDE_DIR}" ${torch_include_dirs} ${CUDAToolkit_INCLUDE_DIRS})
+    try_compile(cuda_fits NO_CACHE
+      SOURCES "${PROJECT_SOURCE_DIR}/trainer/cuda_backend.cpp" "${PROJECT_SOURCE_DIR}/harness/probe/cuda_memory_meter.cpp"
+      CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${folders}" COMPILE_DEFINITIONS -DUSE_C10D_NCCL -DUSE_DISTRIBUTED)
+  endblock()
+  if(NOT cuda_fits)
+    misstep_leave_cuda_out("misstep's CUDA code does not compile with LibTorch ${torch_version}. It does with 2.10 and 2.11")
+  endif()
+  set(MISSTEP_CUDA_FITS "${torch_version}" CACHE INTERNAL "")
+endif()
+
 add_library(misstep_cudart INTERFACE)
 target_include_directories(misstep_cudart SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(misstep_cudart INTERFACE "$<IF:$<BOOL:${MISSTEP_CUDART}>,${MISSTEP_CUDART},CUDA::cudart>")

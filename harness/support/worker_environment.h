@@ -48,6 +48,16 @@ class WorkerEnvironment {
     return "";
   }
 
+  static std::string search_path(const std::filesystem::path& root) {
+    std::string folders = root / "lib";
+    // pip keeps the CUDA runtime in a package beside torch.
+    std::error_code absent;
+    for (const auto& package : std::filesystem::directory_iterator(root.parent_path() / "nvidia", absent)) {
+      folders += ':' + (package.path() / "lib").string();
+    }
+    return folders;
+  }
+
   /// Empty in a build tree, where the worker's own run path is right.
   static std::string libtorch_folder(const std::filesystem::path& program) {
     if (!std::filesystem::exists(program)) {
@@ -66,7 +76,7 @@ class WorkerEnvironment {
     const char* chosen = std::getenv("MISSTEP_LIBTORCH");
     const std::filesystem::path root = chosen != nullptr && *chosen != 0 ? chosen : installation_prefix() / built_in;
     const std::string found = version_in(root);
-    if (found == wanted && std::filesystem::exists(root / "lib" / library)) return root / "lib";
+    if (found == wanted && std::filesystem::exists(root / "lib" / library)) return search_path(root);
     const std::string with_cuda = library.find("cuda") != std::string::npos ? " with CUDA" : "";
     throw std::runtime_error("the built-in trainer was built for PyTorch " + wanted + with_cuda + ", but " +
                              root.string() + " holds " + (found.empty() ? "no PyTorch" : "PyTorch " + found) +

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-HIDDEN_TOOLS = ("conda", "mamba", "micromamba", "nvcc", "misstep")
+HIDDEN_TOOLS = ("conda", "mamba", "micromamba", "misstep")
 HIDDEN_VARIABLES = ("CONDA", "MAMBA", "MISSTEP", "CMAKE", "PYTHON", "VIRTUAL_ENV", "LD_", "CXX")
 
 
