@@ -40,9 +40,9 @@ if(torch_version VERSION_GREATER_EQUAL 2.12 AND NOT MISSTEP_CUDA_FITS STREQUAL t
   block(PROPAGATE cuda_fits)
     set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
     set(folders "${PROJECT_SOURCE_DIR}" "${MISSTEP_NCCL_INCLUDE_DIR}" ${torch_include_dirs} ${CUDAToolkit_INCLUDE_DIRS})
-    try_compile(cuda_fits NO_CACHE
+    try_compile(cuda_fits
       SOURCES "${PROJECT_SOURCE_DIR}/trainer/cuda_backend.cpp" "${PROJECT_SOURCE_DIR}/harness/probe/cuda_memory_meter.cpp"
-      CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${folders}" COMPILE_DEFINITIONS -DUSE_C10D_NCCL -DUSE_DISTRIBUTED)
+      NO_CACHE CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${folders}" COMPILE_DEFINITIONS -DUSE_C10D_NCCL -DUSE_DISTRIBUTED)
   endblock()
   if(NOT cuda_fits)
     misstep_leave_cuda_out("misstep's CUDA code does not compile with LibTorch ${torch_version}. It does with 2.10 and 2.11")
