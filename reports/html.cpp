@@ -48,7 +48,7 @@ class Page {
 
   void write() {
     const std::string title = report_.comparisons.empty() ? std::string(trim(summary(report_, Style{})))
-                                                          : std::string(name_of(verdict_of(report_.comparisons)));
+                                                          : std::string(verdict_title(report_));
     file_.write(fmt::format(kPageHead, title, page_style()));
     write_without_scripts(title);
     write_data("report", [&] { json_.object([&] { write_report(); }); });
@@ -137,6 +137,12 @@ class Page {
         json_.field("fired", fault.fired);
       });
     });
+    json_.key("restarts").array(result.restarts, [&](const auto& restart) {
+      json_.object([&] {
+        json_.field("batch", restart.batch);
+        json_.field("resumedAt", restart.resumed_at);
+      });
+    });
     if (result.first_nonfinite) json_.key("origin").object([&] { write(*result.first_nonfinite); });
     json_.field("batches", result.batches_run);
     json_.field("peak", result.peak_bytes);
@@ -193,7 +199,7 @@ class Page {
     json_.list([&] {
       json_.value(gap.window);
       json_.rounded(gap.distance, 3);
-      json_.rounded(gap.tolerance, 3);
+      number(gap.tolerance, 3);
     });
   }
 

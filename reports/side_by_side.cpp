@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 
 #include "harness/support/json_writer.h"
@@ -148,6 +149,12 @@ std::string describe_pair(const Comparison& comparison, std::size_t index) {
     return fmt::format("{} parts from {} in window {}: {}", other, first, *pair.window, pair.reason);
   return fmt::format("{} cannot be compared with {}{}: {}", other, first,
                      pair.window ? fmt::format(" from window {} on", *pair.window) : "", pair.reason);
+}
+
+std::string_view verdict_title(const Report& report) {
+  // In the order of Likeness.
+  constexpr std::array kTitles{"the runs are equivalent", "the runs differ", "the comparison is inconclusive"};
+  return kTitles[static_cast<std::size_t>(verdict_of(report.comparisons))];
 }
 
 std::string side_by_side(const Report& report) {

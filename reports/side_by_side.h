@@ -3,6 +3,7 @@
 // A comparison as tables and sentences, which the terminal, the step summary and the page all show.
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "reports/report.h"
@@ -20,6 +21,9 @@ Table grid_table(const Report& report);
 
 /// Such as "lightning parts from safe in window 2: ...".
 std::string describe_pair(const compare::Comparison& comparison, std::size_t pair);
+
+/// Such as "the runs differ".
+std::string_view verdict_title(const Report& report);
 
 /// All that `compare` prints once the runs are over.
 std::string side_by_side(const Report& report);

@@ -81,7 +81,7 @@ std::string step_summary(const Report& report, std::size_t most_bytes) {
   }
   if (!compares && !cases.empty()) blocks.push_back(list_of_all(cases));
 
-  std::string text = compares ? fmt::format("### misstep compare: {}\n\n", name_of(verdict_of(report.comparisons)))
+  std::string text = compares ? fmt::format("### misstep: {}\n\n", verdict_title(report))
                               : fmt::format("### misstep: {}\n", summary(report, Style{}));
   std::int64_t left_out = 0;
   for (const std::string& block : blocks) {

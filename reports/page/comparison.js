@@ -23,8 +23,8 @@ function gapPlot(view, pairs, marks) {
   const all = pairs.map(itemsOf);
   const gaps = all.map((items) => ({ items, value: (item) => item.gap }));
   const limits = all.map((items) => ({ items, value: (item) => item.allowed, colour: "faint", dashes: [2, 3] }));
-  const note = "as a share of its length; grey dots are what rounding allows";
-  return plot(view, "Distance from the first run's gradient", [{ items: [] }, ...gaps, ...limits], { marks, log: true, note });
+  const options = { marks, log: true, note: "from the first run; grey: the tolerance" };
+  return plot(view, "Gradient distance", [{ items: [] }, ...gaps, ...limits], options);
 }
 
 function comparisonCharts(labels, runs, pairs, view) {
@@ -89,10 +89,10 @@ function gridPage(report) {
     const run = runs.get(report.comparisons[row].runs[column]);
     const harmed = Object.values(run.verdicts).includes("violated");
     const kind = harmed ? "td.harmed" : run.outcome === "completed" ? "td" : "td.ended";
-    return el(kind, el("a.plain", { href: `#run-${run.id}` }, text));
+    return el(kind, el("a.plain", { href: `#run-${run.id}` }, spaced(text).replace("loses ", "loses\u00a0")));
   };
   const [head, ...rows] = report.grid;
   const linked = rows.map(([name, ...cells], index) => [el("a", { href: `#comparison-${index}` }, name), ...cells]);
   const note = "A cell names the violated properties, or how the run ended early, or the samples that it lost.";
-  return { element: el("article", el("h2", "All scenarios"), el("p.note", note), table([head, ...linked], cell)) };
+  return { element: el("article.grid", el("h2", "All scenarios"), el("p.note", note), table([head, ...linked], cell)) };
 }

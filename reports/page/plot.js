@@ -1,6 +1,6 @@
 // Line plots. A series is {name, items, value}, where each item has an x and value(item) is a number or null.
 
-const PLOT_HEIGHT = 130;
+const PLOT_HEIGHT = 140;
 const PLOT_TOP = 16;
 // Runs that agree lie on top of each other, so each has its own dashes as well as its own colour.
 const DASHES = [[], [6, 4], [2, 3], [10, 3, 2, 3]];
@@ -25,7 +25,7 @@ function valueAxis(low, high, leastPositive, { log, fromZero, unit }) {
   const margin = high - low > 1e-4 * Math.abs(high) ? (high - low) * 0.06 : Math.abs(high) * 0.1 || 1;
   [low, high] = [low === 0 ? 0 : low - margin, high + margin];
   const size = unit === "bytes" ? 1024 ** Math.floor(Math.log2(high) / 10) : 1;
-  const ticks = roundTicks(low / size, high / size, 4).map((tick) => Number(tick.toPrecision(12)) * size);
+  const ticks = roundTicks(low / size, high / size, 5).map((tick) => Number(tick.toPrecision(12)) * size);
   return { ticks, share: (value) => (value - low) / (high - low) };
 }
 

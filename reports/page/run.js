@@ -14,9 +14,9 @@ function findingCard(run, finding, show) {
     `div.finding.${kind}`,
     el("div.line", badge(kind), el("b", finding.property), el("span.note", [placeText(finding), more].filter(Boolean).join(", ")),
       show && el("button", { click: show }, "Show")),
-    el("p", finding.message),
+    el("p", prose(finding.message)),
     finding.source && el("p", el("span.note", "At "), el("code", finding.source)),
-    finding.fix && el("p", el("span.note", "Fix: "), finding.fix),
+    finding.fix && el("p", el("span.note", "Fix: "), prose(finding.fix)),
   );
 }
 
@@ -24,6 +24,10 @@ function originText(origin) {
   const words = [`batch ${origin.batch}, rank ${origin.rank}, ${origin.phase}`, origin.module && ` of ${origin.module}`,
     origin.op && `, from ${origin.op}`, origin.source && ` at ${origin.source}`];
   return `${words.filter(Boolean).join("")} (${origin.injected ? "injected" : "arose by itself"})`;
+}
+
+function restartText({ batch, resumedAt }) {
+  return `killed at batch ${batch}, ${resumedAt === null ? "not resumed" : `resumed at window ${resumedAt}`}`;
 }
 
 function runFacts(run, data) {
@@ -41,7 +45,8 @@ function runFacts(run, data) {
   };
   const sentences = {
     Reason: !brief && run.reason,
-    Faults: run.faults.map(({ kind, fired }) => `${kind} fired ${counted(fired, "time")}`).join(", "),
+    Faults: run.faults.map(({ kind, fired }) => `${kind} fired ${fired === 1 ? "once" : `${whole(fired)} times`}`).join(", "),
+    Restarts: run.restarts.map(restartText).join("; "),
     "First non-finite value": run.origin && originText(run.origin),
   };
   const list = (items, selector) =>
@@ -99,7 +104,15 @@ function batchTable(view, data) {
 function runCharts(run, data, view) {
   const lanes = [windowLane("updates", data.windows, false), ...data.ranks.map(rankLane)];
   const marks = [];
-  for (const finding of run.findings) {
+  for (const { resumedAt } of run.restarts) {
+    if (resumedAt === null) continue;
+    const mark = { x: resumedAt, name: "resumed", colour: "split" };
+    lanes[0].findings.push(mark);
+    marks.push(mark);
+  }
+  // A violation is drawn last, over whatever shares its place.
+  const last = (finding) => findingKind(run, finding) === "violation";
+  for (const finding of [...run.findings].sort((a, b) => last(a) - last(b))) {
     const name = findingKind(run, finding);
     const mark = { x: placeOf(data, finding), name: name === "expected" ? "expected violation" : name, colour: FINDING_COLOURS[name] };
     if (mark.x === null) continue;
@@ -144,7 +157,7 @@ function runPage(report, run) {
     el("h2", badge(run.status), el("span", run.name)),
     run.about && el("p.about", run.about),
     run.findings.map((finding) => findingCard(run, finding, shower(placeOf(data, finding)))),
-    problems.map((problem) => el(`div.finding.${run.status === "failed" ? "violation" : "warning"}`, el("p", problem))),
+    problems.map((problem) => el(`div.finding.${run.status === "failed" ? "violation" : "warning"}`, el("p", prose(problem)))),
     run.outcome && runFacts(run, data),
     run.replay && [el("h3", "Replay"), commandBox(run.replay)],
     charts,

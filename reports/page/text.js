@@ -54,6 +54,11 @@ function placeText({ rank, window, batch }) {
   return parts.map((part) => part.join(" ")).join(", ");
 }
 
+/** Messages set code between backticks. */
+function prose(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 === 1 ? el("code", part) : part));
+}
+
 /** The word carries the status. Its colour only supports it. */
 function badge(word) {
   return el(`span.badge.${word}`, spaced(word));

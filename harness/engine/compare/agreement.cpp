@@ -73,7 +73,11 @@ class Judge {
       }
       if (a && b) {
         window_ = std::min(opening_window(*a, *b), opening_window(*b, *a));
-        if (const auto parting = judge_updates({first_, *a}, {second_, *b})) return end(*parting);
+        const auto parting = judge_updates({first_, *a}, {second_, *b});
+        if (!parting) continue;
+        if (std::ssize(pair_.gaps) <= pair_.updates_agreed) note_gap(*a, *b);
+        follow(left, right);
+        return end(parting);
       } else if (a || b) {
         const auto& left_over = (a ? right : left).left_over();
         window_ = left_over ? left_over->index : (a ? a : b)->row.index;
@@ -95,6 +99,17 @@ class Judge {
 
   static std::int64_t opening_window(const Update& update, const Update& other) {
     return update.skipped && !other.skipped ? update.skipped->index : update.row.index;
+  }
+
+  void note_gap(const Update& a, const Update& b) {
+    const bool finite = a.gradient.finite() && b.gradient.finite();
+    const std::int64_t window = std::min(a.row.index, b.row.index);
+    pair_.gaps.push_back({window, finite ? apart(a.gradient, b.gradient, first_norm_ / 10) : std::nan("")});
+  }
+
+  /// The verdict is settled, but a plot should show whether the runs come together again.
+  void follow(UpdateReader& left, UpdateReader& right) {
+    for (std::optional<Update> a, b; (a = left.next()) && (b = right.next());) note_gap(*a, *b);
   }
 
   Pair end(std::optional<Parting> parting) {
@@ -172,11 +187,13 @@ class Judge {
     const Update& x = a.update;
     const Update& y = b.update;
     // Twice the gradient at half the rate is the same update under SGD.
-    const bool other_rates =
-        !checker::nearly_equal(x.lr, y.lr, 1e-6) && x.after.weights.digest != y.after.weights.digest;
-    const Summary right = other_rates && x.lr > 0 ? times(y.gradient, y.lr / x.lr) : y.gradient;
-    const double gap = apart(x.gradient, right, first_norm_ / 10);
-    rates_ratio_ = other_rates && x.lr > 0 ? y.lr / x.lr : rates_ratio_;
+    const bool other_rates = !checker::nearly_equal(x.lr, y.lr, 1e-6);
+    const double floor = first_norm_ / 10;
+    const Summary rescaled = times(y.gradient, y.lr / x.lr);
+    const bool makes_up = other_rates && apart(x.gradient, rescaled, floor) < apart(x.gradient, y.gradient, floor);
+    rates_ratio_ = makes_up ? y.lr / x.lr : 1;
+    const Summary& right = makes_up ? rescaled : y.gradient;
+    const double gap = apart(x.gradient, right, floor);
 
     // Another precision rounds the forward pass as other weights would.
     const bool mixed = precision_of(first_) != precision_of(second_);
@@ -186,7 +203,8 @@ class Judge {
       for (const Cause& cause : causes) harmless_.insert(cause.name);
     }
     std::erase_if(causes, [&](const Cause& cause) { return harmless_.contains(cause.name); });
-    if (other_rates && apart(x.gradient, y.gradient, first_norm_ / 10) <= gap && (causes.empty() || gap <= base_)) {
+    const bool same_weights = x.after.weights.digest == y.after.weights.digest;
+    if (other_rates && !makes_up && !same_weights && (causes.empty() || gap <= base_)) {
       pair_.gaps.push_back({window_, gap, base_});
       return differ("learning_rate", fmt::format("the learning rate is {:.7g} in {}, and {:.7g} in {}", x.lr, a.label(),
                                                  y.lr, b.label()));
@@ -205,18 +223,15 @@ class Judge {
     const std::string figures = fmt::format("the gradients are {} apart, where the rounding of {} allows {}",
                                             share(gap), name_of(precision_), share(allowed));
     if (!causes.empty()) return differ(causes.front().name, causes.front().text + "; " + figures);
-    if (base_ + drift >= tolerance::kKink && pair_.updates_agreed > 0) {
-      jump_.reset();
-      return doubt("drift", fmt::format("rounding has grown over {} until the weights are {} apart, and the gradients "
-                                        "{}: compare a shorter run",
-                                        counted(pair_.updates_agreed, "update"), share(weights_apart_), share(gap)));
-    }
-    if (factor) {
-      return differ("gradient_factor",
-                    fmt::format("the gradient of {} is {:.4g} times that of {}", b.label(), *factor, a.label()));
-    }
-    const Parting parting = differ("gradient", figures);
-    if (weights == 0 || gap > tolerance::kKink) return parting;
+    const bool may_be_drift = weights_apart_ > 0 && gap <= tolerance::kDoubtful * drift;
+    const Parting parting =
+        may_be_drift ? doubt("drift", fmt::format("rounding has put the weights {} apart in {}, which may or may not be "
+                                                  "why the gradients are {} apart; compare a shorter run",
+                                                  share(weights_apart_), counted(pair_.updates_agreed, "update"), share(gap)))
+        : factor     ? differ("gradient_factor",
+                              fmt::format("the gradient of {} is {:.4g} times that of {}", b.label(), *factor, a.label()))
+                     : differ("gradient", figures);
+    if (factor || weights == 0 || gap > tolerance::kKink) return parting;
     if (!jump_) jump_ = {parting, window_, pair_.updates_agreed, std::max(allowed, gap / 4)};
     return std::nullopt;
   }

@@ -124,10 +124,10 @@ std::optional<Cause> other_weights(const Side& a, const Intake& in_a, const Side
 }
 
 std::optional<Cause> other_clipping(const Side& a, const Side& b, double tolerance) {
-  const double ratio = a.update.clip / b.update.clip;
-  if (std::abs(ratio - 1) <= tolerance) return std::nullopt;
-  // Two runs that clip to one norm have different factors only because their gradients differ.
-  if (std::abs(a.update.gradient.norm / b.update.gradient.norm - 1) < std::abs(ratio - 1) / 2) return std::nullopt;
+  // Under one limit, a gradient that was clipped is never the shorter.
+  const Update& shorter = a.update.gradient.norm < b.update.gradient.norm ? a.update : b.update;
+  const double longer = std::max(a.update.gradient.norm, b.update.gradient.norm);
+  if (shorter.clip >= 1 || longer <= shorter.gradient.norm * (1 + tolerance)) return std::nullopt;
   const auto describe = [](const Side& side) {
     return side.update.clip < 1 ? fmt::format("{} clips it to {:.4g}", side.label(), side.update.gradient.norm)
                                 : fmt::format("{} leaves it at {:.4g}", side.label(), side.update.gradient.norm);

@@ -44,7 +44,7 @@ enum class Likeness { equivalent, different, inconclusive };
 struct Gap {
   std::int64_t window = 0;
   double distance = 0;
-  double tolerance = 0;
+  std::optional<double> tolerance;  ///< Unset once the runs have parted.
 };
 
 /// One run's updates against the first run's.

@@ -31,6 +31,8 @@ inline double drift(double apart) { return 6 * std::sqrt(apart); }
 inline constexpr double kKink = 0.5;
 /// The updates within which the gradients must come together again, for a jump to have been a kink.
 inline constexpr int kUpdatesAfterKink = 3;
+/// Up to this many times the drift's allowance, a gap with no cause proves nothing: a chaotic run has them too.
+inline constexpr double kDoubtful = 5;
 
 /// Adam divides each element by its own size, so it turns a small error into a whole step wherever the gradient is no
 /// larger than that error.
