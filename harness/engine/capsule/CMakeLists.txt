@@ -1,1 +1,4 @@
-add_library(misstep_capsule INTERFACE)
+misstep_library(misstep_capsule
+  SOURCES capsule.cpp child.cpp diagnosis.cpp launch.cpp replay.cpp stored_report.cpp story.cpp
+  PUBLIC misstep_engine
+  PRIVATE nlohmann_json::nlohmann_json)

@@ -1,0 +1,226 @@
+"""Waits for the script's first batch, and from there runs the plan's trials."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import math
+import os
+import pdb
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+from misstep.capsule.decoder import Mismatch
+from misstep.capsule.snapshot import script_frames
+from misstep.replay.plan import Plan, Result, Trial
+from misstep.replay.precision import Precision
+from misstep.replay.restore import Restorer
+from misstep.replay.samples import Samples
+from misstep.trace import Tracer
+from misstep.trace.places import user_frame
+from misstep.trace.values import kinds_in
+from misstep.watch.batches import anchor_of
+from misstep.watch.graph import computed_along, computed_in, is_spoiled
+from misstep.watch.hooks import Call
+from misstep.watch.launch import script_digest
+
+
+def _is_at(call: Call, anchor: dict[str, Any]) -> bool:
+    here = anchor_of(call)
+    if not torch.is_grad_enabled() or any(here[key] != anchor[key] for key in ("model", "framework", "functions")):
+        return False
+    frame = next(script_frames(call.caller), None)
+    lines = linecache.getlines(frame.f_code.co_filename) if frame else []
+    # If that very line has been edited, any call of the model in the same function has to do.
+    return bool(here["line"] == anchor["line"]) or anchor["line"] not in map(str.strip, lines)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+class _Run:
+    """One trial, from the moment that its batch begins."""
+
+    def __init__(self, plan: Plan, trial: Trial, before_operation: Callable[[int], None] | None) -> None:
+        self.rank = plan.ranks[trial.part]
+        batch = self.rank["batches"][trial.batch]
+        self.passes_left: int = batch["backward_passes"]
+        self.precision = Precision(trial.precision, plan.summary["precision"])
+        self.restorer = Restorer(plan.capsule, self.rank, trial.batch, self.precision.retype)
+        self.samples = Samples(trial.without, trial.size, batch["number"] == 0)
+        self.tracer = Tracer(details=True, before_operation=before_operation)
+        self.loss: float | None = None
+        self.is_scaled = False
+
+
+class Replayer:
+    def __init__(self, plan: Plan, trial: Trial, restart: Callable[[], NoReturn]) -> None:
+        self.listening = True
+        self._plan = plan
+        self._trial = trial
+        self._restart = restart
+        self._forked = False
+        self._run: _Run | None = None
+        self._digest = script_digest()[1]
+
+    def on_call(self, call: Call) -> None:
+        if self._run is not None:
+            self._run.restorer.on_call(call.model)
+        elif _is_at(call, self._plan.ranks[self._trial.part]["batches"][self._trial.batch]["anchor"]):
+            # A process that has used CUDA cannot fork. It runs one trial itself, and starts again for the next.
+            can_fork = not torch.cuda.is_initialized() and not os.environ.get("MISSTEP_REPLAY_NO_FORK")  # type: ignore[no-untyped-call]
+            if can_fork and self._trial.stop_at is None:
+                self._fork_trials()
+            self._begin(call)
+
+    def _fork_trials(self) -> None:
+        """Returns in a child, once for each trial."""
+        while True:
+            recorded = len(self._plan.results())
+            _flush()
+            child = os.fork()
+            if child == 0:
+                self._forked = True
+                # OpenMP's threads are gone, and it would wait for them.
+                torch.set_num_threads(1)
+                return
+            _, status = os.waitpid(child, 0)
+            if len(self._plan.results()) == recorded:
+                self._plan.record(
+                    {"error": f"the script died in the batch (status {os.waitstatus_to_exitcode(status)})"}
+                )
+            trial = self._plan.next_trial()
+            if trial is None or trial.part != self._trial.part:
+                self._go_on()
+            self._trial = trial
+
+    def _go_on(self) -> NoReturn:
+        if self._plan.next_trial() is not None:
+            self._restart()
+        self._plan.write_answer()
+        os._exit(0)
+
+    def _begin(self, call: Call) -> None:
+        run = self._run = _Run(self._plan, self._trial, self._stop if self._trial.stop_at else None)
+        torch.set_anomaly_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            torch.compiler.set_stance("force_eager")
+        run.restorer.begin(call, run.samples)
+        run.precision.start()
+        if self._trial.is_traced:
+            run.tracer.start()
+
+    def _stop(self, ordinal: int) -> None:
+        if ordinal == self._trial.stop_at:
+            self.listening = False
+            print(self._trial.banner, file=sys.__stdout__)
+            debugger = pdb.Pdb(stdin=sys.__stdin__, stdout=sys.__stdout__)
+            debugger.reset()
+            debugger.interaction(user_frame() or sys._getframe(), None)
+            self._finish({})
+
+    def _finish(self, result: Result) -> NoReturn:
+        self.listening = False
+        _flush()
+        self._plan.record(result)
+        if self._forked:
+            os._exit(0)
+        self._go_on()
+
+    def _judge(self, run: _Run, spoiled: list[torch.Tensor], phase: str) -> NoReturn:
+        for tensor in spoiled:
+            run.tracer.blame(tensor)
+        result: Result = {"bad": bool(spoiled), "loss": run.loss, "torch": str(torch.__version__)}
+        result["script_changed"] = self._digest != self._plan.summary["script_sha256"]
+        origin = run.tracer.first
+        if spoiled:
+            result.update(phase=phase, forked=self._forked, batch_size=run.samples.batch_size(), guesses=[])
+        if spoiled and origin is not None:
+            for key in ("phase", "op", "module", "source", "inputs", "output", "inherited", "ordinal"):
+                result[key] = getattr(origin, key)
+            result["code"] = linecache.getline(*origin.place.line).strip() if origin.place.line else None
+            result["guesses"] = run.samples.guesses(origin.output["shape"], origin.indices)
+        if phase == "update":
+            result.update(source=run.rank["update"]["source"], code=None)
+        self._finish(result)
+
+    def on_read(self, caller: FrameType) -> None:
+        run = self._run
+        if run is not None and run.rank["stage"] == "test":
+            spoiled = [tensor for tensor in computed_in(caller) if is_spoiled(tensor)]
+            if spoiled:
+                self._judge(run, spoiled, "forward")
+
+    def on_scale(self, scaler: Any, loss: Any) -> None:
+        if self._run is not None:
+            self._run.is_scaled = True
+            self._run.loss = loss.item() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+            scaler._init_scale = float(self._plan.summary["scale"])
+            if scaler._scale is not None:
+                scaler._scale.fill_(scaler._init_scale)
+
+    def before_backward(self, losses: list[torch.Tensor], caller: FrameType) -> None:
+        run = self._run
+        if run is None:
+            return
+        run.precision.before_backward()
+        scalars = [loss for loss in losses if loss.numel() == 1]
+        if not run.is_scaled:
+            run.loss = sum(loss.item() for loss in scalars)
+        if not math.isfinite(run.loss or 0):
+            self._judge(run, scalars, "forward")
+        # The loss has not come back, and at this scale an overflow of the gradients may be routine.
+        if run.is_scaled and self._plan.summary["trigger"] == "loss" and self._trial.precision is None:
+            self._judge(run, [], "forward")
+
+    def _judge_gradients(self, run: _Run, is_last_chance: bool) -> None:
+        spoiled = [weight.grad for weight in run.restorer.weights if weight.grad is not None and kinds_in(weight.grad)]
+        if spoiled or is_last_chance:
+            self._judge(run, spoiled, "backward")
+
+    def after_backward(self, error: Exception | None) -> None:
+        run = self._run
+        if run is None or error is not None:
+            return
+        run.passes_left -= 1
+        stage = run.rank["stage"]
+        self._judge_gradients(run, run.passes_left <= 0 and stage not in ("step", "update"))
+        if stage == "update" and run.passes_left <= 0:
+            optimizer = run.restorer.prepare_update()
+            self.listening = False
+            try:
+                optimizer.step()
+            finally:
+                self.listening = True
+            self._judge(run, [weight for weight in run.restorer.weights if kinds_in(weight)], "update")
+
+    def before_step(self, optimizer: torch.optim.Optimizer, caller: FrameType) -> None:
+        if self._run is not None and self._run.passes_left <= 0:
+            self._judge_gradients(self._run, True)
+
+    def before_scale_update(self, scaler: Any) -> None:
+        pass
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        pass
+
+    def on_exit(self, traceback: TracebackType | None) -> None:
+        if self._run is None:
+            return
+        spoiled = [tensor for tensor in computed_along(traceback) if is_spoiled(tensor)]
+        if spoiled:
+            self._judge(self._run, spoiled, "forward")
+        error = getattr(sys, "last_value", None)
+        ending = f"raised {type(error).__name__}: {error}" if error else "ended before that batch's backward pass"
+        self._finish({"error": f"the script {ending}"})
+
+    def on_error(self, error: Exception) -> None:
+        cause = "the script is not the one that the capsule is from" if isinstance(error, Mismatch) else None
+        self._finish({"error": f"{cause or type(error).__name__}: {error}"})

@@ -1,0 +1,24 @@
+"""`misstep watch`: saves a capsule when the script's training first turns non-finite, and changes nothing."""
+
+from __future__ import annotations
+
+import os
+
+from misstep.imports import after_import
+from misstep.watch.launch import Launch
+
+
+def start() -> None:
+    folder = os.environ.get("MISSTEP_WATCH")
+    if not folder:
+        return
+    launch = Launch()
+
+    def attach(_: object) -> None:
+        from misstep.watch.hooks import Hooks
+        from misstep.watch.watcher import Watcher
+
+        launch.note_script()
+        Hooks(Watcher(folder, launch)).install()
+
+    after_import("torch", attach)

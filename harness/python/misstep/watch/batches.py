@@ -1,0 +1,188 @@
+"""Finds where batches begin, and keeps what each began with.
+
+A batch begins at a call of a model, but not at every one: a loop may call an encoder and then a decoder, or one
+network at each time step, and it may give a batch up. So such a call is only a candidate, until a backward pass shows
+which of them its graph goes back to.
+"""
+
+from __future__ import annotations
+
+import linecache
+import random
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+import torch
+
+from misstep.capsule.snapshot import (
+    outline,
+    plain_fields,
+    scopes_of,
+    script_frames,
+    snapshot,
+    snapshot_names,
+    variables_of,
+)
+from misstep.watch.graph import Graph
+from misstep.watch.hooks import Call
+from misstep.watch.models import ModelState, state_of
+
+_MAX_CANDIDATES = 8
+_MAX_WINDOW = 64
+_MAX_WINDOW_BYTES = 64 << 20
+
+Site = tuple[CodeType, int, bool]
+
+
+def anchor_of(call: Call) -> dict[str, Any]:
+    """What tells this call from others, also in another run and after the script was edited elsewhere."""
+    frames = list(script_frames(call.caller))
+    return {
+        "model": type(call.model).__name__,
+        "framework": call.counters is not None,
+        "functions": [frame.f_code.co_name for frame in frames],
+        "line": linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno).strip() if frames else "",
+    }
+
+
+def models_among(variables: dict[Any, Any]) -> Iterator[torch.nn.Module]:
+    for value in variables.values():
+        if isinstance(value, torch.nn.Module):
+            yield value
+        elif isinstance(value, dict):
+            yield from models_among(value)
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return sum(map(_bytes_in, members))
+
+
+def _random_states() -> dict[str, Any]:
+    states = {"torch": torch.get_rng_state(), "python": random.getstate()}
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        states["cuda"] = torch.cuda.get_rng_state()
+    if numpy_random := sys.modules.get("numpy.random"):
+        states["numpy"] = numpy_random.get_state(legacy=False)
+    return states
+
+
+@dataclass(eq=False)
+class Batch:
+    site: Site
+    first_node: int
+    arguments: dict[str, Any]
+    #: The script's variables by scope, and a framework's counters.
+    variables: dict[str, Any]
+    random: dict[str, Any]
+    #: Each model that it called, in order, as it was at that time.
+    models: dict[int, ModelState] = field(default_factory=dict)
+    number: int = 0
+    backward_passes: int = 1
+
+
+@dataclass
+class FirstVisit:
+    anchor: dict[str, Any]
+    variables: Any
+
+
+class Batches:
+    def __init__(self) -> None:
+        self.window: deque[Batch] = deque(maxlen=_MAX_WINDOW)
+        self.candidates: list[Batch] = []
+        self.first_visits: dict[Site, FirstVisit] = {}
+        #: The tensors that the script held at a first visit, by their ids.
+        self.constants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.begun = 0
+        #: Whether the script has read a tensor since the last candidate, as it does before it gives a batch up.
+        self.was_read = False
+        self._beginnings: set[Site] = set()
+        self._continuations: set[Site] = set()
+        self._in_framework_step = False
+        self._given_up: list[Site] = []
+        self._round: list[Site] = []
+        self._followers: set[Site] | None = None
+
+    def on_call(self, call: Call) -> None:
+        site = (call.caller.f_code, call.caller.f_lasti, call.model.training)
+        if self.candidates and call.counters is None:
+            again = self.was_read and site in self._beginnings
+            goes_on = self._in_framework_step or (site in self._continuations and not again)
+        else:
+            goes_on = False
+        state = state_of(call.model)
+        if not goes_on and state.has_parameters and torch.is_grad_enabled():
+            self._add_candidate(call, site)
+        for batch in self.candidates:
+            if id(call.model) not in batch.models:
+                batch.models[id(call.model)] = state.now()
+
+    def _add_candidate(self, call: Call, site: Site) -> None:
+        variables: dict[str, Any] = {
+            name: snapshot_names(frame.f_globals if is_global else variables_of(frame))
+            for name, frame, is_global in scopes_of(call.caller)
+        }
+        if call.counters is not None:
+            variables["counters"] = {index: plain_fields(holder) for index, holder in enumerate(call.counters)}
+        if site not in self.first_visits:
+            self.first_visits[site] = FirstVisit(anchor_of(call), outline(variables, self.constants))
+            for model in models_among(variables):
+                state_of(model).now()
+        arguments = {"args": snapshot(call.args, computed=True), "kwargs": snapshot(call.kwargs, computed=True)}
+        first_node = torch._C._autograd._get_sequence_nr()
+        if call.counters is not None:
+            # The framework says that a batch begins, so none that is still open goes on.
+            self._given_up += [batch.site for batch in self.candidates]
+            self.candidates.clear()
+        elif len(self.candidates) == _MAX_CANDIDATES:
+            self._given_up.append(self.candidates.pop(1).site)
+        self.candidates.append(Batch(site, first_node, arguments, variables, _random_states()))
+        self._in_framework_step = call.counters is not None
+        self.was_read = False
+
+    def settle(self, losses: list[torch.Tensor]) -> Batch | None:
+        """Decides which candidate the losses belong to. None if no model has been called."""
+        if not self.candidates:
+            if not self.window:
+                return None
+            self.window[-1].backward_passes += 1
+            return self.window[-1]
+        batch = self.candidates[-1]
+        if len(self.candidates) > 1 and losses:
+            first_node = Graph(losses).first_node_number()
+            early_enough = [candidate for candidate in self.candidates if candidate.first_node <= first_node]
+            batch = max(early_enough, key=lambda candidate: candidate.first_node, default=self.candidates[0])
+        position = self.candidates.index(batch)
+        self._beginnings.add(batch.site)
+        self._continuations.update(candidate.site for candidate in self.candidates[position + 1 :])
+        if position > 0 or self._in_framework_step:
+            self._count(self._given_up)
+        self._count([candidate.site for candidate in self.candidates[: position + 1]])
+        batch.number = self.begun - 1
+        self.window.append(batch)
+        # The script may have let these batches go, and its memory may count on that.
+        while len(self.window) > 1 and len(self.window) * _bytes_in(batch.arguments) > _MAX_WINDOW_BYTES:
+            self.window.popleft()
+        self.candidates.clear()
+        self._given_up.clear()
+        return batch
+
+    def _count(self, sites: list[Site]) -> None:
+        """A loop with two backward passes, such as a GAN's, still takes one batch each time round."""
+        for site in sites:
+            if site not in self._beginnings:
+                continue
+            if site in self._round and self._followers is None:
+                self._followers = set(self._round[1:])
+            if not self._round or site in self._round or (self._followers is not None and site not in self._followers):
+                self.begun += 1
+                self._round.clear()
+            self._round.append(site)

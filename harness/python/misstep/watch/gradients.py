@@ -1,0 +1,89 @@
+"""Tests gradients for less than the cost of reading them all."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from misstep.trace.values import dense, kinds_in
+
+#: Gradients of up to so many elements in all are always read whole.
+_SMALL_MODEL = 1 << 19
+_SMALL_TENSOR = 1 << 13
+#: The share of the run's time that may go into reading larger ones whole.
+_TIME_SHARE = 0.003
+
+
+def _square_sum(gradient: torch.Tensor) -> torch.Tensor:
+    if gradient.dtype is torch.float32 and gradient.is_contiguous():
+        flat = gradient.view(-1)
+        return torch.dot(flat, flat)
+    return torch.linalg.vector_norm(gradient.abs().float()).square()  # type: ignore[no-any-return]
+
+
+class GradientCheck:
+    """A matrix product spreads a non-finite factor over a whole row or column of the weight's gradient, so one row and
+    one column show it. Every other gradient is read whole, and so are these as often as time allows."""
+
+    def __init__(self) -> None:
+        #: The ids of the models that the plan is for.
+        self.models: list[int] = []
+        # Weakly, since the script may delete a model to make room for the next.
+        self._devices: list[list[tuple[weakref.ref[torch.Tensor], bool]]] = []
+        self.is_small = True
+        self._next_whole = 0.0
+
+    def plan(self, parameters: Iterable[torch.Tensor], products: set[int], models: list[int]) -> None:
+        self.models = models
+        trained = {id(parameter): parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
+        self.is_small = sum(parameter.numel() for parameter in trained.values()) <= _SMALL_MODEL
+        devices: dict[torch.device, list[tuple[weakref.ref[torch.Tensor], bool]]] = {}
+        for parameter in trained.values():
+            crossed = id(parameter) in products and parameter.dim() > 1 and parameter.numel() > _SMALL_TENSOR
+            devices.setdefault(parameter.device, []).append((weakref.ref(parameter), crossed))
+        self._devices = list(devices.values())
+
+    def _gradients(self) -> Iterator[list[tuple[torch.Tensor, bool]]]:
+        for parameters in self._devices:
+            found = [(getattr(parameter(), "grad", None), crossed) for parameter, crossed in parameters]
+            yield [(gradient, crossed) for gradient, crossed in found if gradient is not None]
+
+    def whole_is_affordable(self) -> bool:
+        return self.is_small or time.monotonic() >= self._next_whole
+
+    def norm(self) -> float:
+        """Reads every element. It is not finite if one of them is not, or if their squares overflow."""
+        began = time.monotonic()
+        total = 0.0
+        for gradients in self._gradients():
+            numbers = [dense(gradient.detach()) for gradient, _ in gradients]
+            squares = [_square_sum(values) for values in numbers if values is not None]
+            total += torch.stack(squares).sum().item() if squares else 0
+        ended = time.monotonic()
+        self._next_whole = ended + (ended - began) / _TIME_SHARE
+        return math.sqrt(total)
+
+    def looks_finite(self) -> bool:
+        for gradients in self._gradients():
+            parts: list[torch.Tensor] = []
+            for gradient, crossed in gradients:
+                if gradient.layout is not torch.strided:
+                    return False
+                if crossed:
+                    matrix = gradient if gradient.dim() == 2 else gradient.flatten(1)
+                    parts += (matrix[0], matrix.select(1, 0))
+                elif gradient.dim() == 1:
+                    parts.append(gradient)
+                else:
+                    parts.append((gradient if gradient.numel() <= _SMALL_TENSOR else gradient.sum()).reshape(-1))
+            if parts and not math.isfinite(abs(torch.cat(parts).sum().item())):
+                return False
+        return True
+
+    def is_finite(self) -> bool:
+        """The exact answer, for when one of the others has raised a doubt."""
+        return not any(kinds_in(gradient) for gradients in self._gradients() for gradient, _ in gradients)

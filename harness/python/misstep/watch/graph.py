@@ -1,0 +1,81 @@
+"""What a loss's autograd graph tells of the batch that made it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch
+
+from misstep.capsule.snapshot import script_frames, variables_of
+
+_PASSES_ON = ("TBackward0", "ToCopyBackward0")
+_PRODUCTS = ("AddmmBackward0", "MmBackward0", "ConvolutionBackward0")
+
+
+class Graph:
+    def __init__(self, losses: list[torch.Tensor]) -> None:
+        self._users: dict[Any, list[Any]] = {loss.grad_fn: [] for loss in losses if loss.grad_fn is not None}
+        waiting = list(self._users)
+        while waiting:
+            node = waiting.pop()
+            for source, _ in node.next_functions:
+                if source is not None:
+                    if source not in self._users:
+                        waiting.append(source)
+                    self._users.setdefault(source, []).append(node)
+
+    def first_node_number(self) -> int:
+        return min((node._sequence_nr() for node in self._users), default=sys.maxsize)
+
+    def leaves(self) -> Iterator[tuple[torch.Tensor, bool]]:
+        """Each tensor that gets a gradient, and whether only matrix products and convolutions make that gradient."""
+
+        def only_products(node: Any) -> bool:
+            names = [(user, type(user).__name__) for user in self._users[node]]
+            return bool(names) and all(
+                only_products(user) if name in _PASSES_ON else name in _PRODUCTS for user, name in names
+            )
+
+        for node in self._users:
+            if type(node).__name__ == "AccumulateGrad":
+                yield node.variable, only_products(node)
+
+    def precision(self) -> str:
+        types = {entry.dtype for node in self._users for entry in getattr(node, "_input_metadata", ())}
+        return "fp16" if torch.float16 in types else "bf16" if torch.bfloat16 in types else "fp32"
+
+
+def _computed(variables: dict[str, Any]) -> Iterator[torch.Tensor]:
+    for value in variables.values():
+        kind = type(value)
+        # A model's output, or a dictionary of losses.
+        members = dict.values(value) if issubclass(kind, dict) and len(value) <= 16 else (value,)
+        for member in members:
+            if type(member) is torch.Tensor and member.grad_fn is not None and member.is_floating_point():
+                yield member
+
+
+def computed_in(frame: FrameType) -> list[torch.Tensor]:
+    """The tensors of a graph that the script's two innermost functions hold. Its loss is among them."""
+    frames = zip(range(2), script_frames(frame))
+    return [tensor for _, script in frames for tensor in _computed(variables_of(script))]
+
+
+def computed_along(traceback: TracebackType | None) -> list[torch.Tensor]:
+    """The same for all frames that an exception went through, PyTorch's too, which check their arguments."""
+    tensors: list[torch.Tensor] = []
+    while traceback is not None:
+        tensors += _computed(variables_of(traceback.tb_frame))
+        traceback = traceback.tb_next
+    return tensors
+
+
+def is_spoiled(tensor: torch.Tensor) -> bool:
+    """Whether a tensor that may or may not be a loss has gone wrong. Minus infinity may be a mask."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return False
+    top = (tensor if tensor.numel() == 1 else tensor.detach().max()).item()
+    return not top < float("inf")

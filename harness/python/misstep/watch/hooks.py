@@ -1,0 +1,193 @@
+"""The few places where watching and replaying meet a training loop. Nothing here runs for each operation."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType, TracebackType
+from typing import Any, Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from misstep.imports import after_import
+
+
+@dataclass
+class Call:
+    """A call of a module from outside any module, or of a framework's training step."""
+
+    model: torch.nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: FrameType
+    #: A framework's objects that count steps and epochs. None for a module's call.
+    counters: list[Any] | None = None
+
+
+class Listener(Protocol):
+    def on_call(self, call: Call) -> None:
+        """May replace the call's arguments."""
+
+    def on_read(self, caller: FrameType) -> None:
+        """The script has turned a tensor into a Python value, as it must to test its loss."""
+
+    def on_scale(self, scaler: Any, loss: Any) -> None: ...
+    def before_backward(self, losses: list[torch.Tensor], caller: FrameType) -> None: ...
+    def after_backward(self, error: Exception | None) -> None: ...
+    def before_scale_update(self, scaler: Any) -> None: ...
+    def before_step(self, optimizer: torch.optim.Optimizer, caller: FrameType) -> None: ...
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def on_exit(self, traceback: TracebackType | None) -> None: ...
+
+    def on_error(self, error: Exception) -> None:
+        """One of the above has raised."""
+
+    #: While false, the listener is not called.
+    listening: bool
+
+
+def _lightning_step(strategy: Any) -> tuple[torch.nn.Module, list[Any]]:
+    loop = strategy.lightning_module.trainer.fit_loop
+    steps = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
+    manual_steps = loop.epoch_loop.manual_optimization.optim_step_progress.total
+    return strategy.lightning_module, [steps, manual_steps, loop.epoch_progress.current]
+
+
+# A framework's step gets the whole batch, labels and all, before the script's code has touched it.
+_TRAINING_STEPS: list[tuple[str, str, Callable[[Any], tuple[torch.nn.Module, list[Any]]]]] = [
+    ("lightning.pytorch.strategies.strategy", "Strategy", _lightning_step),
+    ("pytorch_lightning.strategies.strategy", "Strategy", _lightning_step),
+    ("transformers.trainer", "Trainer", lambda trainer: (trainer.model, [trainer, trainer.state])),
+]
+
+
+class Hooks:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        #: Inside a module, a backward pass or the listener itself, where no batch begins.
+        self._inside = False
+        self._in_backward = False
+
+    def install(self) -> None:
+        self._wrap_module_call()
+        self._wrap_backward()
+        self._wrap_scaler()
+        for name in ("__bool__", "__float__", "item", "tolist", "numpy"):
+            self._wrap_read(name)
+        for module, owner, find in _TRAINING_STEPS:
+            after_import(module, functools.partial(self._wrap_training_step, owner=owner, find=find))
+        register_optimizer_step_pre_hook(self._before_step)
+        register_optimizer_step_post_hook(self._after_step)
+        atexit.register(lambda: self._tell(self._listener.on_exit, getattr(sys, "last_traceback", None)))
+
+    def _tell(self, method: Callable[..., None], *arguments: Any) -> None:
+        if not self._listener.listening:
+            return
+        was_inside, self._inside = self._inside, True
+        try:
+            method(*arguments)
+        except Exception as error:
+            self._listener.on_error(error)
+        finally:
+            self._inside = was_inside
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._tell(self._listener.before_step, optimizer, sys._getframe(1))
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._tell(self._listener.after_step, optimizer)
+
+    def _wrap_module_call(self) -> None:
+        # A global forward hook would put every module's call on PyTorch's slow path.
+        original: Any = torch.nn.Module.__call__
+
+        @functools.wraps(original)
+        def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self._inside or torch.compiler.is_compiling():
+                return original(module, *args, **kwargs)
+            call = Call(module, args, kwargs, sys._getframe(1))
+            self._tell(self._listener.on_call, call)
+            self._inside = True
+            try:
+                return original(module, *call.args, **call.kwargs)
+            finally:
+                self._inside = False
+
+        torch.nn.Module.__call__ = call_module
+
+    def _wrap_training_step(self, module: Any, owner: str, find: Callable[[Any], Any]) -> None:
+        original = getattr(getattr(module, owner, None), "training_step", None)
+        if original is None:
+            return
+
+        @functools.wraps(original)
+        def training_step(framework: Any, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                model, counters = find(framework)
+            except AttributeError:
+                # Another release of the framework. Its batches begin at the model's call, as a plain loop's do.
+                return original(framework, *args, **kwargs)
+            call = Call(model, args, kwargs, sys._getframe(1), counters)
+            self._tell(self._listener.on_call, call)
+            return original(framework, *call.args, **call.kwargs)
+
+        getattr(module, owner).training_step = training_step
+
+    def _wrap_backward(self) -> None:
+        original: Any = torch.autograd.backward
+
+        @functools.wraps(original)
+        def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+            # Reentrant checkpointing starts a backward pass within a backward pass.
+            if self._in_backward or torch.compiler.is_compiling():
+                return original(tensors, *args, **kwargs)
+            given = tensors if isinstance(tensors, (list, tuple)) else [tensors]
+            losses = [loss for loss in given if isinstance(loss, torch.Tensor) and loss.requires_grad]
+            self._tell(self._listener.before_backward, losses, sys._getframe(1))
+            was_inside, self._inside, self._in_backward = self._inside, True, True
+            try:
+                result = original(tensors, *args, **kwargs)
+            except Exception as error:
+                self._tell(self._listener.after_backward, error)
+                raise
+            finally:
+                self._inside, self._in_backward = was_inside, False
+            self._tell(self._listener.after_backward, None)
+            return result
+
+        torch.autograd.backward = backward
+
+    def _wrap_scaler(self) -> None:
+        scaler_type: Any = torch.amp.grad_scaler.GradScaler
+        original_scale, original_update = scaler_type.scale, scaler_type.update
+
+        @functools.wraps(original_scale)
+        def scale(scaler: Any, outputs: Any) -> Any:
+            if scaler.is_enabled() and not torch.compiler.is_compiling():
+                self._tell(self._listener.on_scale, scaler, outputs)
+            return original_scale(scaler, outputs)
+
+        @functools.wraps(original_update)
+        def update(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            if scaler.is_enabled() and not torch.compiler.is_compiling():
+                self._tell(self._listener.before_scale_update, scaler)
+            return original_update(scaler, *args, **kwargs)
+
+        scaler_type.scale, scaler_type.update = scale, update
+
+    def _wrap_read(self, name: str) -> None:
+        original = getattr(torch.Tensor, name)
+
+        @functools.wraps(original)
+        def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not self._inside and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                self._tell(self._listener.on_read, sys._getframe(1))
+            return original(tensor, *args, **kwargs)
+
+        setattr(torch.Tensor, name, read)
