@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "harness/support/input_error.h"
@@ -17,7 +18,8 @@ struct Table {
   std::int64_t classes = 0;
 };
 
-/// CSV with the label, a number or a word, last. A header row and blank rows are passed over. Throws InputError.
+/// CSV with the label, a number or a word, last, in the forms that docs/input-files.md lists. Throws InputError.
+Table parse_table(std::string_view text, const std::string& source);
 Table read_table(const std::filesystem::path& path, const Place& asked_at);
 
 /// A text's lines, cut into pieces of 2 to `length` + 1 bytes: `length` inputs, and the byte after each.

@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <sstream>
 #include <utility>
 
+#include "harness/scenario/loose_json.h"
 #include "harness/support/overloaded.h"
 #include "harness/support/text.h"
 
@@ -15,15 +17,21 @@ namespace misstep {
 namespace {
 
 constexpr std::size_t kDeepestNesting = 64;
+constexpr std::size_t kMostKeys = 1000;
 
 /// Builds nodes from nlohmann's events. The parser gives no positions, so they come from how far it has read.
 class Builder : public nlohmann::json::json_sax_t {
  public:
   Builder(std::string_view text, std::string source, bool has_lines)
-      : text_(text), stream_(std::string(text)), place_{std::move(source), 1, 1}, has_lines_(has_lines) {}
+      : text_(text),
+        // A bare word on the command line, such as None or 1#2, stays what it is.
+        strict_(has_lines || text.starts_with('{') || text.starts_with('[') ? strict_json(text) : std::string(text)),
+        stream_(strict_),
+        place_{std::move(source), 1, 1},
+        has_lines_(has_lines) {}
 
   Node build() {
-    if (trim(text_).empty()) throw InputError(here(), "invalid JSON: it is empty");
+    if (trim(strict_).empty()) throw InputError(here(), "invalid JSON: it is empty");
     nlohmann::json::sax_parse(stream_, this, nlohmann::json::input_format_t::json, /*strict=*/true,
                               /*ignore_comments=*/true);
     return std::move(root_);
@@ -52,11 +60,12 @@ class Builder : public nlohmann::json::json_sax_t {
 
   bool parse_error(std::size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& error) override {
+    const std::string_view rest = std::string_view(strict_).substr(next_token());
     advance_to(std::min(position > 0 ? position - 1 : 0, text_.size()));
     std::string_view cause = error.what();
     const std::size_t dash = cause.find(" - ");
     cause.remove_prefix(dash != std::string_view::npos ? dash + 3 : cause.find("] ") + 2);
-    throw InputError(here(), "invalid JSON: " + printable(cause.substr(0, 300)));
+    throw InputError(here(), "invalid JSON: " + printable(cause.substr(0, 300)), hint_for_json(rest, cause));
   }
 
  private:
@@ -84,16 +93,13 @@ class Builder : public nlohmann::json::json_sax_t {
     return true;
   }
 
+  [[nodiscard]] std::size_t next_token() const {
+    return std::min(strict_.find_first_not_of(" \t\r\n,:", offset_), strict_.size());
+  }
+
   /// The place of the token that the parser has just read. It reads one character past a number.
   Place take_token(std::size_t read_ahead) {
-    for (std::string_view rest; !(rest = text_.substr(offset_)).empty();) {
-      const std::size_t skip = rest.starts_with("//")                 ? rest.find_first_of("\r\n")
-                               : rest.starts_with("/*")               ? rest.find("*/", 2) + 2
-                               : rest.find_first_of(" \t\r\n,:") == 0 ? 1
-                                                                      : 0;
-      if (skip == 0) break;
-      advance_to(offset_ + std::min(skip, rest.size()));
-    }
+    advance_to(next_token());
     Place start = here();
     advance_to(static_cast<std::size_t>(stream_.rdbuf()->pubseekoff(0, std::ios::cur, std::ios::in)) - read_ahead);
     return start;
@@ -102,14 +108,16 @@ class Builder : public nlohmann::json::json_sax_t {
   void advance_to(std::size_t offset) {
     for (; offset_ < offset; ++offset_) {
       const bool continues_character = (text_[offset_] & 0xc0) == 0x80;
-      place_.line += text_[offset_] == '\n' ? 1 : 0;
-      place_.column = text_[offset_] == '\n' ? 1 : place_.column + (continues_character ? 0 : 1);
+      const bool ends_line = text_[offset_] == '\n' || (text_[offset_] == '\r' && text_.substr(offset_, 2) != "\r\n");
+      place_.line += ends_line ? 1 : 0;
+      place_.column = ends_line ? 1 : place_.column + (continues_character ? 0 : 1);
     }
   }
 
   [[nodiscard]] Place here() const { return has_lines_ ? place_ : Place{place_.source}; }
 
   std::string_view text_;
+  std::string strict_;
   std::istringstream stream_;
   std::size_t offset_ = 0;
   Place place_;
@@ -129,12 +137,13 @@ std::string_view take_step(std::string_view& path) {
 
 template <typename AnyNode>
 AnyNode* child_of(AnyNode& parent, std::string_view step) {
-  for (std::size_t i = 0; i < parent.children.size(); ++i) {
-    if (step == (parent.template is<Node::List>() ? std::to_string(i) : parent.children[i].key)) {
-      return &parent.children[i];
-    }
+  if (parent.template is<Node::List>()) {
+    std::size_t index = 0;
+    std::from_chars(step.data(), step.data() + step.size(), index);
+    return index < parent.children.size() && step == std::to_string(index) ? &parent.children[index] : nullptr;
   }
-  return nullptr;
+  const auto found = std::ranges::find(parent.children, step, &Node::key);
+  return found != parent.children.end() ? &*found : nullptr;
 }
 
 }  // namespace
@@ -169,6 +178,25 @@ std::string Node::describe() const {
 
 Node parse_document(std::string_view text, const std::string& source, bool has_lines) {
   return Builder(text, source, has_lines).build();
+}
+
+void fold_keys(Node& node) {
+  if (node.is<Node::Object>()) {
+    if (node.children.size() > kMostKeys) {
+      throw InputError(node.place, fmt::format("this object has more than the limit of {} keys", kMostKeys));
+    }
+    std::set<std::string> keys;
+    for (Node& member : node.children) {
+      const std::string written = std::exchange(member.key, folded(member.key));
+      if (keys.insert(member.key).second) continue;
+      throw InputError(member.key_place, fmt::format("the key {} is repeated", in_quotes(written)),
+                       "letter case does not tell keys apart: keep one of the two");
+    }
+    std::erase_if(node.children, [](const Node& member) {
+      return member.key == "$schema" || member.key == "$comment" || member.key == "_comment" || member.key == "//";
+    });
+  }
+  for (Node& child : node.children) fold_keys(child);
 }
 
 void merge(Node& base, Node top) {

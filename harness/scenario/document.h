@@ -35,8 +35,12 @@ struct Node {
   [[nodiscard]] std::string describe() const;
 };
 
-/// JSON, with comments allowed. A repeated key is an error. With `has_lines` false, places name `source` alone.
+/// JSON, as loose as `strict_json` allows. A repeated key is an error.
+/// With `has_lines` false, places name `source` alone.
 Node parse_document(std::string_view text, const std::string& source, bool has_lines = true);
+
+/// Gives a scenario's keys, at every depth, the spelling that the schema has, and drops those that are comments.
+void fold_keys(Node& node);
 
 /// Lays `top` over `base`. Objects merge at every depth, and anything else replaces.
 void merge(Node& base, Node top);

@@ -4,8 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
+#include "harness/support/encoding.h"
 #include "harness/support/text.h"
 
 namespace misstep {
@@ -16,6 +18,7 @@ namespace fs = std::filesystem;
 constexpr std::uintmax_t kLargestScenarioBytes = 4 << 20;
 constexpr std::size_t kLongestChain = 64;
 constexpr std::size_t kMostVariants = 10000;
+constexpr std::size_t kMostExpandedBytes = std::size_t{1} << 30;
 
 Node load(const fs::path& file, const Place& asked_at, std::vector<std::string>& chain) {
   const auto is_same_file = [&](const std::string& earlier) {
@@ -31,7 +34,10 @@ Node load(const fs::path& file, const Place& asked_at, std::vector<std::string>&
   }
   chain.push_back(file.string());
 
-  Node document = parse_document(read_text_file(file, asked_at, kLargestScenarioBytes), file.string());
+  const std::string text = read_text_file(file, asked_at, kLargestScenarioBytes);
+  refuse_binary(text, {file.string()}, "a scenario is a JSON file");
+  Node document = parse_document(text, file.string());
+  fold_keys(document);
   if (!document.is<Node::Object>()) {
     throw InputError(document.place, "a scenario must be an object, not " + document.describe());
   }
@@ -46,13 +52,23 @@ Node load(const fs::path& file, const Place& asked_at, std::vector<std::string>&
 }
 
 /// A scalar stands for itself in a name. Anything larger, or a repeat, is known by its place on the axis.
-std::string label_of(const Node& axis, std::size_t index) {
-  const Node& value = axis.children[index];
-  const auto is_same = [&](const Node& other) { return other.describe() == value.describe(); };
-  if (value.is<Node::Object>() || value.is<Node::List>() || std::any_of(axis.children.data(), &value, is_same)) {
-    return fmt::format("{}#{}", axis.key, index);
+std::vector<std::string> labels_of(const Node& axis) {
+  std::vector<std::string> labels;
+  std::set<std::string> seen;
+  for (const Node& value : axis.children) {
+    const bool stands_for_itself =
+        !value.is<Node::Object>() && !value.is<Node::List>() && seen.insert(value.describe()).second;
+    const std::string text = value.is<std::string>() ? std::get<std::string>(value.value) : value.describe();
+    labels.push_back(stands_for_itself ? axis.key + "=" + text : fmt::format("{}#{}", axis.key, labels.size()));
   }
-  return axis.key + "=" + (value.is<std::string>() ? std::get<std::string>(value.value) : value.describe());
+  return labels;
+}
+
+std::size_t bytes_in(const Node& node) {
+  std::size_t bytes = sizeof(Node) + node.key.size() + node.place.source.size() + node.key_place.source.size();
+  if (const auto* text = std::get_if<std::string>(&node.value)) bytes += text->size();
+  for (const Node& child : node.children) bytes += bytes_in(child);
+  return bytes;
 }
 
 std::vector<Node> take_axes(Node& document, const std::vector<Override>& overrides) {
@@ -74,6 +90,16 @@ std::vector<Node> take_axes(Node& document, const std::vector<Override>& overrid
                        fmt::format("the matrix has more than the limit of {} combinations", kMostVariants));
     }
   }
+  std::size_t bytes = variants * bytes_in(document);
+  for (const Node& axis : matrix.children) {
+    // The key is in every combination, as a path and in the name.
+    const std::size_t steps = std::ranges::count(axis.key, '.') + 1;
+    bytes += variants / axis.children.size() * bytes_in(axis) + variants * (steps * sizeof(Node) + 2 * axis.key.size());
+  }
+  if (bytes > kMostExpandedBytes) {
+    throw InputError(matrix.place, fmt::format("the matrix's {} combinations would take more than the limit of {}",
+                                               variants, byte_size(kMostExpandedBytes)));
+  }
   return std::move(matrix.children);
 }
 
@@ -88,7 +114,13 @@ void set(Node& document, const std::string& path, const Place& place, const Node
 }  // namespace
 
 fs::path beside(const Place& written_at, const std::string& path) {
-  return written_at.line > 0 ? fs::path(written_at.source).parent_path() / path : fs::path(path);
+  if (path.find('\0') != std::string::npos) throw InputError(written_at, "a path cannot hold a NUL character");
+  const fs::path folder = written_at.line > 0 ? fs::path(written_at.source).parent_path() : fs::path();
+  std::string with_slashes = path;
+  std::ranges::replace(with_slashes, '\\', '/');
+  std::error_code ignored;
+  const bool from_windows = !fs::exists(folder / path, ignored) && fs::exists(folder / with_slashes, ignored);
+  return folder / (from_windows ? with_slashes : path);
 }
 
 Node load_with_bases(const fs::path& file) {
@@ -100,12 +132,13 @@ std::vector<Variant> expand(Node document, const std::vector<Override>& override
   const std::vector<Node> axes = take_axes(document, overrides);
   std::vector<Variant> variants{{std::move(document)}};
   for (const Node& axis : axes) {
+    const std::vector<std::string> labels = labels_of(axis);
     std::vector<Variant> wider;
-    for (const Variant& variant : variants) {
-      for (std::size_t i = 0; i < axis.children.size(); ++i) {
-        Variant& added = wider.emplace_back(variant);
+    for (Variant& variant : variants) {
+      for (std::size_t i = 0; i < labels.size(); ++i) {
+        Variant& added = i + 1 < labels.size() ? wider.emplace_back(variant) : wider.emplace_back(std::move(variant));
         set(added.document, axis.key, axis.key_place, axis.children[i]);
-        added.label += (added.label.empty() ? "[" : ",") + label_of(axis, i);
+        added.label += (added.label.empty() ? "[" : ",") + labels[i];
       }
     }
     variants = std::move(wider);

@@ -39,34 +39,59 @@ std::string describe(const Range& range) {
                                : fmt::format("{} and {} {:g}", low, range.open_high ? "below" : "at most", range.high);
 }
 
+/// A string as a name is compared. Empty for any other value.
+std::string word_in(const Node& node) {
+  return node.is<std::string>() ? folded(std::get<std::string>(node.value)) : "";
+}
+
 void read(const Input& input, bool& value, const Range& /*range*/) {
-  if (!input.node.is<bool>()) input.must_be("true or false");
-  value = std::get<bool>(input.node.value);
+  const std::string word = word_in(input.node);
+  if (!input.node.is<bool>() && word != "true" && word != "false") input.must_be("true or false");
+  value = input.node.is<bool>() ? std::get<bool>(input.node.value) : word == "true";
 }
 
 void read(const Input& input, std::string& value, const Range& /*range*/) {
-  if (!input.node.is<std::string>()) input.must_be("a string");
+  if (!input.node.is<std::string>())
+    input.must_be("a string", input.node.children.empty() ? "put it in double quotes" : "");
   value = std::get<std::string>(input.node.value);
+}
+
+/// A number, in quotes or not.
+struct Numeral {
+  double number = std::nan("");
+  std::optional<std::uint64_t> exact;  ///< A seed may have more digits than a double keeps.
+};
+
+Numeral numeral_in(const Node& node) {
+  if (const auto* exact = std::get_if<std::uint64_t>(&node.value)) return {static_cast<double>(*exact), *exact};
+  if (const auto* real = std::get_if<double>(&node.value)) return {*real};
+  const std::string word = word_in(node);
+  std::uint64_t exact = 0;
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), exact);
+  if (error == std::errc() && end == word.data() + word.size()) return {static_cast<double>(exact), exact};
+  return {parse_number(word).value_or(std::nan(""))};
 }
 
 template <typename Number>
   requires std::is_arithmetic_v<Number>
 void read(const Input& input, Number& value, const Range& range) {
   constexpr bool kWhole = std::is_integral_v<Number>;
-  const auto* exact = std::get_if<std::uint64_t>(&input.node.value);
-  const auto* real = std::get_if<double>(&input.node.value);
-  const double number = exact != nullptr ? static_cast<double>(*exact) : real != nullptr ? *real : std::nan("");
+  const auto [number, exact] = numeral_in(input.node);
   const bool fits = (range.open_low ? number > range.low : number >= range.low) &&
                     (range.open_high ? number < range.high : number <= range.high) &&
-                    (!kWhole || exact != nullptr || (number == std::floor(number) && number < 0x1p64));
-  if (!fits) input.must_be((kWhole ? "a whole number" : "a number") + describe(range));
-  value = exact != nullptr ? static_cast<Number>(*exact) : static_cast<Number>(number);
+                    (!kWhole || exact || (number == std::floor(number) && number < 0x1p64));
+  if (!fits) {
+    const bool has_comma = word_in(input.node).find(',') != std::string::npos;
+    input.must_be((kWhole ? "a whole number" : "a number") + describe(range),
+                  has_comma ? "a comma may mark decimals or thousands: write a number like 1024 or 0.5" : "");
+  }
+  value = exact ? static_cast<Number>(*exact) : static_cast<Number>(number);
 }
 
 std::size_t read_choice(const Input& input, std::string_view what, const std::vector<std::string>& names) {
   if (!input.node.is<std::string>()) input.must_be("a string", suggest("", names));
   const auto& name = std::get<std::string>(input.node.value);
-  const auto found = std::ranges::find(names, name);
+  const auto found = std::ranges::find(names, folded(name));
   if (found != names.end()) return found - names.begin();
   throw InputError(input.node.place, fmt::format("unknown {} {}", what, in_quotes(name)), suggest(name, names));
 }
@@ -80,12 +105,12 @@ void read(const Input& input, Enum& value, const Range& /*range*/) {
 void read(const Input& input, ByteCount& value, const Range& /*range*/) {
   if (!input.node.is<std::string>()) return read(input, value.count, Range{1, 1e15});
   static const std::map<std::string_view, double> kUnits{
-      {"", 1},      {"B", 1},        {"kB", 1e3},     {"KB", 1e3},     {"MB", 1e6},    {"GB", 1e9},
-      {"TB", 1e12}, {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40}};
+      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
+      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
   const std::string_view text = trim(std::get<std::string>(input.node.value));
   double number = 0;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), number).ptr;
-  const auto unit = kUnits.find(trim(text.substr(end - text.data())));
+  const auto unit = kUnits.find(folded(text.substr(end - text.data())));
   const double bytes = unit != kUnits.end() ? number * unit->second : 0;
   if (!(bytes >= 1 && bytes <= 1e15)) input.must_be("a size such as 1048576, \"512MiB\" or \"2GB\"");
   value.count = static_cast<std::int64_t>(bytes);
@@ -114,7 +139,8 @@ void read(const Input& input, std::array<double, 2>& pair, const Range& range) {
 
 template <typename Value>
 void read(const Input& input, std::optional<Value>& value, const Range& range) {
-  if (input.node.is<std::nullptr_t>()) return value.reset();
+  const std::string word = std::is_same_v<Value, std::string> ? "" : word_in(input.node);
+  if (input.node.is<std::nullptr_t>() || word == "null" || word == "none") return value.reset();
   if (!value) value.emplace();
   read(input, *value, range);
 }
@@ -165,9 +191,9 @@ void read(const Input& input, Selection& value, const Range& range) {
     }
   } else if (!node.children.empty()) {
     read(input, value.listed, range);
-  } else if (node.is<std::uint64_t>() || node.is<double>()) {
+  } else if (!std::isnan(numeral_in(node).number)) {
     read(input, value.listed.emplace_back(), range);
-  } else if (!node.is<std::string>() || std::get<std::string>(node.value) != "all") {
+  } else if (word_in(node) != "all") {
     input.must_be(R"(a number, a list of numbers, {"from": 5, "to": 9} or "all")");
   }
 }
@@ -198,6 +224,20 @@ void read(const Input& input, Struct& value, const Range& /*range*/) {
   }
 }
 
+/// The names that `check_scenario` looks up. A script's modules keep their case, which Python minds.
+void fold_names(Scenario& scenario) {
+  const auto fold = [](std::optional<std::string>& name) {
+    if (name) name = folded(*name);
+  };
+  Expectation& expect = scenario.expect;
+  fold(scenario.defect);
+  std::ranges::transform(expect.violated, expect.violated.begin(), folded);
+  if (expect.warned) std::ranges::transform(*expect.warned, expect.warned->begin(), folded);
+  if (scenario.program) return;
+  for (Fault& fault : scenario.faults) fold(fault.module);
+  if (expect.first_nonfinite) fold(expect.first_nonfinite->module);
+}
+
 }  // namespace
 
 Scenario read_scenario(const Node& document) {
@@ -209,6 +249,7 @@ Scenario read_scenario(const Node& document) {
                      fmt::format("this one reads format {}", kScenarioFormat));
   }
   read(Input{document, ""}, scenario, {});
+  fold_names(scenario);
   resolve_program(scenario, document);
   return scenario;
 }

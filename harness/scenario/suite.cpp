@@ -25,7 +25,7 @@ void add_files_under(const fs::path& folder, std::set<fs::path>& files) {
     if (entry->path().filename().string().find_first_of("._") == 0) continue;
     std::error_code ignored;
     if (!entry->is_directory(ignored)) {
-      if (entry->path().extension() == ".json") files.insert(entry->path());
+      if (folded(entry->path().extension().string()) == ".json") files.insert(entry->path());
     } else if (!entry->is_symlink(ignored)) {
       add_files_under(entry->path(), files);
     }
@@ -59,6 +59,11 @@ class Loader {
   std::vector<SuiteEntry> take() { return std::move(suite_); }
 
  private:
+  struct Shape {
+    std::int64_t rows = 0;
+    std::int64_t columns = 0;
+  };
+
   /// Reads the file now, so that a mistake in it stops the command before anything has run.
   void resolve_data(Workload& workload, const Node& document) {
     const Place& place = document.place_of("workload.data");
@@ -68,10 +73,14 @@ class Loader {
     }
     const fs::path path = beside(place, *workload.data);
     const std::int64_t length = workload.model == ModelKind::lm ? workload.sample_length() : 0;
-    std::int64_t& rows = rows_[{path, length}];
+    auto& [rows, columns] = shapes_[{path, length}];
+    if (rows == 0 && length > 0) rows = std::ssize(read_sequences(path, place, length));
     if (rows == 0) {
-      rows = length > 0 ? std::ssize(read_sequences(path, place, length)) : std::ssize(read_table(path, place).labels);
+      const Table table = read_table(path, place);
+      rows = std::ssize(table.labels);
+      columns = table.columns;
     }
+    check_model_size(workload, columns, document);
     const std::int64_t training_rows = rows - held_out_rows(rows, workload.holdout);
     if (training_rows < 1)
       throw InputError(document.place_of("workload.holdout"), "the holdout leaves no row to train on");
@@ -90,7 +99,7 @@ class Loader {
   std::vector<SuiteEntry> suite_;
   std::set<fs::path> files_;
   std::set<std::string> names_;
-  std::map<std::pair<fs::path, std::int64_t>, std::int64_t> rows_;
+  std::map<std::pair<fs::path, std::int64_t>, Shape> shapes_;
 };
 
 }  // namespace
@@ -101,12 +110,13 @@ Override parse_override(const std::string& assignment, const std::string& option
     throw InputError({option}, "expected KEY=VALUE", "for example: --set trainer.precision=fp16");
   }
   const std::string text = assignment.substr(equals + 1);
-  Override result{assignment.substr(0, equals), {.value = text, .place = {option}}};
+  Override result{folded(assignment.substr(0, equals)), {.value = text, .place = {option}}};
   try {
     result.value = parse_document(text, option, /*has_lines=*/false);
   } catch (const InputError&) {
     if (text.find_first_of("[{\"") == 0) throw;
   }
+  fold_keys(result.value);
   return result;
 }
 
@@ -139,8 +149,8 @@ std::vector<SuiteEntry> select(std::vector<SuiteEntry> suite, const Selector& se
       return names.contains(filter) ? filter == scenario.name : fnmatch(filter.c_str(), scenario.name.c_str(), 0) == 0;
     };
     if (!selector.filters.empty() && std::ranges::none_of(selector.filters, matches)) continue;
-    if (!selector.tags.empty() && std::ranges::find_first_of(scenario.tags, selector.tags) == scenario.tags.end())
-      continue;
+    const auto tagged = std::ranges::find_first_of(scenario.tags, selector.tags, {}, folded, folded);
+    if (!selector.tags.empty() && tagged == scenario.tags.end()) continue;
     if (matched++ % selector.shards == selector.shard - 1) chosen.push_back(std::move(entry));
   }
   return chosen;

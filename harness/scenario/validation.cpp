@@ -11,6 +11,8 @@ namespace misstep {
 namespace {
 
 constexpr double kMostParameters = 4e9;
+constexpr std::size_t kMostFaults = 10000;
+constexpr std::int64_t kMostNeuronSteps = 1 << 18;
 
 class Validator {
  public:
@@ -30,7 +32,6 @@ class Validator {
   void check_workload() const {
     const Workload& workload = scenario_.workload;
     const bool classifies = workload.model != ModelKind::ctc && workload.model != ModelKind::detector;
-    const bool has_attention = workload.model == ModelKind::lm || workload.model == ModelKind::detector;
     require(workload.samples >= scenario_.trainer.ranks, "workload.samples",
             fmt::format("{} cannot be dealt out to {} ranks", counted(workload.samples, "sample"),
                         scenario_.trainer.ranks));
@@ -39,11 +40,7 @@ class Validator {
     require(workload.holdout == 0 || classifies, "workload.holdout", "only mlp, snn and lm can be tested on a holdout");
     require(!scenario_.expect.min_accuracy || workload.holdout > 0, "expect.min_accuracy",
             "an accuracy needs data to measure it on", "set workload.holdout, for example to 0.2");
-    const auto parameters =
-        static_cast<double>(workload.width * workload.width * workload.depth * (has_attention ? 12 : 1));
-    require(parameters <= kMostParameters, "workload.width",
-            fmt::format("the model would have about {:.1e} parameters, and the limit is {:.0e}", parameters,
-                        kMostParameters));
+    check_model_size(workload, /*columns=*/0, document_);
   }
 
   void check_policy() const {
@@ -61,7 +58,7 @@ class Validator {
     }
   }
 
-  void check_fault(const Fault& fault, const std::string& path) const {
+  void check_fault(const Fault& fault, const std::string& path) {
     const Workload& workload = scenario_.workload;
     const auto require_within = [&](const Selection& selection, const char* key, const char* noun, const char* plural,
                                     std::int64_t count, const char* holder) {
@@ -75,12 +72,14 @@ class Validator {
     require_within(fault.samples, "samples", "sample", "samples", workload.batch_size, "a batch");
     require(fault.kind != FaultKind::memory_limit || fault.bytes.has_value() != fault.of_peak.has_value(), path,
             R"(a memory_limit needs either "bytes" or "of_peak")");
-    if (fault.module) require_known(*fault.module, path + ".module", "module", module_names(workload), "");
+    if (fault.module && modules_.empty()) modules_ = module_names(workload);
+    if (fault.module) require_known(*fault.module, path + ".module", "module", modules_, "");
   }
 
  private:
   const Scenario& scenario_;
   const Node& document_;
+  std::vector<std::string> modules_;
 };
 
 }  // namespace
@@ -106,8 +105,27 @@ std::vector<std::string> module_names(const Workload& workload) {
   return names;
 }
 
+void check_model_size(const Workload& workload, std::int64_t columns, const Node& document) {
+  const bool has_attention = workload.model == ModelKind::lm || workload.model == ModelKind::detector;
+  const auto parameters =
+      static_cast<double>(workload.width * (workload.width * workload.depth * (has_attention ? 12 : 1) + columns));
+  if (parameters > kMostParameters) {
+    throw InputError(document.place_of("workload.width"),
+                     fmt::format("the model would have about {:.1e} parameters, and the limit is {:.0e}", parameters,
+                                 kMostParameters));
+  }
+  if (workload.model == ModelKind::snn && workload.depth * workload.sample_length() > kMostNeuronSteps) {
+    throw InputError(document.place_of("workload.length"),
+                     fmt::format("the snn's depth times its length is {}, and the limit is {}",
+                                 workload.depth * workload.sample_length(), kMostNeuronSteps));
+  }
+}
+
 void check_scenario(const Scenario& scenario, const Node& document, const std::vector<std::string>& properties) {
-  const Validator validator(scenario, document);
+  Validator validator(scenario, document);
+  validator.require(scenario.faults.size() <= kMostFaults, "faults",
+                    fmt::format("there are {} faults, and the limit is {}", scenario.faults.size(), kMostFaults),
+                    "one fault can name a list or a range of batches");
   check_program(scenario, document);
   if (!scenario.program) validator.check_workload();
   validator.check_policy();

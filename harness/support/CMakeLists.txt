@@ -1,4 +1,4 @@
 misstep_library(misstep_support
-  SOURCES descriptor.cpp json_writer.cpp text.cpp
+  SOURCES descriptor.cpp encoding.cpp json_writer.cpp text.cpp
   PUBLIC fmt::fmt
   PRIVATE nlohmann_json::nlohmann_json)

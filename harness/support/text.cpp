@@ -6,9 +6,14 @@
 #include <algorithm>
 #include <cctype>
 #include <cerrno>
+#include <charconv>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <numeric>
+#include <utility>
+
+#include "harness/support/encoding.h"
 
 namespace misstep {
 namespace {
@@ -132,6 +137,21 @@ std::string_view trim(std::string_view text) {
   return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r\n") - first + 1);
 }
 
+std::string folded(std::string_view name) {
+  std::string lower(trim(name));
+  for (char& c : lower) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
+  return lower;
+}
+
+std::optional<double> parse_number(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error == std::errc::invalid_argument || end != text.data() + text.size()) return std::nullopt;
+  // from_chars does not say whether the number was too large or too small.
+  return error == std::errc() ? number : std::strtod(std::string(text).c_str(), nullptr);
+}
+
 std::string read_text_file(const fs::path& path, const Place& asked_at, std::uintmax_t max_bytes) {
   const std::string name = asked_at.source == path.string() && asked_at.line == 0 ? "it" : in_quotes(path.string());
   std::error_code ignored;
@@ -152,11 +172,7 @@ std::string read_text_file(const fs::path& path, const Place& asked_at, std::uin
     text.append(block, stream.gcount());
     refuse_above_limit(text.size());
   }
-  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
-    throw InputError(asked_at, fmt::format("cannot read {}: it is UTF-16", name), "save it as UTF-8");
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.erase(0, 3);
-  return text;
+  return to_utf8(std::move(text), {path.string()});
 }
 
 std::string suggest_path(const fs::path& path) {

@@ -48,7 +48,13 @@ std::string wrapped(std::string_view text, std::size_t indent);
 
 std::string_view trim(std::string_view text);
 
-/// A whole file, less a UTF-8 byte-order mark. Throws InputError at `asked_at` if it is unreadable or too large.
+/// A name as it is compared: trimmed, with its ASCII letters in lower case.
+std::string folded(std::string_view name);
+
+/// All of `text` as a decimal number, which may be NaN or infinite.
+std::optional<double> parse_number(std::string_view text);
+
+/// A whole file, as UTF-8. Throws InputError at `asked_at` if it is unreadable or too large.
 std::string read_text_file(const std::filesystem::path& path, const Place& asked_at, std::uintmax_t max_bytes);
 
 /// A hint for a path that does not exist: a neighbour with nearly its name, or nothing.

@@ -1,0 +1,154 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "harness/scenario/csv.h"
+#include "harness/scenario/data_file.h"
+#include "harness/scenario/table_layout.h"
+#include "harness/support/text.h"
+
+namespace misstep {
+namespace {
+
+using csv::Cell;
+
+constexpr std::size_t kMostClasses = 100000;
+
+[[noreturn]] void refuse_cell(const std::string& source, const Cell& cell, const std::string& cause,
+                              const std::string& hint = "") {
+  throw InputError({source, cell.line, cell.column}, cause, hint);
+}
+
+std::string hint_for_number(std::string_view text) {
+  const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
+  if (const auto number = parse_number(text)) return std::isfinite(*number) ? "it is too large for a float32" : "";
+  if (text.find_first_of(";\t") != std::string_view::npos) return "the rows must all have the same separator";
+  if (std::ranges::none_of(text, is_digit)) return "only the last column, the label, may hold anything else";
+  return "write it like -1234.5, with no thousands separator, unit or brackets";
+}
+
+/// Reads features, and holds the file to one way of writing decimals.
+class Features {
+ public:
+  explicit Features(std::string source) : source_(std::move(source)) {}
+
+  double read(const Cell& cell) {
+    if (cell.text.empty()) refuse_cell(source_, cell, "this cell is empty", "fill it in, or delete its row");
+    const auto number = csv::number_in(cell.text);
+    if (!number || !(std::abs(number->value) <= FLT_MAX)) {
+      refuse_cell(source_, cell, in_quotes(cell.text) + " is not a finite number", hint_for_number(cell.text));
+    }
+    if (number->mark == Mark::none) return number->value;
+    std::optional<Cell>& alike = number->mark == Mark::point ? with_point_ : with_comma_;
+    const std::optional<Cell>& unlike = number->mark == Mark::point ? with_comma_ : with_point_;
+    if (unlike) {
+      refuse_cell(source_, cell,
+                  fmt::format("{} and {} on line {} mix points and commas", in_quotes(cell.text),
+                              in_quotes(unlike->text), unlike->line),
+                  "mark decimals in one way, and write no thousands separator");
+    }
+    if (!alike) alike = cell;
+    commas_mark_decimals_ = commas_mark_decimals_ || number->mark == Mark::comma;
+    return number->value;
+  }
+
+  void finish() const {
+    if (!with_comma_ || commas_mark_decimals_) return;
+    refuse_cell(source_, *with_comma_,
+                fmt::format("the comma in {} may mark decimals or thousands", in_quotes(with_comma_->text)),
+                "write decimals with a point, and no thousands separator");
+  }
+
+ private:
+  using Mark = csv::Number::Mark;
+  std::string source_;
+  std::optional<Cell> with_point_;
+  std::optional<Cell> with_comma_;
+  bool commas_mark_decimals_ = false;
+};
+
+/// Numbers the classes, and refuses a label that is more likely a slip than a class.
+class Classes {
+ public:
+  explicit Classes(std::string source) : source_(std::move(source)) {}
+
+  std::int64_t read(const Cell& cell) {
+    if (cell.text.empty()) refuse_cell(source_, cell, "this row has no label");
+    const auto number = csv::number_in(cell.text);
+    const bool is_numeric = number && std::isfinite(number->value);
+    if (!is_numeric && words_++ == 0) first_word_ = cell;
+    ++rows_;
+    // 3 and 3.0 are one class.
+    const std::string name = is_numeric ? fmt::format("{}", number->value + 0.0) : std::string(cell.text);
+    const auto [entry, is_new] = numbers_.emplace(name, count());
+    if (is_new && !is_numeric) check_spelling(cell);
+    if (numbers_.size() > kMostClasses) {
+      throw InputError({source_}, fmt::format("its last column has more than {} different labels", kMostClasses));
+    }
+    return entry->second;
+  }
+
+  void finish() const {
+    if (words_ != 1 || rows_ < kRowsThatShowAPattern) return;
+    refuse_cell(source_, first_word_, in_quotes(first_word_.text) + " is the only label that is not a number",
+                "if this row is a header or has no label, delete it; if it is data, give its class a number");
+  }
+
+  [[nodiscard]] std::int64_t count() const { return std::ssize(numbers_); }
+
+ private:
+  static constexpr std::int64_t kRowsThatShowAPattern = 10;
+
+  void check_spelling(const Cell& cell) {
+    // In a set of characters, a and A are two classes.
+    if (cell.text.size() == 1) return;
+    std::string loose = folded(cell.text);
+    if (loose.ends_with('.')) loose.pop_back();
+    const auto [entry, is_new] = spellings_.emplace(loose, cell);
+    if (is_new) return;
+    refuse_cell(source_, cell,
+                fmt::format("the label {} differs from {} on line {} only in letter case or a full stop",
+                            in_quotes(cell.text), in_quotes(entry->second.text), entry->second.line),
+                "spell them alike if they are one class, and rename one if they are two");
+  }
+
+  std::string source_;
+  std::map<std::string, std::int64_t> numbers_;
+  std::map<std::string, Cell> spellings_;
+  std::int64_t rows_ = 0;
+  std::int64_t words_ = 0;
+  Cell first_word_;
+};
+
+}  // namespace
+
+Table parse_table(std::string_view text, const std::string& source) {
+  const csv::Layout layout = csv::find_layout(text, source);
+  const std::size_t first_feature = layout.has_index ? 1 : 0;
+  Table table{.columns = static_cast<std::int64_t>(layout.width - 1 - first_feature)};
+  Features features(source);
+  Classes classes(source);
+  csv::Reader reader(text, layout.separator, source);
+  for (csv::Row row; reader.next(row);) {
+    if (row.line() < layout.first_line) continue;
+    if (row.width > layout.width || row.cells.size() < layout.width) {
+      throw InputError({source, row.line()},
+                       fmt::format("this row has {} and the first has {}",
+                                   counted(static_cast<std::int64_t>(row.width), "column"), layout.width));
+    }
+    for (std::size_t i = first_feature; i + 1 < layout.width; ++i)
+      table.features.push_back(features.read(row.cells[i]));
+    table.labels.push_back(classes.read(row.cells[layout.width - 1]));
+  }
+  features.finish();
+  classes.finish();
+  table.classes = classes.count();
+  return table;
+}
+
+}  // namespace misstep

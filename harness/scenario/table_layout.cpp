@@ -1,0 +1,159 @@
+#include "harness/scenario/table_layout.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "harness/scenario/csv.h"
+#include "harness/support/text.h"
+
+namespace misstep::csv {
+namespace {
+
+constexpr std::size_t kSampleRows = 200;
+constexpr std::size_t kSampleCells = 2000000;
+
+using Rows = std::span<const Row>;
+
+bool is_number(const Cell& cell) { return number_in(cell.text).has_value(); }
+
+std::span<const Cell> features_of(const Row& row) { return {row.cells.data(), row.width - 1}; }
+
+bool is_clean_data(const Row& row) { return row.width >= 2 && std::ranges::all_of(features_of(row), is_number); }
+
+bool names_the_label(const Cell& cell) {
+  const std::string name = folded(cell.text);
+  return name == "label" || name == "labels" || name == "target";
+}
+
+std::vector<Row> first_rows(std::string_view text, char separator, const std::string& source) {
+  std::vector<Row> rows;
+  Reader reader(text, separator, source);
+  std::size_t cells = 0;
+  for (Row row; rows.size() < kSampleRows && cells < kSampleCells && reader.next(row); cells += row.cells.size()) {
+    rows.push_back(row);
+  }
+  return rows;
+}
+
+/// The one that makes the most rows of numbers. `1,5;a` does so both ways, and then the comma marks decimals.
+char find_separator(std::string_view text, const std::string& source) {
+  constexpr std::string_view kSeparators = ";\t,| ";
+  if (text.starts_with("sep=") && text.size() > 4 && kSeparators.find(text[4]) != std::string_view::npos)
+    return text[4];
+  char best = ',';
+  std::pair<std::size_t, std::size_t> best_score;
+  for (const char separator : kSeparators) {
+    if (text.find(separator) == std::string_view::npos) continue;
+    std::pair<std::size_t, std::size_t> score;
+    try {
+      for (const Row& row : first_rows(text, separator, source)) {
+        score.first += is_clean_data(row) ? 1 : 0;
+        score.second += std::ranges::count_if(features_of(row), is_number);
+      }
+    } catch (const InputError&) {
+      // The quotes make no sense with this separator. If they do with none, reading with the comma will say so.
+      continue;
+    }
+    if (score > best_score) best = separator;
+    best_score = std::max(score, best_score);
+  }
+  return best;
+}
+
+bool label_recurs(const Row& row, Rows below) {
+  return std::ranges::any_of(below, [&](const Row& other) { return other.last().text == row.last().text; });
+}
+
+/// A header whose names are numbers: years or wavelengths, or the 0, 1, 2 that pandas writes for want of names.
+bool is_numbered_header(const Row& row, Rows below) {
+  const std::size_t start = row.cells[0].text.empty() ? 1 : 0;
+  std::size_t counted_up = start;
+  while (counted_up < row.width && row.cells[counted_up].text == std::to_string(counted_up - start)) ++counted_up;
+  if (counted_up == row.width && row.width >= 4) return true;
+  const bool is_named = names_the_label(row.last()) || folded(row.last().text) == "class";
+  const bool counts_up_to_a_name = counted_up >= 3 && counted_up + 1 == row.width && !is_number(row.last());
+  return (is_named || counts_up_to_a_name) && !label_recurs(row, below);
+}
+
+std::size_t first_row_of_data(Rows rows) {
+  std::size_t clean = 0;
+  while (clean < rows.size() && !is_clean_data(rows[clean])) ++clean;
+  const bool below_header = clean > 0 && clean < rows.size() && rows[clean - 1].width == rows[clean].width;
+  if (clean < rows.size() && !below_header && is_numbered_header(rows[clean], rows.subspan(clean + 1))) {
+    return clean + 1;
+  }
+  const std::size_t width = rows[std::min(clean, rows.size() - 1)].width;
+  for (std::size_t i = 0; i < clean; ++i) {
+    const Row& row = rows[i];
+    const Rows below = rows.subspan(i + 1);
+    if (row.width == width && is_numbered_header(row, below)) continue;
+    if (row.width >= width && std::ranges::any_of(features_of(row), is_number)) return i;
+    if (row.width != width) continue;
+    if (label_recurs(row, rows.subspan(clean)) || (width != 2 && is_number(row.last()))) return i;
+    // With no row of numbers at all, the second full row is the best place to say what is wrong.
+    if (clean == rows.size() && i > 0 && rows[i - 1].width == width) return i;
+  }
+  return clean;
+}
+
+bool has_index_column(Rows above, Rows data, std::size_t width) {
+  const auto is_header = [&](const Row& row) { return row.width == width; };
+  const auto names_it = [&](const Row& row) {
+    return is_header(row) && !row.cells[0].text.empty() && row.cells[0].text != "Unnamed: 0";
+  };
+  if (width < 3 || std::ranges::none_of(above, is_header) || std::ranges::any_of(above, names_it)) return false;
+  std::set<double> seen;
+  return std::ranges::all_of(data, [&](const Row& row) {
+    const auto number = parse_number(row.cells[0].text);
+    return number && *number == std::floor(*number) && seen.insert(*number).second;
+  });
+}
+
+void check_header(const Row& header, std::size_t width, const std::string& source) {
+  if (header.width != width) return;
+  const auto features = features_of(header);
+  const auto label = std::ranges::find_if(features, names_the_label);
+  if (label == features.end() || names_the_label(header.last())) return;
+  throw InputError(
+      {source, label->line, label->column},
+      fmt::format("the column {} is not the last, and the last is read as the label", in_quotes(label->text)),
+      fmt::format("move it to the end or, if {} is the label, rename it", in_quotes(header.last().text)));
+}
+
+}  // namespace
+
+Layout find_layout(std::string_view text, const std::string& source) {
+  const char separator = find_separator(text, source);
+  const std::vector<Row> sample = first_rows(text, separator, source);
+  const std::size_t first = sample.empty() ? 0 : first_row_of_data(sample);
+  if (first == sample.size()) throw InputError({source}, "it has no rows of data");
+  const Rows above = Rows(sample).first(first);
+  const Rows data = Rows(sample).subspan(first);
+  std::size_t width = data.front().width;
+
+  // A title is narrower than the table. A header that is wider, or short of one name, does not fit its data.
+  if (!above.empty() && std::ranges::count(above, width, &Row::width) == 0) {
+    const Row& header = above.back();
+    if (header.width > width && header.width <= data.front().cells.size()) {
+      width = header.width;
+    } else if (header.line() + 1 == data.front().line() && header.width > 1 && header.width + 1 >= width) {
+      throw InputError({source, data.front().line()},
+                       fmt::format("this row has {} and the header above it has {}",
+                                   counted(static_cast<std::int64_t>(width), "column"), header.width));
+    }
+  }
+  if (width < 2) {
+    throw InputError({source, data.front().line()}, "this row has one column",
+                     "a row is numbers and then a label, separated by commas");
+  }
+  for (const Row& header : above) check_header(header, width, source);
+  return {separator, data.front().line(), width, has_index_column(above, data, width)};
+}
+
+}  // namespace misstep::csv
