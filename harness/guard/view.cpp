@@ -1,6 +1,8 @@
 #include "harness/guard/view.h"
 
+#include <cstdint>
 #include <cstdlib>
+#include <utility>
 
 #include "harness/guard/raw_renames.h"
 
@@ -8,6 +10,9 @@ namespace misstep::guard {
 namespace {
 
 constexpr int kMostLinks = 40;
+// Linux 5.6 added these, and older headers lack them. An older kernel refuses the call, which is only slower.
+constexpr long kOpenat2 = 437;
+constexpr uint64_t kResolveNoSymlinks = 4;
 
 bool lies_in(std::string_view path, std::string_view folder) {
   return path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/');
@@ -57,6 +62,24 @@ long step_in_shadow(std::string_view name, Place& place, Path& scratch) {
   return read_type(place);
 }
 
+/// Below a real folder only links matter, and one call can tell that there are none on the way to the last name.
+void skip_plain_folders(std::string_view& rest, Place& place, Path& scratch) {
+  const size_t slash = rest.rfind('/');
+  if (slash == std::string_view::npos || slash + 1 == rest.size()) return;
+  scratch.assign(place.actual.text());
+  scratch.descend({rest.data(), slash + 1});
+  for (const std::string_view detour : {"//", "/./", "/../"}) {
+    if (scratch.text().find(detour) != std::string_view::npos) return;
+  }
+  const uint64_t how[] = {O_PATH | O_DIRECTORY | O_CLOEXEC, 0, kResolveNoSymlinks};
+  const long folder = sys(kOpenat2, AT_FDCWD, scratch.c_str(), &how, sizeof how);
+  if (folder < 0) return;
+  sys(SYS_close, folder);
+  place.view.descend({rest.data(), slash});
+  place.actual.descend({rest.data(), slash});
+  rest = after(rest, slash + 1);
+}
+
 /// Puts `place` at the root, or at the exempt folder that `path` starts with, and returns the rest of `path`.
 std::string_view start_walk(std::string_view path, std::string_view shadow, Place& place) {
   const std::string_view exempt = exempt_folder_of(path, shadow);
@@ -79,7 +102,10 @@ std::string_view start_walk(std::string_view path, std::string_view shadow, Plac
 long walk(Path& path, bool follow, std::string_view shadow, Place& place) {
   Path scratch;
   std::string_view rest = start_walk(view_of_actual(path.text()), shadow, place);
+  bool may_skip = true;
   while (!rest.empty()) {
+    if (place.is_real() && !rest.starts_with('/') && std::exchange(may_skip, false))
+      skip_plain_folders(rest, place, scratch);
     const bool slash = rest.find('/') != std::string_view::npos;
     const std::string_view name = take_until(rest, '/');
     const bool last = rest.find_first_not_of('/') == std::string_view::npos;
