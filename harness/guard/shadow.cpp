@@ -151,7 +151,7 @@ long Shadow::make_room(Place& place) {
   Place above;
   const std::string_view view = place.view.text();
   for (size_t slash = view.find('/'); slash != std::string_view::npos; slash = view.find('/', slash + 1)) {
-    if (const long error = resolve(AT_FDCWD, Path(std::string_view(view.data(), slash + 1)).c_str(), false, above)) {
+    if (const long error = resolve(AT_FDCWD, Path(before(view, slash + 1)).c_str(), false, above)) {
       return error;
     }
     if (const long error = above.is_real() ? put_copy(above, false) : 0) return error;

@@ -135,6 +135,12 @@ class Path {
   bool too_long_ = false;
 };
 
+// `substr` can throw, and so needs the C++ runtime.
+inline std::string_view before(std::string_view text, size_t count) {
+  text.remove_suffix(count < text.size() ? text.size() - count : 0);
+  return text;
+}
+
 inline std::string_view after(std::string_view text, size_t count) {
   text.remove_prefix(count < text.size() ? count : text.size());
   return text;
@@ -142,8 +148,7 @@ inline std::string_view after(std::string_view text, size_t count) {
 
 /// Removes the text up to the first separator, and returns it.
 inline std::string_view take_until(std::string_view& text, char separator) {
-  const size_t end = text.find(separator);
-  const std::string_view first(text.data(), end == std::string_view::npos ? text.size() : end);
+  const std::string_view first = before(text, text.find(separator));
   text = after(text, first.size() + 1);
   return first;
 }

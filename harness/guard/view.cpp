@@ -67,7 +67,7 @@ void skip_plain_folders(std::string_view& rest, Place& place, Path& scratch) {
   const size_t slash = rest.rfind('/');
   if (slash == std::string_view::npos || slash + 1 == rest.size()) return;
   scratch.assign(place.actual.text());
-  scratch.descend({rest.data(), slash + 1});
+  scratch.descend(before(rest, slash + 1));
   for (const std::string_view detour : {"//", "/./", "/../"}) {
     if (scratch.text().find(detour) != std::string_view::npos) return;
   }
@@ -75,8 +75,8 @@ void skip_plain_folders(std::string_view& rest, Place& place, Path& scratch) {
   const long folder = sys(kOpenat2, AT_FDCWD, scratch.c_str(), &how, sizeof how);
   if (folder < 0) return;
   sys(SYS_close, folder);
-  place.view.descend({rest.data(), slash});
-  place.actual.descend({rest.data(), slash});
+  place.view.descend(before(rest, slash));
+  place.actual.descend(before(rest, slash));
   rest = after(rest, slash + 1);
 }
 
