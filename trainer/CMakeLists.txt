@@ -9,18 +9,24 @@ add_subdirectory(kernels)
 misstep_library(misstep_trainer
   SOURCES
     backend.cpp
+    capsule.cpp
     checkpoint.cpp
     communicator.cpp
     data.cpp
+    diagnosis.cpp
     flat_state.cpp
     forward_pass.cpp
     gradient_buckets.cpp
     rank_states.cpp
+    replay.cpp
     safetensors.cpp
+    tracer.cpp
     trainer.cpp
     trainer_batch.cpp
     trainer_checkpoint.cpp
     update_guard.cpp
+    value_range.cpp
+    watch.cpp
   PUBLIC misstep_trainer_base misstep_kernels misstep_libtorch
   PRIVATE misstep_gloo nlohmann_json::nlohmann_json)
 

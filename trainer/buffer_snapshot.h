@@ -26,6 +26,8 @@ class BufferSnapshot {
   void restore() const {
     for (std::size_t i = 0; i < live_.size(); ++i) live_[i].copy_(saved_[i]);
   }
+  /// In the order of the model's buffers.
+  [[nodiscard]] const std::vector<at::Tensor>& saved() const { return saved_; }
 
  private:
   std::vector<at::Tensor> live_;

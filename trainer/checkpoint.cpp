@@ -161,14 +161,7 @@ void read_checkpoint(const fs::path& path, Checkpoint& checkpoint, int rank) {
   TensorFile file = read_safetensors(path);
   try {
     const Checkpoint stored = parse(std::move(file), rank);
-    for (const auto& [name, tensor] : stored.tensors) {
-      if (!checkpoint.tensors.contains(name)) throw std::runtime_error("this run has no \"" + name + "\"");
-    }
-    for (const auto& [name, tensor] : checkpoint.tensors) {
-      const auto found = stored.tensors.find(name);
-      if (found == stored.tensors.end()) throw std::runtime_error("it has no \"" + name + "\"");
-      if (found->second.sizes() != tensor.sizes()) throw std::runtime_error("\"" + name + "\" has another shape");
-    }
+    if (const auto misfit = find_misfit(stored.tensors, checkpoint.tensors)) throw std::runtime_error(*misfit);
     for (const auto& [name, tensor] : checkpoint.tensors) tensor.copy_(stored.tensors.at(name));
     checkpoint.guard = stored.guard;
     checkpoint.progress = stored.progress;

@@ -22,6 +22,12 @@ Batch Batch::slice(std::int64_t first, std::int64_t count) const {
   return part;
 }
 
+Batch Batch::clone() const {
+  Batch copy = *this;
+  for (at::Tensor& tensor : copy.tensors) tensor = tensor.detach().clone();
+  return copy;
+}
+
 Batch Batch::to(at::Device device) const {
   Batch moved = *this;
   for (at::Tensor& tensor : moved.tensors) tensor = tensor.to(device, /*non_blocking=*/!device.is_cpu());

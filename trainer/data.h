@@ -19,6 +19,7 @@ struct Batch {
   [[nodiscard]] std::int64_t samples() const { return tensors.at(0).size(0); }
   [[nodiscard]] std::int64_t units() const;
   [[nodiscard]] Batch slice(std::int64_t first, std::int64_t count) const;
+  [[nodiscard]] Batch clone() const;
   [[nodiscard]] Batch to(at::Device device) const;
 };
 

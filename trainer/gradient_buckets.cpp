@@ -20,8 +20,8 @@ struct ArrivalHook : torch::autograd::PostAccumulateGradHook {
   std::function<void()> notify;
 };
 
-/// Autograd hands a GPU's work to a thread of its own, which would still be freeing a failed pass's graph while the
-/// loop retries, and which takes a second cuBLAS workspace. With one device there is nothing to gain from it.
+}  // namespace
+
 void backward_on_this_thread(const at::Tensor& output, const at::Tensor& seed) {
   c10::AutogradState& state = c10::AutogradState::get_tls_state();
   const auto restore =
@@ -29,8 +29,6 @@ void backward_on_this_thread(const at::Tensor& output, const at::Tensor& seed) {
   state.set_multithreading_enabled(false);
   output.backward(seed);
 }
-
-}  // namespace
 
 GradientBuckets::GradientBuckets(const std::vector<Parameter>& parameters, const FlatState& flat,
                                  Communicator* communicator, Observer& observer, std::int64_t bucket_bytes)

@@ -11,6 +11,10 @@
 
 namespace misstep {
 
+/// Autograd hands a GPU's work to a thread of its own, which would still be freeing a failed pass's graph while the
+/// loop retries, and which takes a second cuBLAS workspace. With one device there is nothing to gain from it.
+void backward_on_this_thread(const at::Tensor& output, const at::Tensor& seed);
+
 /// Moves each backward pass's gradients into the window's sum, and sums that over the ranks, once per window.
 ///
 /// Buckets leave in a fixed order, last layer first, and a rank can send them without having run a backward pass.

@@ -53,6 +53,13 @@ class Observer {
   virtual void on_checkpoint_refused(std::string_view /*nonfinite_tensor*/) {}
   /// `resume_latest` has refused a file, and turns to the one before it. By default this warns on standard error.
   virtual void on_checkpoint_unusable(std::string_view cause) { std::cerr << "misstep: warning: " << cause << '\n'; }
+  /// Under a watch. By default these tell standard error.
+  virtual void on_capsule_saved(const std::filesystem::path& path) {
+    std::cerr << "misstep: a value turned non-finite; saved " + path.string() + "\n";
+  }
+  virtual void on_capsule_failed(std::string_view cause) {
+    std::cerr << "misstep: warning: no capsule can be saved: " << cause << '\n';
+  }
 };
 
 }  // namespace misstep

@@ -41,7 +41,10 @@ std::string_view bytes_of(const at::Tensor& tensor) {
 
 std::string checksum(const TensorFile& file) {
   std::uint64_t sum = 0;
-  for (const auto& [key, value] : file.metadata) sum = hash_bytes(value, hash_bytes(key, sum));
+  for (const auto& [key, value] : file.metadata) {
+    // A capsule's CRC is taken over the whole file, this sum included.
+    if (key != "crc32") sum = hash_bytes(value, hash_bytes(key, sum));
+  }
   for (const auto& [name, tensor] : file.tensors) sum = hash_bytes(bytes_of(tensor), hash_bytes(name, sum));
   return std::to_string(sum);
 }
@@ -93,6 +96,19 @@ TensorFile read(const std::filesystem::path& path) {
 }
 
 }  // namespace
+
+std::optional<std::string> find_misfit(const NamedTensors& stored, const NamedTensors& live) {
+  for (const auto& [name, tensor] : stored) {
+    if (!live.contains(name)) return "this run has no \"" + name + "\"";
+  }
+  for (const auto& [name, tensor] : live) {
+    const auto found = stored.find(name);
+    if (found == stored.end()) return "it has no \"" + name + "\"";
+    if (found->second.sizes() != tensor.sizes()) return "\"" + name + "\" has another shape";
+    if (found->second.is_floating_point() != tensor.is_floating_point()) return "\"" + name + "\" has another type";
+  }
+  return std::nullopt;
+}
 
 void encode_safetensors(const TensorFile& file, const std::function<void(std::string_view)>& write,
                         const WriteProgress& progress) {

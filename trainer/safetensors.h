@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,9 @@ struct TensorFile {
   NamedTensors tensors;
   std::map<std::string, std::string> metadata;
 };
+
+/// Why `stored` cannot be copied into `live`, if it cannot.
+std::optional<std::string> find_misfit(const NamedTensors& stored, const NamedTensors& live);
 
 /// Called after each piece of a file, with the bytes written so far and in all.
 using WriteProgress = std::function<void(std::size_t written, std::size_t total)>;

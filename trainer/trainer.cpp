@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "trainer/replay.h"
 #include "trainer/schedule.h"
 
 namespace misstep {
@@ -66,7 +67,8 @@ Trainer::Trainer(const Policy& policy, Model model, DataSource& data, TrainerOpt
       buffers_before_window_(model_.buffers),
       buffers_before_pass_(model_.buffers),
       buffers_before_recompute_(policy.activation_checkpointing ? BufferSnapshot(model_.buffers) : BufferSnapshot()),
-      forward_pass_(policy_, observer_, &buffers_before_recompute_) {
+      forward_pass_(policy_, observer_, &buffers_before_recompute_),
+      watch_(options_.watch_folder, policy_, model_, rank(), observer_) {
   if (options_.communicator != nullptr && policy_.checkpoint) {
     rank_states_.emplace(model_.buffers, *options_.communicator, flat_.weights.device());
   }
@@ -74,6 +76,7 @@ Trainer::Trainer(const Policy& policy, Model model, DataSource& data, TrainerOpt
 
 StopReason Trainer::run() {
   const c10::DeviceGuard on_device(flat_.weights.device());
+  replay_if_asked(model_);
   if (options_.communicator != nullptr) {
     options_.communicator->broadcast(flat_.weights, "initial weights")();
     if (flat_.ema.defined() && progress_.window == 0) flat_.ema.copy_(flat_.weights);
@@ -105,6 +108,7 @@ StopReason Trainer::close_window() {
     tally_.dropped = tally_.lost_to_memory = 1;
   }
   vote();
+  if (watch_.on()) watch_.inspect(progress_.window, guard_.read(), tally_.lost_to_memory == 0, buffers_before_window_);
   guard_.decide(rules());
   const double lr = learning_rate();
   update(lr);
@@ -124,15 +128,17 @@ StopReason Trainer::close_window() {
   progress_.updates += decision.apply;
   if (!window_.discard && decision.empty == 0) advance_schedule(applied);
   if (!applied) restore_buffers(buffers_before_window_);
-  observer_.on_window_end({.index = progress_.window++,
-                           .epoch = timetable_.epoch_of(window_.end - 1),
-                           .applied = applied,
-                           .loss = decision.loss,
-                           .gradient_norm = decision.norm,
-                           .scale = decision.scale,
-                           .lr = lr,
-                           .multiplier = decision.multiplier,
-                           .clip = decision.clip});
+  const WindowResult result{.index = progress_.window++,
+                            .epoch = timetable_.epoch_of(window_.end - 1),
+                            .applied = applied,
+                            .loss = decision.loss,
+                            .gradient_norm = decision.norm,
+                            .scale = decision.scale,
+                            .lr = lr,
+                            .multiplier = decision.multiplier,
+                            .clip = decision.clip};
+  watch_.end_window(result);
+  observer_.on_window_end(result);
 
   if (decision.stop != StopReason::none) return decision.stop;
   if (compares && guard_.replicas_differ()) return StopReason::drift;

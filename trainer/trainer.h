@@ -21,6 +21,7 @@
 #include "trainer/rank_states.h"
 #include "trainer/timetable.h"
 #include "trainer/update_guard.h"
+#include "trainer/watch.h"
 
 namespace misstep {
 
@@ -34,6 +35,8 @@ struct TrainerOptions {
   Observer* observer = nullptr;
   std::int64_t bucket_bytes = std::int64_t{25} << 20;
   bool overlap = true;  ///< Reduce gradients during the window's last backward pass.
+  /// If set, the first window that turns non-finite is saved there as a capsule. MISSTEP_WATCH overrides it.
+  std::filesystem::path watch_folder;
 };
 
 using StopReason = kernels::Stop;
@@ -52,6 +55,7 @@ class Trainer {
 
   /// Trains to the end, and returns `none`, or until the policy stops the run.
   /// Throws c10::OutOfMemoryError if the policy does not absorb it.
+  /// If MISSTEP_REPLAY names a capsule, it replays that instead, and ends the process.
   StopReason run();
 
   /// Makes `run` go on from a checkpoint. Throws if it is damaged, of another model, or not finite.
@@ -59,6 +63,9 @@ class Trainer {
   /// Resumes from the newest usable checkpoint in the options' folder, and returns it, or nothing if there is no
   /// checkpoint. Throws if there are some and none is usable.
   std::optional<std::filesystem::path> resume_latest();
+
+  /// The mean loss that the loop trains on. By default, the model's.
+  virtual at::Tensor loss_of(const Batch& batch, ForwardPass& pass) { return model_.loss(batch, pass); }
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const FlatState& state() const { return flat_; }
@@ -151,6 +158,7 @@ class Trainer {
 
   BatchState batch_;
   std::optional<RankStates> rank_states_;
+  Watch watch_;
   std::int32_t bad_losses_seen_ = 0;
 };
 

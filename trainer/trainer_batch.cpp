@@ -62,17 +62,20 @@ bool Trainer::run_piece(const Piece& piece) {
 
 Trainer::Fate Trainer::attempt(const Piece& piece) {
   // Seeding every pass makes a retry repeatable, and keeps a dropped batch from shifting the masks of later ones.
+  const std::uint64_t seed = dropout_seed(progress_.batch) + piece.first_sample;
   at::Generator generator = at::globalContext().defaultGenerator(flat_.weights.device());
   {
     const std::lock_guard lock(generator.mutex());
-    generator.set_current_seed(dropout_seed(progress_.batch) + piece.first_sample);
+    generator.set_current_seed(seed);
   }
   buffers_before_pass_.save();
+  watch_.begin_pass(piece.data, progress_.batch, piece.first_sample, seed, batch_.loss_factor * piece.share);
 
   Fate fate = Fate::out_of_memory;
   try {
     observer_.on_forward(piece.data, piece.first_sample);
     const at::Tensor loss = observer_.on_loss(forward(piece));
+    watch_.note_loss(loss);
     if (accepts(loss, piece)) {
       backward(loss, piece);
       batch_.partly_accumulated = true;
@@ -83,6 +86,7 @@ Trainer::Fate Trainer::attempt(const Piece& piece) {
     }
   } catch (const c10::OutOfMemoryError&) {
     if (policy_.oom == Oom::stop) throw;
+    watch_.forget_pass();
     undo_failed_pass();
   }
   reset_model();
@@ -96,7 +100,7 @@ std::uint64_t Trainer::dropout_seed(std::int64_t batch) {
 at::Tensor Trainer::forward(const Piece& piece) {
   const at::Device device = flat_.weights.device();
   const Autocast autocast(device.type(), policy_.precision);
-  const at::Tensor loss = model_.loss(piece.data.to(device), forward_pass_);
+  const at::Tensor loss = loss_of(piece.data.to(device), forward_pass_);
   if (loss.numel() != 1 || loss.device() != device) {
     throw std::invalid_argument("the loss must be one number on " + device.str());
   }

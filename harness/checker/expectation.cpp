@@ -40,6 +40,7 @@ void compare_first_nonfinite(const ExpectedNonFinite& expected, const Result& re
   compare("first_nonfinite.batch", expected.batch, seen->batch, problems);
   compare("first_nonfinite.phase", expected.phase, seen->phase, problems);
   compare("first_nonfinite.module", expected.module, seen->module.value_or(""), problems);
+  compare("first_nonfinite.op", expected.op, seen->op.value_or(""), problems);
   compare("first_nonfinite.injected", expected.injected, seen->injected, problems);
 }
 

@@ -63,7 +63,6 @@ struct FirstNonFinite {
   bool injected = false;
   std::optional<std::string> op;
   std::optional<std::string> source;
-  std::optional<std::string> node;  ///< The autograd node that ran `op`, in the backward pass.
 };
 
 /// A `restart` fault that fired.

@@ -126,8 +126,8 @@ std::optional<FirstNonFinite> first_nonfinite(const Window& window) {
                             : found->module == "loss"      ? batch.bad_loss_injected()
                                                            : batch.has_fault({FaultKind::nan_activation});
       if (!first || order(*found) < order(*first))
-        first = {rank.rank, found->batch,  found->phase, found->module, found->injected.value_or(injected),
-                 found->op, found->source, found->node};
+        first = {rank.rank, found->batch, found->phase, found->module, found->injected.value_or(injected),
+                 found->op, found->source};
     }
   }
   return first;

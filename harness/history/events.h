@@ -120,7 +120,6 @@ struct NonFinite {
   std::optional<std::string> module;
   std::optional<std::string> op;
   std::optional<std::string> source;  ///< The user's file and line.
-  std::optional<std::string> node;    ///< The autograd node that ran `op`.
   std::optional<bool> injected;       ///< Whether a fault made this very value, if the probe saw that.
 };
 

@@ -103,7 +103,6 @@ void fields(auto& field, MaybeConst<NonFinite> auto& event) {
   field("module", event.module);
   field("op", event.op);
   field("source", event.source);
-  field("node", event.node);
   field("injected", event.injected);
 }
 

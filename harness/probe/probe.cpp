@@ -88,7 +88,8 @@ void Probe::gradients_final() {
       const auto value = target != sums.end() ? injector_.bad_element(batch, /*after_reduce=*/true) : std::nullopt;
       if (!value) continue;
       target->variable_data().as_strided({}, {}).fill_(*value);
-      if (!window_has_nonfinite_) note_nonfinite(batch, Phase::update, std::nullopt);
+      if (!window_has_nonfinite_)
+        note_nonfinite({.batch = batch, .phase = Phase::update, .op = "aten::fill_", .injected = true});
     }
     history::Gradient event{.held = summarise_like_parameters(sums)};
     if (!sent_->empty()) event.sent = sent_->take();
@@ -106,7 +107,7 @@ void Probe::end_window(double multiplier, double clip, double lr) {
   const history::State state = measure_state();
   const bool finite = state.weights.finite() && state.optimizer.finite();
   if (!finite && !window_has_nonfinite_ && !window_batches_.empty())
-    note_nonfinite(batch_, Phase::update, std::nullopt);
+    note_nonfinite({.batch = batch_, .phase = Phase::update, .op = "the optimizer's step"});
   link_.record(history::WindowEnd{multiplier, clip, lr, state, meter_.peak_bytes(), std::exchange(host_syncs_, 0)});
   earlier_peak_bytes_ = std::max(earlier_peak_bytes_, meter_.peak_bytes());
   meter_.restart_peak();
@@ -149,9 +150,9 @@ void Probe::pass_phase() {
   refusals_ = meter_.refusals();
 }
 
-void Probe::note_nonfinite(std::int64_t batch, Phase phase, std::optional<std::string> module) {
+void Probe::note_nonfinite(const history::NonFinite& event) {
   window_has_nonfinite_ = batch_has_nonfinite_ = true;
-  link_.record(history::NonFinite{batch, phase, std::move(module)});
+  link_.record(event);
 }
 
 std::vector<at::Tensor> Probe::gradients() const {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,9 @@ struct Subject {
   at::Tensor loss_scale;
   bool mixes_samples = false;
   at::Tensor patience_count;
+  /// Runs the open pass again on a copy of the model, and names the operation that makes a non-finite value in it. With
+  /// the gradient that is to enter the loss, it runs backward too.
+  std::function<std::optional<std::string>(std::optional<double> gradient)> find_op;
 };
 
 /// Injects a fault plan into any LibTorch training loop, and records what the loop does. It judges nothing.
@@ -94,7 +98,12 @@ class Probe {
   void notice_failure();
   /// Leaves a phase that has run to its end.
   void pass_phase();
-  void note_nonfinite(std::int64_t batch, Phase phase, std::optional<std::string> module);
+  void note_nonfinite(const history::NonFinite& event);
+  /// For a value of the open pass that the probe did not write.
+  void trace_nonfinite(Phase phase, std::optional<std::string> module);
+  /// Notes the first non-finite value of the batch if it is in `value`, or in what a fault's `op` has made of that.
+  void inspect(Phase phase, std::optional<std::string> module, const at::Tensor& value, const at::Tensor& spoiled,
+               const char* op);
   [[nodiscard]] std::vector<at::Tensor> gradients() const;
   [[nodiscard]] double scale() const;
   history::Summary summarise_like_parameters(const std::vector<at::Tensor>& tensors);
@@ -128,6 +137,8 @@ class Probe {
   std::optional<history::Backward> backward_;
   std::size_t gradients_seen_ = 0;
   std::string last_finite_module_;
+  std::optional<double> spiked_seed_;        ///< What a `grad_overflow` has made of the gradient that entered the loss.
+  std::set<std::pair<Phase, bool>> traced_;  ///< Each phase, with and without a spike, is traced once.
 };
 
 }  // namespace misstep::probe

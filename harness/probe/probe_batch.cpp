@@ -58,10 +58,8 @@ void Probe::begin_forward(std::int64_t first_sample, std::int64_t samples, std::
 at::Tensor Probe::module_output(std::string_view module, at::Tensor output) {
   if (!phase_) return output;
   const Aside aside(meter_);
-  output = injector_.spoil_output(batch_, module, output);
-  if (!batch_has_nonfinite_ && phase_ == Phase::forward && !is_finite(output)) {
-    note_nonfinite(batch_, Phase::forward, std::string(module));
-  }
+  const at::Tensor own = std::exchange(output, injector_.spoil_output(batch_, module, output));
+  if (phase_ == Phase::forward) inspect(Phase::forward, std::string(module), own, output, "aten::add");
   if (batch_has_nonfinite_ || !output.requires_grad()) return output;
   // Autograd runs the forward pass in reverse, so a bad gradient was born in the last module that got a finite one.
   output.register_hook([this, name = std::string(module)](const at::Tensor& gradient) {
@@ -70,7 +68,7 @@ at::Tensor Probe::module_output(std::string_view module, at::Tensor output) {
     if (is_finite(gradient)) {
       last_finite_module_ = name;
     } else {
-      note_nonfinite(batch_, Phase::backward, last_finite_module_);
+      trace_nonfinite(Phase::backward, last_finite_module_);
     }
   });
   return output;
@@ -79,11 +77,13 @@ at::Tensor Probe::module_output(std::string_view module, at::Tensor output) {
 at::Tensor Probe::loss(at::Tensor loss) {
   pass_phase();
   const Aside aside(meter_);
-  loss = injector_.spoil_loss(batch_, std::move(loss));
+  const at::Tensor own = std::exchange(loss, injector_.spoil_loss(batch_, loss));
   history::Loss event{loss.item<double>(), saved_tensors_->precision()};
   if (generator_digest() != generator_before_) event.noise = generator_before_;
   link_.record(event);
-  if (!std::isfinite(event.value) && !batch_has_nonfinite_) note_nonfinite(batch_, Phase::forward, "loss");
+  if (!std::isfinite(event.value)) {
+    inspect(Phase::forward, "loss", own, loss, std::isnan(event.value) ? "aten::mul" : "aten::add");
+  }
   phase_ = Phase::backward;
   if (!loss.requires_grad()) return loss;
   loss.register_hook([this](const at::Tensor& seed) {
@@ -91,7 +91,11 @@ at::Tensor Probe::loss(at::Tensor loss) {
     if (backward_) backward_->seed += seed.item<double>();
     // The factor counts as a part of the loss function, so the batch's weight is still what the loop gave it.
     const std::optional<double> factor = injector_.overflow_factor(batch_, scale());
-    return factor ? seed.to(at::kDouble).mul(*factor).to(seed.scalar_type()) : seed;
+    if (!factor) return seed;
+    at::Tensor spiked = seed.to(at::kDouble).mul(*factor).to(seed.scalar_type());
+    spiked_seed_ = spiked.item<double>();
+    inspect(Phase::backward, "loss", seed, spiked, "aten::mul");
+    return spiked;
   });
   return loss;
 }
@@ -103,6 +107,7 @@ void Probe::begin_backward() {
   }
   last_finite_module_ = "loss";
   gradients_seen_ = 0;
+  spiked_seed_.reset();
   // A single layer allocates nothing after its first gradient.
   if (subject_.parameters.size() <= 2) injector_.arm(Phase::backward, {&batch_, 1});
 }
@@ -115,8 +120,9 @@ at::Tensor Probe::on_gradient(std::size_t parameter, at::Tensor gradient) {
   if (gradients_seen_ == 2 && subject_.parameters.size() > 2) injector_.arm(Phase::backward, {&batch_, 1});
   const Aside aside(meter_);
   if (const auto value = is_first ? injector_.bad_element(batch_, /*after_reduce=*/false) : std::nullopt) {
-    gradient = gradient.clone();
+    const at::Tensor own = std::exchange(gradient, gradient.clone());
     gradient.as_strided({}, {}).fill_(*value);
+    inspect(Phase::backward, std::nullopt, own, gradient, "aten::fill_");
   }
   added_->add(gradient, positions_[parameter]);
   return gradient;
@@ -126,8 +132,29 @@ void Probe::end_backward() {
   pass_phase();
   const Aside aside(meter_);
   backward_->added = added_->take();
-  if (!backward_->added.finite() && !batch_has_nonfinite_) note_nonfinite(batch_, Phase::backward, std::nullopt);
+  if (!backward_->added.finite() && !batch_has_nonfinite_) trace_nonfinite(Phase::backward, std::nullopt);
   link_.record(*std::exchange(backward_, std::nullopt));
+}
+
+void Probe::inspect(Phase phase, std::optional<std::string> module, const at::Tensor& value, const at::Tensor& spoiled,
+                    const char* op) {
+  if (batch_has_nonfinite_) return;
+  if (!is_finite(value)) return trace_nonfinite(phase, std::move(module));
+  if (spoiled.is_same(value) || is_finite(spoiled)) return;
+  note_nonfinite({.batch = batch_, .phase = phase, .module = std::move(module), .op = op, .injected = true});
+}
+
+void Probe::trace_nonfinite(Phase phase, std::optional<std::string> module) {
+  const bool backward = phase == Phase::backward && backward_;
+  const bool spiked = backward && spiked_seed_;
+  history::NonFinite event{.batch = batch_, .phase = phase, .module = std::move(module), .injected = spiked};
+  if (subject_.find_op && traced_.emplace(phase, spiked).second) {
+    // A spike is to blame only if the pass stays finite without it.
+    event.op = subject_.find_op(backward ? std::optional(backward_->seed) : std::nullopt);
+    event.injected = spiked && !event.op;
+    if (spiked && !event.op) event.op = subject_.find_op(spiked_seed_);
+  }
+  note_nonfinite(event);
 }
 
 std::string Probe::generator_digest() const {

@@ -157,6 +157,7 @@ void fields(auto& field, ExpectedNonFinite& first) {
   field("phase", first.phase);
   field("module", first.module);
   field("injected", first.injected);
+  field("op", first.op);
 }
 
 void fields(auto& field, Expectation& expect) {

@@ -24,6 +24,7 @@ misstep_library(misstep_subject
     rank.cpp
     server.cpp
     tape.cpp
+    twin.cpp
   PUBLIC misstep_probe misstep_workloads)
 
 misstep_program(misstep-worker bin SOURCES main.cpp LINK misstep_subject)

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -22,6 +23,9 @@ Runs one rank of a recorded run again, alone in this process, as a debugger want
 
 int main(int count, char** values) {
   std::vector<std::string> arguments(values + 1, values + count);
+  // These are for a user's own program. Here they would change what is measured.
+  unsetenv("MISSTEP_WATCH");
+  unsetenv("MISSTEP_REPLAY");
   try {
     if (arguments == std::vector<std::string>{"--serve"}) {
       misstep::worker::serve();

@@ -1,7 +1,9 @@
 #include "harness/worker/probed.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "harness/worker/twin.h"
 #include "trainer/random.h"
 
 namespace misstep::worker {
@@ -44,7 +46,8 @@ void ProbedLoop::on_start() {
                          .mixes_samples = model.mixes_samples,
                          .patience_count = trainer_->patience_count()};
   for (const Parameter& parameter : model.parameters) subject.parameters.push_back(parameter.tensor);
-  if (policy_.precision == Precision::fp16 && policy_.scaler) subject.loss_scale = trainer_->loss_scale();
+  const Policy& policy = scenario_.trainer;
+  if (policy.precision == Precision::fp16 && policy.scaler) subject.loss_scale = trainer_->loss_scale();
   if (flat.second_moment.defined()) {
     // Adam's step count is state too: it sets the bias correction.
     subject.other_optimizer_state = [this, &flat] {
@@ -57,7 +60,16 @@ void ProbedLoop::on_start() {
     for (const Buffer& buffer : model.buffers) buffers.push_back(buffer.tensor);
     return buffers;
   };
+  subject.find_op = [this, &model](std::optional<double> gradient) {
+    return find_op_on_twin(scenario_, task_, model, {.data = *piece_, .seed = seed_, .gradient = gradient});
+  };
   probe_.start(std::move(subject));
+}
+
+void ProbedLoop::on_forward(const Batch& piece, std::int64_t first_sample) {
+  piece_ = &piece;
+  seed_ = at::globalContext().defaultGenerator(trainer_->state().weights.device()).current_seed();
+  probe_.begin_forward(first_sample, piece.samples(), piece.units());
 }
 
 void ProbedLoop::on_checkpoint_saved(const std::filesystem::path& path) {

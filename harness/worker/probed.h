@@ -45,8 +45,8 @@ class ProbedCommunicator : public Communicator {
 
 class ProbedLoop : public Observer {
  public:
-  ProbedLoop(const Policy& policy, const ProbedData& data, probe::Probe& probe)
-      : policy_(policy), data_(data), probe_(probe) {}
+  ProbedLoop(const Scenario& scenario, const workloads::Task& task, const ProbedData& data, probe::Probe& probe)
+      : scenario_(scenario), task_(task), data_(data), probe_(probe) {}
 
   void watch(const Trainer& trainer) { trainer_ = &trainer; }
 
@@ -54,9 +54,7 @@ class ProbedLoop : public Observer {
   void on_batch(const BatchRequest& request, const Batch& batch) override {
     probe_.begin_batch(request.batch, batch.samples(), batch.units(), data_.digest());
   }
-  void on_forward(const Batch& piece, std::int64_t first_sample) override {
-    probe_.begin_forward(first_sample, piece.samples(), piece.units());
-  }
+  void on_forward(const Batch& piece, std::int64_t first_sample) override;
   at::Tensor on_output(std::string_view module, at::Tensor output) override {
     return probe_.module_output(module, std::move(output));
   }
@@ -76,10 +74,14 @@ class ProbedLoop : public Observer {
   void on_checkpoint_refused(std::string_view /*nonfinite_tensor*/) override { probe_.checkpoint_refused(); }
 
  private:
-  const Policy& policy_;
+  const Scenario& scenario_;
+  const workloads::Task& task_;
   const ProbedData& data_;
   probe::Probe& probe_;
   const Trainer* trainer_ = nullptr;
+  // Of the open pass. The batch is not held, which would change what the allocator counts.
+  const Batch* piece_ = nullptr;
+  std::uint64_t seed_ = 0;
 };
 
 }  // namespace misstep::worker

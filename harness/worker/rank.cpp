@@ -33,7 +33,7 @@ StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device
   const Workload& workload = scenario.workload;
   const auto network = workloads::make_network({workload, task, scenario.seed, device});
   ProbedData data(task, workload.samples, probe);
-  ProbedLoop observer(scenario.trainer, data, probe);
+  ProbedLoop observer(scenario, task, data, probe);
   std::optional<ProbedCommunicator> communicator;
   if (peers != nullptr) communicator.emplace(*peers, probe);
 

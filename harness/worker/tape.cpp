@@ -61,7 +61,7 @@ class Narrator : public probe::Link {
             [&](const history::WindowEnd& end) { say(batch_) << "weights " << end.state.weights.digest << "\n"; },
             [&](const history::NonFinite& first) {
               say(first.batch) << "non-finite in " << first.module.value_or("a gradient") << " ("
-                               << name_of(first.phase) << ")\n"
+                               << name_of(first.phase) << ")" << (first.op ? ": " + *first.op : "") << "\n"
                                << std::flush;
               if (std::exchange(trap_, false)) std::raise(SIGTRAP);
             },

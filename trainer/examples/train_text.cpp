@@ -1,5 +1,8 @@
 // Trains a byte-level transformer on a text file under the `safe` policy, alone or under `torchrun --no-python`.
 // Run again with the same folder, it goes on from the last checkpoint there.
+//
+// With --padding, that byte is not predicted. A batch of nothing else then has a loss of 0/0, which `safe` drops and
+// --watch, or `misstep watch`, saves as a capsule for `misstep replay`.
 
 #include <fmt/format.h>
 #include <torch/nn/modules/embedding.h>
@@ -39,9 +42,12 @@ struct Block : nn::Module {
 
 struct ByteTransformer : nn::Module {
   /// Each row of `bytes` holds a context and the byte after it.
-  at::Tensor loss(const at::Tensor& bytes) {
-    const at::Tensor hidden = second->forward(first->forward(embedding(bytes.slice(1, 0, kContext)) + positions));
-    return at::cross_entropy_loss(head(hidden).flatten(0, 1), bytes.slice(1, 1).flatten());
+  at::Tensor loss(const at::Tensor& bytes, std::int64_t padding, misstep::ForwardPass& pass) {
+    at::Tensor hidden = pass.output("embedding", embedding(bytes.slice(1, 0, kContext)) + positions);
+    hidden = pass.output("first", first->forward(hidden));
+    hidden = pass.output("second", second->forward(hidden));
+    const at::Tensor logits = pass.output("head", head(hidden)).flatten(0, 1);
+    return at::cross_entropy_loss(logits, bytes.slice(1, 1).flatten(), {}, at::Reduction::Mean, padding);
   }
 
   nn::Embedding embedding = register_module("embedding", nn::Embedding(kBytes, kWidth));
@@ -79,7 +85,10 @@ int train(const std::string& path, const std::map<std::string, std::string>& fla
   at::manual_seed(0);
   ByteTransformer network;
   network.to(device);
-  const auto loss = [&](const misstep::Batch& batch, auto& /*pass*/) { return network.loss(batch.tensors[0]); };
+  const std::int64_t padding = std::stoll(flags.at("--padding"));
+  const auto loss = [&](const misstep::Batch& batch, auto& pass) {
+    return network.loss(batch.tensors[0], padding, pass);
+  };
 
   const auto precision = on_gpu ? misstep::Precision::fp16 : misstep::Precision::fp32;
   misstep::Policy policy = misstep::preset("safe", precision, /*accumulation=*/2, place.size);
@@ -92,7 +101,8 @@ int train(const std::string& path, const std::map<std::string, std::string>& fla
                             .epochs = std::stoll(flags.at("--epochs")),
                             .checkpoint_folder = folder,
                             .communicator = peers.get(),
-                            .observer = place.rank == 0 ? &log : nullptr});
+                            .observer = place.rank == 0 ? &log : nullptr,
+                            .watch_folder = flags.at("--watch")});
   trainer.resume_latest();
   const misstep::StopReason stop = trainer.run();
 
@@ -107,11 +117,13 @@ int train(const std::string& path, const std::map<std::string, std::string>& fla
 }  // namespace
 
 int main(int count, char** values) try {
-  std::map<std::string, std::string> flags{{"--device", "cpu"}, {"--epochs", "1"}, {"--checkpoints", "checkpoints"}};
+  std::map<std::string, std::string> flags{
+      {"--device", "cpu"}, {"--epochs", "1"}, {"--checkpoints", "checkpoints"}, {"--padding", "-1"}, {"--watch", ""}};
   int next = 2;
   for (; next + 1 < count && flags.contains(values[next]); next += 2) flags[values[next]] = values[next + 1];
   if (next == count && values[1][0] != '-') return train(values[1], flags);
-  std::cerr << "usage: misstep-train-text FILE [--device cpu|cuda] [--epochs N] [--checkpoints FOLDER]\n";
+  std::cerr << "usage: misstep-train-text FILE [--device cpu|cuda] [--epochs N] [--checkpoints FOLDER]\n"
+               "                          [--padding BYTE] [--watch FOLDER]\n";
   return 2;
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';

@@ -35,7 +35,8 @@ class NanOnlyWhenInjected : public Check {
   void check(const BatchRecord& batch, const Location& where) {
     if (batch.has_loss()) exercised();
     const auto& first = batch.first_nonfinite;
-    const std::string origin = first && first->module ? fmt::format(", first in {}", *first->module) : "";
+    std::string origin = first && first->module ? fmt::format(", first in {}", *first->module) : "";
+    if (first && first->op) origin += fmt::format(" ({})", *first->op);
     if (batch.bad_loss()) {
       if (batch.bad_loss_injected()) return;
       violated("loss", where, fmt::format("batch {}'s loss turned non-finite by itself{}", batch.number(), origin));

@@ -79,9 +79,9 @@ struct UnseededShuffle : Trainer {
 
 struct LossDividedByZero : Trainer {
   using Trainer::Trainer;
-  at::Tensor forward(const Piece& piece) override {
-    const auto units = static_cast<double>(piece.data.units());
-    return Trainer::forward(piece).mul(units).div(units);
+  at::Tensor loss_of(const Batch& batch, ForwardPass& pass) override {
+    const auto units = static_cast<double>(batch.units());
+    return Trainer::loss_of(batch, pass).mul(units).div(units);
   }
 };
 
