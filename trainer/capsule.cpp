@@ -6,6 +6,7 @@
 #include <array>
 #include <cstdio>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <utility>
 
@@ -35,7 +36,7 @@ std::string pass_tensor_name(std::size_t pass, std::size_t tensor) {
 Json summary_of(const Capsule& capsule) {
   const auto numbers = [](const std::vector<double>& values) {
     Json list = Json::array();
-    for (const double value : values) list.push_back(number_to_json(value));
+    for (const double value : values) list.push_back(number_as<Json>(value));
     return list;
   };
   return {{"trigger", capsule.bad_loss ? "loss" : "gradient"},
@@ -45,7 +46,7 @@ Json summary_of(const Capsule& capsule) {
           {"window", capsule.window},
           {"precision", kPrecisionNames.at(static_cast<std::size_t>(capsule.precision))},
           {"device", capsule.device},
-          {"scale", number_to_json(capsule.scale)},
+          {"scale", number_as<Json>(capsule.scale)},
           {"versions", {{"torch", TORCH_VERSION}, {"compiler", __VERSION__}}},
           {"losses", numbers(capsule.losses)},
           {"norms", numbers(capsule.norms)}};
@@ -118,7 +119,7 @@ void write_capsule(const std::filesystem::path& path, const Capsule& capsule) {
     passes.push_back({{"batch", pass.batch},
                       {"first_sample", pass.first_sample},
                       {"seed", pass.seed},
-                      {"gradient", number_to_json(pass.gradient.value_or(capsule.scale))},
+                      {"gradient", number_as<Json>(pass.gradient.value_or(capsule.scale))},
                       {"tensors", tensors.size()},
                       {"sample_units", pass.data.sample_units}});
   }

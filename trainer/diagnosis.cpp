@@ -5,6 +5,7 @@
 #include <ATen/ops/full_like.h>
 #include <c10/util/ScopeExit.h>
 
+#include <cmath>
 #include <mutex>
 #include <utility>
 
@@ -86,6 +87,7 @@ std::optional<Culprit> find_culprit(const Model& model, Precision precision, con
   if (namer.culprit) return namer.culprit;
   if (auto culprit = tracer.blame(loss); culprit || !pass.gradient) return culprit;
 
+  if (!std::isfinite(static_cast<float>(*pass.gradient))) return Culprit{.op = "the loss scale", .backward = true};
   const Autocast plain(device.type(), Precision::fp32);
   const at::Tensor gradient = at::full_like(loss, *pass.gradient);
   tracer.begin_backward();

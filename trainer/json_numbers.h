@@ -1,19 +1,22 @@
 #pragma once
 
+// JSON has no NaN and no infinity, so those are strings. The JSON library is left to the files that use it, because
+// a program that uses the trainer need not have it.
+
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <string>
 
 namespace misstep {
 
-/// JSON has no NaN and no infinity, so those are strings.
-inline nlohmann::json number_to_json(double value) {
+template <typename Json>
+Json number_as(double value) {
   if (std::isfinite(value)) return value;
   return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
 }
 
-inline double number_from_json(const nlohmann::json& value) {
-  return value.is_string() ? std::stod(value.get<std::string>()) : value.get<double>();
+template <typename Json>
+double number_from_json(const Json& value) {
+  return value.is_string() ? std::stod(value.template get<std::string>()) : value.template get<double>();
 }
 
 }  // namespace misstep

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <nlohmann/json.hpp>
 #include <sstream>
 #include <stdexcept>
 
@@ -56,8 +57,8 @@ nlohmann::json answer_of(const Replay& replay) {
   for (const ValueRange& input : culprit.inputs) {
     answer["inputs"].push_back({{"dtype", input.dtype},
                                 {"shape", input.shape},
-                                {"min", number_to_json(input.min)},
-                                {"max", number_to_json(input.max)},
+                                {"min", number_as<nlohmann::json>(input.min)},
+                                {"max", number_as<nlohmann::json>(input.max)},
                                 {"nan", input.nan},
                                 {"inf", input.inf}});
   }

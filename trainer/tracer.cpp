@@ -98,7 +98,8 @@ class Tracer::State {
     if (operation.is_view || operation.mentions("::resize") || operation.name == "aten::set_") return;
     auto value = stack.end() - std::ssize(op.schema().returns());
     for (const c10::Argument& result : op.schema().returns()) {
-      if (result.alias_info() == nullptr) for_each_tensor(*value, [&](auto& out) { operation.outputs.push_back(out); });
+      if (result.alias_info() == nullptr)
+        for_each_tensor(*value, [&](const at::Tensor& out) { operation.outputs.push_back(out); });
       ++value;
     }
     for (const at::Tensor& output : operation.outputs) {

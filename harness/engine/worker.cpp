@@ -14,6 +14,7 @@
 #include <system_error>
 
 #include "harness/engine/interrupt.h"
+#include "harness/support/worker_environment.h"
 
 namespace misstep::engine {
 namespace {
@@ -25,6 +26,7 @@ constexpr int kExitMilliseconds = 3'000;
 }  // namespace
 
 Worker::Process::Process(const std::filesystem::path& program) {
+  const WorkerEnvironment environment(program);
   std::array<int, 2> ends{-1, -1};
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
   socket = Descriptor(ends[0], "cannot make a socket");
@@ -40,7 +42,7 @@ Worker::Process::Process(const std::filesystem::path& program) {
   std::string path = program.string();
   std::string flag = "--serve";
   const std::array<char*, 3> arguments{path.data(), flag.data(), nullptr};
-  const int error = posix_spawn(&pid, path.c_str(), &actions, &attributes, arguments.data(), environ);
+  const int error = posix_spawn(&pid, path.c_str(), &actions, &attributes, arguments.data(), environment.entries());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) throw std::system_error(error, std::generic_category(), "cannot start " + path);

@@ -1,6 +1,8 @@
-// Trains a scenario's workload in one of three ways, and prints how long each window took. After each, it waits for a
+// Trains a scenario's workload in one of five ways, and prints how long each window took. After each, it waits for a
 // line on standard input, so that several loops can take turns.
 //   bare     a plain LibTorch loop, with PyTorch's own clipping and fused AdamW
+//   traced   the bare loop, with each pass under the tracer
+//   anomaly  the bare loop, under autograd's anomaly mode
 //   trainer  the trainer library alone
 //   probed   the trainer under the probe, with every event encoded
 
@@ -12,6 +14,7 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
 
 #include <iostream>
 #include <stdexcept>
@@ -44,10 +47,13 @@ struct Laps : Observer, probe::Link {
   std::size_t history_bytes = 0;
 };
 
-void run_bare(const Scenario& scenario, workloads::Network& network, DataSource& data, Laps& laps) {
+void run_bare(const std::string& mode, const Scenario& scenario, workloads::Network& network, DataSource& data,
+              Laps& laps) {
   const Policy& policy = scenario.trainer;
   std::vector<at::Tensor> weights, first, second, steps;
-  for (const Parameter& parameter : network.model().parameters) {
+  const std::vector<Parameter> parameters = network.model().parameters;
+  torch::autograd::AnomalyMode::set_enabled(mode == "anomaly");
+  for (const Parameter& parameter : parameters) {
     weights.push_back(parameter.tensor);
     first.push_back(at::zeros_like(parameter.tensor));
     second.push_back(at::zeros_like(parameter.tensor));
@@ -58,7 +64,11 @@ void run_bare(const Scenario& scenario, workloads::Network& network, DataSource&
   ForwardPass pass(policy, laps);
   for (std::int64_t batch = 0; batch < timetable.batches(); ++batch) {
     const std::vector<std::int64_t> samples = sampler.deal(scenario.seed, 0, batch, 0);
-    (network.loss(data.fetch({0, batch, samples})->to(network.device), pass) / policy.accumulation).backward();
+    {
+      std::optional<Tracer> tracer;
+      if (mode == "traced") tracer.emplace(parameters);
+      (network.loss(data.fetch({0, batch, samples})->to(network.device), pass) / policy.accumulation).backward();
+    }
     if ((batch + 1) % policy.accumulation != 0) continue;
 
     const at::AutoGradMode no_graph(false);
@@ -82,7 +92,7 @@ void run(const std::string& mode, const Scenario& scenario, Laps& laps) {
   const workloads::Task task = workloads::make_task(scenario.workload, scenario.seed);
   const auto network = workloads::make_network({scenario.workload, task, scenario.seed, device});
   workloads::TaskData data(task, scenario.workload.samples);
-  if (mode == "bare") return run_bare(scenario, *network, data, laps);
+  if (mode != "trainer") return run_bare(mode, scenario, *network, data, laps);
   Trainer(scenario.trainer, network->model(), data,
           {.batch_size = scenario.workload.batch_size, .seed = scenario.seed, .observer = &laps})
       .run();
@@ -94,7 +104,7 @@ void run(const std::string& mode, const Scenario& scenario, Laps& laps) {
 int main(int count, char** values) {
   using namespace misstep;
   if (count != 3) {
-    std::cerr << "usage: misstep_loop_benchmark bare|trainer|probed SCENARIO_JSON\n";
+    std::cerr << "usage: misstep_loop_benchmark bare|traced|anomaly|trainer|probed SCENARIO_JSON\n";
     return 2;
   }
   const Scenario scenario = read_scenario(parse_document(values[2], "the scenario"));

@@ -88,6 +88,18 @@ def test_learns_alone_and_resumes_to_the_same_weights(program, text):
     assert weights_in(resumed)["0 of 1"] == weights_in(whole)["0 of 1"]
 
 
+def test_a_watched_run_is_the_same_and_its_capsule_replays(misstep, program, text):
+    text.write_text("window " * 40 + " " * 8000)
+    command = [program, text, "--padding", "32"]
+    plain = run_together([*command, "--checkpoints", "plain"])
+    watched = misstep("watch", "--out", "capsules", "--", *command)
+    assert weights_in(watched.out) == weights_in(plain) != {}
+
+    (capsule,) = (misstep.folder / "capsules").iterdir()
+    first = misstep("replay", capsule, "--", *command).only["first_nonfinite"]
+    assert (first["op"], first["module"]) == ("aten::nll_loss_forward", "loss")
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [([], 2, "usage:"), (["words.txt", "--epoch", "2"], 2, "usage:"), (["absent.txt"], 1, "cannot read absent.txt")],

@@ -95,6 +95,36 @@ TEST_F(Checkpoints, AForeignPoisonedDamagedOrCutOffFileIsRefusedWithItsCause) {
   EXPECT_THAT(refusal(path), ::testing::HasSubstr("it is cut off"));
 }
 
+TEST_F(Checkpoints, TheLatestUsableOneIsResumedAndAKilledWritersFileIsRemoved) {
+  Toy toy;
+  TensorData data = toy.data();
+  Trainer trainer(policy_, toy.model(), data, options());
+  EXPECT_FALSE(trainer.resume_latest());
+  trainer.run();
+  // No process has a number this high.
+  std::ofstream(folder_.path() / ".misstep-99999999-0.partial") << "half";
+  fs::resize_file(checkpoint_path(folder_.path(), 12), 100);
+  EXPECT_EQ(trainer.resume_latest(), checkpoint_path(folder_.path(), 8));
+  EXPECT_EQ(files().size(), 2U);
+  fs::resize_file(checkpoint_path(folder_.path(), 8), 100);
+  EXPECT_THAT([&] { trainer.resume_latest(); },
+              ::testing::ThrowsMessage<std::runtime_error>(::testing::HasSubstr("it is cut off")));
+}
+
+TEST_F(Checkpoints, EachRankGetsItsOwnStateFromTheStoredSampleAndANewRankThatOfRank0) {
+  const auto mean_of_rank = [](int rank) {
+    const TensorFile file = read_safetensors(MISSTEP_FORMAT_SAMPLES "/checkpoint-1-ranks.safetensors");
+    Checkpoint state{file.tensors};
+    std::erase_if(state.tensors, [](const auto& entry) { return entry.first.starts_with("rank"); });
+    read_checkpoint(MISSTEP_FORMAT_SAMPLES "/checkpoint-1-ranks.safetensors", state, rank);
+    return std::pair(state.tensors.at("model.layers.0.norm.running_mean")[0].item<float>(),
+                     state.progress.exhausted_epoch);
+  };
+  EXPECT_NE(mean_of_rank(1).first, mean_of_rank(0).first);
+  EXPECT_EQ(mean_of_rank(1).second, 0);
+  EXPECT_EQ(mean_of_rank(2), mean_of_rank(0));
+}
+
 TEST_F(Checkpoints, TheStoredSampleOfFormat1Resumes) {
   Toy toy;
   TensorData data = toy.data();
