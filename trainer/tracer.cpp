@@ -78,6 +78,16 @@ Operation read_arguments(const c10::FunctionSchema& schema, const torch::jit::St
   return operation;
 }
 
+/// Those that are new. A result that is one of the arguments is among the outputs already.
+void read_results(const c10::FunctionSchema& schema, const torch::jit::Stack& stack, Operation& operation) {
+  auto value = stack.end() - std::ssize(schema.returns());
+  for (const c10::Argument& result : schema.returns()) {
+    for_each_tensor(*value++, [&](const at::Tensor& tensor) {
+      if (result.alias_info() == nullptr) operation.outputs.push_back(tensor);
+    });
+  }
+}
+
 std::int64_t newest_node() { return static_cast<std::int64_t>(at::sequence_number::peek()) - 1; }
 
 }  // namespace
@@ -96,12 +106,7 @@ class Tracer::State {
     op.redispatchBoxed(keys, &stack);
     const Untraced own_work;
     if (operation.is_view || operation.mentions("::resize") || operation.name == "aten::set_") return;
-    auto value = stack.end() - std::ssize(op.schema().returns());
-    for (const c10::Argument& result : op.schema().returns()) {
-      if (result.alias_info() == nullptr)
-        for_each_tensor(*value, [&](const at::Tensor& out) { operation.outputs.push_back(out); });
-      ++value;
-    }
+    read_results(op.schema(), stack, operation);
     for (const at::Tensor& output : operation.outputs) {
       // Whatever was in the memory before must not be taken for somebody's result.
       if (operation.mentions("::empty") || operation.mentions("::new_empty")) {
