@@ -10,4 +10,5 @@ endfunction()
 
 add_subdirectory(trainer/kernels)
 add_subdirectory(harness)
+add_subdirectory(reports)
 add_subdirectory(benchmarks)
