@@ -60,7 +60,7 @@ def test_the_file_holds_the_results_failures_first_and_refers_to_nothing(suite):
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed(page.read_text())
-    assert {tag for tag, _ in tags} == set(
+    assert " ".join(sorted({tag for tag, _ in tags})) == "body h1 head html meta noscript p pre script style title"
         ["html", "head", "meta", "title", "style", "body", "noscript", "h1", "p", "pre", "script"]
     )
     assert not [attributes for _, attributes in tags if {"src", "href"} & attributes.keys()]

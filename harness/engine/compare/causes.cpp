@@ -40,18 +40,21 @@ struct Intake {
   }
 };
 
-std::string trouble_in(const BatchResult& batch, bool show_rank) {
+/// Empty for a sound batch.
+std::string trouble_in(const BatchResult& batch) {
   // In the order of BatchState.
   constexpr std::array kStates{"", "", "a non-finite loss", "a non-finite gradient", "out of memory", "cut short"};
-  const std::string_view state = kStates[static_cast<std::size_t>(batch.state)];
+  const std::string state = kStates[static_cast<std::size_t>(batch.state)];
   std::vector<std::string_view> faults;
   for (const FaultKind kind : batch.faults()) {
     if (kind != FaultKind::memory_limit || !state.empty()) faults.push_back(name_of(kind));
   }
-  if (faults.empty() && state.empty()) return "";
-  return fmt::format(" ({} at batch {}{})",
-                     faults.empty() ? state : fmt::format("{} injected", fmt::join(faults, ", ")), batch.batch,
-                     show_rank ? fmt::format(" of rank {}", batch.rank) : "");
+  return faults.empty() ? state : fmt::format("{} injected", fmt::join(faults, ", "));
+}
+
+std::string name_of_batch(const Subject& subject, const BatchResult& batch) {
+  return fmt::format("batch {}{}", batch.batch,
+                     subject.scenario.trainer.ranks > 1 ? fmt::format(" of rank {}", batch.rank) : "");
 }
 
 std::optional<Cause> skipped_window(const Side& a, const Side& b) {
@@ -68,8 +71,9 @@ std::optional<Cause> other_samples(const Side& a, const Intake& in_a, const Side
                                  counted(in_a.samples, "sample"), b.label(), in_b.samples);
   const Side& fewer = in_a.samples < in_b.samples ? a : b;
   if (const BatchResult* dropped = (&fewer == &a ? in_a : in_b).dropped) {
-    text = fmt::format("{} dropped batch {}{}: {}", fewer.label(), dropped->batch,
-                       trouble_in(*dropped, fewer.subject.scenario.trainer.ranks > 1), text);
+    const std::string trouble = trouble_in(*dropped);
+    text = fmt::format("{} dropped {}{}", fewer.label(), name_of_batch(fewer.subject, *dropped),
+                       trouble.empty() ? "" : " (" + trouble + ")");
   }
   return Cause{"samples", text};
 }
@@ -153,7 +157,8 @@ std::vector<Cause> measured_causes(const Side& a, const Side& b, double toleranc
 std::string describe_skip(const Subject& subject, const WindowRow& window) {
   std::string trouble;
   for (const BatchResult& batch : window.batches) {
-    if (trouble.empty()) trouble = trouble_in(batch, subject.scenario.trainer.ranks > 1);
+    if (trouble.empty() && !trouble_in(batch).empty())
+      trouble = fmt::format(" ({} at {})", trouble_in(batch), name_of_batch(subject, batch));
   }
   const Policy& policy = subject.scenario.trainer;
   if (trouble.empty() && std::ssize(window.batches) < policy.accumulation * policy.ranks)
