@@ -61,8 +61,6 @@ def test_the_file_holds_the_results_failures_first_and_refers_to_nothing(suite):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed(page.read_text())
     assert " ".join(sorted({tag for tag, _ in tags})) == "body h1 head html meta noscript p pre script style title"
-        ["html", "head", "meta", "title", "style", "body", "noscript", "h1", "p", "pre", "script"]
-    )
     assert not [attributes for _, attributes in tags if {"src", "href"} & attributes.keys()]
     assert not re.search(r"https?:|url\(|@import|innerHTML", page.read_text())
 
@@ -87,7 +85,9 @@ def painted(browser, chart, colour):
     return browser.value(f"""(() => {{
         const canvas = document.querySelector('canvas[aria-label="{chart}"]');
         const wanted = parseInt(getComputedStyle(canvas).getPropertyValue("--{colour}").slice(1), 16);
-        const {{data, width}} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+        copy.drawImage(canvas, 0, 0);
+        const {{data, width}} = copy.getImageData(0, 0, canvas.width, canvas.height);
         const found = [];
         for (let i = 0; i < data.length; i += 4) {{
             const pixel = data[i] << 16 | data[i + 1] << 8 | data[i + 2];

@@ -27,7 +27,7 @@ def closed(schema):
     if not isinstance(schema, dict):
         return schema
     inner = {key: value if key == "if" else closed(value) for key, value in schema.items()}
-    describes_object = "object" in schema.get("type", ()) and "properties" in schema and "if" not in schema
+    describes_object = schema.get("type") in ("object", ["object", "null"]) and "properties" in schema and "if" not in schema
     return {"additionalProperties": False, **inner} if describes_object and "allOf" not in schema else inner
 
 
@@ -37,6 +37,10 @@ def validator(name):
     for event in schema.get("else", {}).get("allOf", []):
         event["then"]["properties"] |= {"rank": True, "type": True}
     return Draft202012Validator(closed(schema))
+
+
+def read_scenario(path):
+    return json.loads(re.sub(r"^\s*//.*", "", path.read_text(), flags=re.MULTILINE))
 
 
 def test_the_schemas_have_the_keys_that_the_readers_have(build, tmp_path):
@@ -54,7 +58,7 @@ def test_the_shipped_scenarios_fit():
     files = [*(ROOT / "scenarios").rglob("*.json"), ROOT / "tests/formats/scenario-1.json"]
     assert len(files) > 100
     assert {
-        str(file): error.message for file in files for error in scenario.iter_errors(json.loads(file.read_text()))
+        str(file): error.message for file in files for error in scenario.iter_errors(read_scenario(file))
     } == {}
 
 
