@@ -8,8 +8,9 @@ foreach(program ${programs})
   list(TRANSFORM loaded REPLACE "^=> (.+) \\(0x$" "\\1")
   foreach(library ${loaded})
     misstep_lies_in(needed "${library}" ${passing_trees})
-    # A wheel may go to another machine. There the worker gets the rest from PyTorch, and the others have only the system.
-    if(for_wheel AND NOT program MATCHES "misstep-worker$")
+    # A wheel may go to a machine that has only its system's libraries and a PyTorch. If that is pip's and this is
+    # conda's, the worker lacks conda's runtimes there.
+    if(for_wheel AND (NOT program MATCHES "misstep-worker$" OR library MATCHES "/lib(omp|stdc\\+\\+|gcc_s)\\.so"))
       misstep_lies_in(of_system "${library}" /lib /lib64 /usr/lib /usr/lib64)
       if(NOT of_system)
         set(needed ON)

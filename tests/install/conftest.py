@@ -23,7 +23,9 @@ class Machine:
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith(HIDDEN_VARIABLES)}
         self.environment.update(PATH=str(self.link_tools()), TMPDIR=str(folder / "tmp"))
         # Only to save time.
-        self.environment.update(CCACHE_BASEDIR=str(folder), CCACHE_NOHASHDIR="1", CXXFLAGS="-O0 -DNDEBUG")
+        self.environment.update(
+            CCACHE_BASEDIR=str(folder), CCACHE_NOHASHDIR="1", PIP_COMPILE="0", CXXFLAGS="-O0 -DNDEBUG"
+        )
         self.environment.update(CMAKE_BUILD_TYPE="None", SKBUILD_CMAKE_BUILD_TYPE="None", SKBUILD_BUILD_DIR="build")
         self.environment.update(CMAKE_BUILD_PARALLEL_LEVEL=os.environ.get("JOBS", str(len(os.sched_getaffinity(0)))))
 

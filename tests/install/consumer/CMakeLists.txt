@@ -3,5 +3,12 @@ cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 
 find_package(misstep 0.1 REQUIRED)
-add_executable(train train.cpp)
-target_link_libraries(train PRIVATE misstep::trainer)
+add_library(loop OBJECT train.cpp)
+target_link_libraries(loop PUBLIC misstep::trainer)
+
+add_executable(train)
+target_link_libraries(train PRIVATE loop)
+
+# Every symbol that the probe needs must come with it.
+add_executable(train-probed $<TARGET_OBJECTS:loop>)
+target_link_libraries(train-probed PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,misstep::probe>)

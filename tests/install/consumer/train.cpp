@@ -3,6 +3,7 @@
 
 #include <iostream>
 
+#include "harness/probe/probe.h"
 #include "trainer/module.h"
 #include "trainer/presets.h"
 #include "trainer/trainer.h"
