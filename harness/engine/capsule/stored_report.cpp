@@ -52,8 +52,7 @@ FirstNonFinite stored_first(const Json& json) {
           .module = get<std::string>(json, "module"),
           .injected = get<bool>(json, "injected").value_or(false),
           .op = get<std::string>(json, "op"),
-          .source = get<std::string>(json, "source"),
-          .node = get<std::string>(json, "node")};
+          .source = get<std::string>(json, "source")};
 }
 
 StoredRun stored_run(const Json& json, Status status) {

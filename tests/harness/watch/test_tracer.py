@@ -113,6 +113,7 @@ HARMFUL = {
     "norm at zero": (lambda x: (x * 0).square().sum(1).sqrt().sum(), "backward", "aten::div in SqrtBackward0"),
     "log in fp16": (lambda x: (1 - (x + 20).half().sigmoid().clamp(max=1 - 1e-4)).log().sum(), "forward", "aten::log"),
     "log in place": (lambda x: (x * 0).log_().mul(2).sum(), "forward", "aten::log_"),
+    "before a batch norm": (lambda x: nn.BatchNorm1d(6)(x.relu().log()).sum(), "forward", "aten::log"),
     "attention overflow": (attention, "forward", "aten::mm"),
     "dropped branch": (lambda x: torch.where(x > 0, x.sqrt(), 0).sum(), "forward", "aten::sqrt"),
     "times NaN": (lambda x: x.sum() * math.nan, "forward", "aten::mul"),

@@ -116,6 +116,13 @@ def plain_fields(holder: Any) -> Fields:
     return Fields({name: value for name, value in vars(holder).items() if type(value) in PLAIN})
 
 
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    for member in value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ():
+        yield from tensors_in(member)
+
+
 def outline(value: Any, tensors: weakref.WeakValueDictionary[int, Any]) -> Any:
     """A snapshot that keeps nothing large alive. It tells later what has changed since. Tensors go to `tensors`."""
     if isinstance(value, dict):

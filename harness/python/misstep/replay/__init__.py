@@ -26,7 +26,7 @@ def _start() -> None:
     if trial is None:
         plan.write_answer()
         os._exit(0)
-    rank = plan.ranks[trial.part]
+    rank = plan.ranks[trial.host]
     alone.become_rank(rank, plan.summary["ranks"])
 
     def attach(_: object) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 import os
@@ -34,6 +35,7 @@ def become_rank(part: dict[str, Any], count: int) -> None:
     if part["elastic"]:
         os.environ["TORCHELASTIC_RUN_ID"] = "replay"
     after_import("torch.distributed.distributed_c10d", lambda c10d: _fake_peers(c10d, part["rank"], count))
+    after_import("torch.nn.parallel.distributed", lambda ddp: _reduce_nothing(ddp.DistributedDataParallel, count))
     after_import("torch.multiprocessing.spawn", lambda spawn: _spawn_in_place(spawn, part["rank"]))
     after_import("torch.distributed.launcher.api", _launch_in_place)
 
@@ -60,6 +62,24 @@ def _fake_peers(c10d: Any, rank: int, count: int) -> None:
     c10d.all_gather_object = all_gather_object
     # These would unpickle whatever the buffer held that nobody has filled.
     c10d.broadcast_object_list = c10d.monitored_barrier = lambda *args, **kwargs: None
+
+
+def _reduce_nothing(wrapper_type: Any, count: int) -> None:
+    """DDP reads its buckets back from the collective's result, which a fake one does not have."""
+    initialise, register = wrapper_type.__init__, wrapper_type.register_comm_hook
+
+    def own_share(state, bucket):  # type: ignore[no-untyped-def]  # DDP would compare the annotations with its own.
+        result = importlib.import_module("torch.futures").Future()
+        result.set_result(bucket.buffer().div_(count))
+        return result
+
+    @functools.wraps(initialise)
+    def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(wrapper, *args, **kwargs)
+        register(wrapper, None, own_share)
+
+    wrapper_type.__init__ = __init__
+    wrapper_type.register_comm_hook = wrapper_type._register_builtin_comm_hook = lambda *args, **kwargs: None
 
 
 def _spawn_in_place(spawn: Any, rank: int) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from misstep.capsule import Capsule, strict_json
 
 Result = dict[str, Any]
+ORIGIN_KEYS = ("phase", "op", "module", "source", "inputs", "output", "inherited", "ordinal")
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,14 @@ class Trial:
     #: Indices into the capsule's ranks, and into that rank's batches.
     part: int
     batch: int
+    #: The rank that the script takes itself for, as an index too.
+    host: int = 0
     precision: str | None = None
     #: Samples that are replaced by another, and the size of the batch.
     without: tuple[int, ...] = ()
     size: int = 0
+    #: Runs the lines that prepare the batch, and not the model.
+    preparation: bool = False
     #: The operation at which to start the debugger, and what to say there.
     stop_at: int | None = None
     banner: str = ""
@@ -80,11 +85,13 @@ class Plan:
         write_answer(self._answer_path, self._answer)
 
     def _suspects(self) -> list[Trial]:
-        return [
+        trials = [
             Trial(part, batch)
             for part, rank in enumerate(self.ranks)
             for batch in range(len(rank["batches"]))[-rank["suspects"] :]
         ]
+        # Most scripts do the same on every rank, and then one start of the script serves them all.
+        return trials + [replace(trial, host=trial.part) for trial in trials if trial.part > 0]
 
     def _trials(self) -> Generator[Trial, Result, Result]:
         results = []
@@ -113,6 +120,12 @@ class Plan:
                 answer["survives"][precision] = survived
             if found.get("batch_size", 0) > 1 and found.get("phase") != "update":
                 answer.update((yield from self._find_samples(replace(trial, size=found["batch_size"]), found)))
+            if found.get("inherited"):
+                earlier = yield replace(trial, preparation=True)
+                if earlier.get("op"):
+                    # The other precisions were tried on data that was already bad.
+                    answer.update({key: earlier[key] for key in ORIGIN_KEYS}, code=earlier["code"], survives={})
+                    found, trial = earlier, replace(trial, preparation=True)
         if self._debug and "ordinal" in found:
             when = "whose backward pass makes" if found["phase"] == "backward" else "that makes"
             banner = f"misstep: stopped at the line {when} the first non-finite value ({found['op']})"
@@ -124,7 +137,7 @@ class Plan:
         for guess in found["guesses"]:
             if _survived((yield replace(trial, without=tuple(guess)))):
                 return {"samples": guess, "samples_confirmed": True}
-        # The operation has mixed the samples, so halve the batch. A trial without a fork costs the script's whole start.
+        # The operation has mixed the samples, so halve the batch. Without a fork, that would take too long.
         left = list(range(trial.size))
         while len(left) > 1 and found["forked"]:
             half = left[: len(left) // 2]

@@ -16,8 +16,9 @@ import torch
 
 from misstep.capsule.decoder import Mismatch
 from misstep.capsule.snapshot import script_frames
-from misstep.replay.plan import Plan, Result, Trial
+from misstep.replay.plan import ORIGIN_KEYS, Plan, Result, Trial
 from misstep.replay.precision import Precision
+from misstep.replay.preparation import remake_bad_input
 from misstep.replay.restore import Restorer
 from misstep.replay.samples import Samples
 from misstep.trace import Tracer
@@ -97,7 +98,7 @@ class Replayer:
                     {"error": f"the script died in the batch (status {os.waitstatus_to_exitcode(status)})"}
                 )
             trial = self._plan.next_trial()
-            if trial is None or trial.part != self._trial.part:
+            if trial is None or trial.host != self._trial.host:
                 self._go_on()
             self._trial = trial
 
@@ -116,6 +117,8 @@ class Replayer:
         run.precision.start()
         if self._trial.is_traced:
             run.tracer.start()
+        if self._trial.preparation:
+            self._judge(run, remake_bad_input(call, run.restorer.fetched(), run.tracer), "forward")
 
     def _stop(self, ordinal: int) -> None:
         if ordinal == self._trial.stop_at:
@@ -143,7 +146,7 @@ class Replayer:
         if spoiled:
             result.update(phase=phase, forked=self._forked, batch_size=run.samples.batch_size(), guesses=[])
         if spoiled and origin is not None:
-            for key in ("phase", "op", "module", "source", "inputs", "output", "inherited", "ordinal"):
+            for key in ORIGIN_KEYS:
                 result[key] = getattr(origin, key)
             result["code"] = linecache.getline(*origin.place.line).strip() if origin.place.line else None
             result["guesses"] = run.samples.guesses(origin.output["shape"], origin.indices)
@@ -204,6 +207,9 @@ class Replayer:
     def before_step(self, optimizer: torch.optim.Optimizer, caller: FrameType) -> None:
         if self._run is not None and self._run.passes_left <= 0:
             self._judge_gradients(self._run, True)
+
+    def on_fetch(self, batch: Any) -> None:
+        pass
 
     def before_scale_update(self, scaler: Any) -> None:
         pass

@@ -117,6 +117,9 @@ class Restorer:
             words, *rest = states["numpy"]
             sys.modules["numpy.random"].set_state(("MT19937", load(words).tolist(), *rest))
 
+    def fetched(self) -> Any:
+        return self._decoder.merge(self._batch.get("fetched"), None)
+
     def prepare_update(self) -> torch.optim.Optimizer:
         """Gives the optimizer that spoiled the weights the state and the gradients that it had."""
         saved = self._rank["update"]

@@ -13,9 +13,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
-from misstep.trace.places import Place, current_place, in_update, module_name, source_text
+from misstep.trace.places import Place, called_by_optimizer, current_place, in_update, module_name, source_text
 from misstep.trace.values import MINUS, NAN, bad_indices, dense, describe, flatten, kinds_in
 
 _UNINITIALISED = ("empty", "new_empty", "resize_", "set_", "_resize_output")
@@ -83,6 +85,19 @@ def _classify(func: Any) -> _Operation:
     return _Operation(name, short, not idle, first is not None and first.is_write)
 
 
+def _may_spoil_weight(operation: _Operation, args: Any) -> bool:
+    if not operation.mutates or (operation.short == "mul_" and type(args[1]) is float and abs(args[1]) <= 1):
+        return False
+    return isinstance(args[0][0] if isinstance(args[0], list) and args[0] else args[0], torch.nn.Parameter)
+
+
+def _inputs_of(operation: _Operation, args: Any, kwargs: Any) -> list[Any]:
+    if "batch_norm" in operation.short and any(argument is True for argument in args):
+        # In training it only writes the running statistics, though its schema does not say so.
+        args = (*args[:3], *args[5:])
+    return list(flatten((*args, *(value for key, value in kwargs.items() if key != "out"))))
+
+
 def _mark_of(value: Any) -> _Mark | None:
     numbers = dense(value) if isinstance(value, torch.Tensor) else None
     return getattr(numbers.untyped_storage(), "_misstep_mark", None) if numbers is not None else None
@@ -110,29 +125,39 @@ class Tracer(TorchDispatchMode):
         self._places: dict[int, tuple[Place, int]] = {}
         self._ordinal = 0
         self._last_node = -1
-        self._running = False
+        self._hooks: list[RemovableHandle] = []
+        self._in_step = False
 
     def start(self) -> None:
-        if not self._running:
-            self._running = True
+        if not self._hooks:
+            self._hooks = [
+                register_optimizer_step_pre_hook(lambda *_: setattr(self, "_in_step", True)),
+                register_optimizer_step_post_hook(lambda *_: setattr(self, "_in_step", False)),
+            ]
             self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
-        if self._running:
-            self._running = False
+        if self._hooks:
+            while self._hooks:
+                self._hooks.pop().remove()
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def blame(self, tensor: torch.Tensor) -> None:
         """Takes the tensor for one that has to be finite."""
+        self.first = self.first or self.origin_of(tensor)
+
+    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         mark = _mark_of(tensor)
-        if self.first is None and mark is not None and kinds_in(tensor):
-            self.first = mark.origin
+        return mark.origin if mark is not None and kinds_in(tensor) else None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.first is not None or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
         operation = self._operations.get(func) or self._operations.setdefault(func, _classify(func))
+        # An optimizer passes over its state many times, and whatever goes wrong there ends in a weight.
+        if self._in_step and not _may_spoil_weight(operation, args) and called_by_optimizer():
+            return func(*args, **kwargs)
         self._ordinal += 1
         if self._before_operation:
             self._before_operation(self._ordinal)
@@ -163,15 +188,12 @@ class Tracer(TorchDispatchMode):
             if not isinstance(output, torch.Tensor):
                 continue
             is_weight = operation.mutates and isinstance(output, torch.nn.Parameter)
-            # An optimizer passes over its state many times, and whatever goes wrong there ends in a weight.
-            if node is None and not is_weight and not torch.is_grad_enabled() and output.numel() > 4096 and in_update():
-                continue
             kinds = kinds_in(output)
             if not kinds:
                 if operation.mutates and _mark_of(output) and output.nbytes >= output.untyped_storage().nbytes():
                     _set_mark(output, None)
                 continue
-            inputs = list(flatten((*args, *(value for key, value in kwargs.items() if key != "out"))))
+            inputs = _inputs_of(operation, args, kwargs)
             mark = self._explain(operation, node, inputs, output, kinds)
             if mark is None:
                 continue
@@ -183,7 +205,8 @@ class Tracer(TorchDispatchMode):
                 shown = [overwritten if value is output and overwritten is not None else value for value in inputs]
                 origin.inputs = [describe(value) for value in shown if isinstance(value, (torch.Tensor, float))]
                 origin.output = describe(output)
-                origin.indices = bad_indices(output, kinds)
+                masked = kinds != MINUS and any(kinds_in(value) & MINUS for value in shown)
+                origin.indices = bad_indices(output, masked)
             is_loss = output.dim() == 0 and node is None and torch.is_grad_enabled() and not origin.passive
             if is_weight or (is_loss and any(getattr(value, "requires_grad", False) for value in inputs)):
                 self.first = origin
@@ -193,7 +216,9 @@ class Tracer(TorchDispatchMode):
         """Where the output's non-finite values come from. None if they are what `empty` left."""
         causes: list[tuple[int, Origin]] = []
         deliberate = unexplained = 0
-        for value in inputs:
+        # A mask is added or filled in. What a layer takes as its input is data.
+        takes_data = operation.short.endswith(_PRODUCTS) or operation.short.endswith("_norm")
+        for position, value in enumerate(inputs):
             mark = _mark_of(value)
             if value is output and operation.short != "lift_fresh":
                 # Its old values are gone, and only its mark tells of them.
@@ -206,11 +231,11 @@ class Tracer(TorchDispatchMode):
                 continue
             if mark is not None and mark.origin is not None:
                 causes.append((held, mark.origin))
-            elif held & NAN or (mark is None and held != MINUS and isinstance(value, torch.Tensor) and value.dim()):
-                unexplained |= held if isinstance(value, torch.Tensor) else 0
-                deliberate |= held
-            else:
-                deliberate |= held
+                continue
+            deliberate |= held
+            if isinstance(value, torch.Tensor) and mark is None:
+                may_be_mask = held == MINUS and not (takes_data and (position > 0 or "add" not in operation.short))
+                unexplained |= held if held & NAN or (value.dim() and not may_be_mask) else 0
 
         if causes and not (deliberate & NAN and not any(held & NAN for held, _ in causes)):
             # Infinities that are all negative may be a mask that was made by a logarithm or a cast.

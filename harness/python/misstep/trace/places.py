@@ -17,6 +17,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
 _UPDATERS = ("torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+_DYNAMO_WRAPPERS = ("_compile.py", "eval_frame.py")
 _START_FOLDER = os.getcwd()
 
 
@@ -56,6 +58,14 @@ def current_place() -> Place:
     while frame is not None and frame.f_code is not _MODULE_CALL:
         frame = None if _starts_backward(frame) else frame.f_back
     return Place((user.f_code.co_filename, user.f_lineno) if user else None, frame.f_locals["self"] if frame else None)
+
+
+def called_by_optimizer() -> bool:
+    """For a dispatch mode to ask: whether one of PyTorch's optimizers has called the operation itself."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.endswith(_DYNAMO_WRAPPERS):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_OPTIMIZERS)
 
 
 def in_update() -> bool:

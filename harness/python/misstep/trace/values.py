@@ -58,11 +58,11 @@ def describe(value: Any) -> dict[str, Any]:
     return facts
 
 
-def bad_indices(tensor: torch.Tensor, kinds: int) -> list[list[int]]:
-    """For each dimension, the indices at which the tensor is not finite. Beside a NaN, infinities may be a mask."""
+def bad_indices(tensor: torch.Tensor, masked: bool) -> list[list[int]]:
+    """For each dimension, the indices at which the tensor is not finite. If `masked`, minus infinity is in order."""
     if tensor.layout is not torch.strided:
         return []
-    bad = tensor.isnan() if kinds & NAN else tensor.isposinf() if kinds & PLUS else tensor.isneginf()
+    bad = tensor.isnan() | (tensor.isposinf() if masked else tensor.isinf())
     return [
         bad.movedim(dimension, 0).reshape(size, -1).any(1).nonzero().flatten().tolist()
         for dimension, size in enumerate(bad.shape)

@@ -8,8 +8,6 @@ which of them its graph goes back to.
 from __future__ import annotations
 
 import linecache
-import random
-import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -26,8 +24,10 @@ from misstep.capsule.snapshot import (
     script_frames,
     snapshot,
     snapshot_names,
+    tensors_in,
     variables_of,
 )
+from misstep.watch.generators import Generators
 from misstep.watch.graph import Graph
 from misstep.watch.hooks import Call
 from misstep.watch.models import ModelState, state_of
@@ -59,19 +59,7 @@ def models_among(variables: dict[Any, Any]) -> Iterator[torch.nn.Module]:
 
 
 def _bytes_in(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size()
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return sum(map(_bytes_in, members))
-
-
-def _random_states() -> dict[str, Any]:
-    states = {"torch": torch.get_rng_state(), "python": random.getstate()}
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        states["cuda"] = torch.cuda.get_rng_state()
-    if numpy_random := sys.modules.get("numpy.random"):
-        states["numpy"] = numpy_random.get_state(legacy=False)
-    return states
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
 
 
 @dataclass(eq=False)
@@ -82,6 +70,8 @@ class Batch:
     #: The script's variables by scope, and a framework's counters.
     variables: dict[str, Any]
     random: dict[str, Any]
+    #: What a data loader gave last, before the loop worked on it.
+    fetched: Any
     #: Each model that it called, in order, as it was at that time.
     models: dict[int, ModelState] = field(default_factory=dict)
     number: int = 0
@@ -102,8 +92,10 @@ class Batches:
         #: The tensors that the script held at a first visit, by their ids.
         self.constants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.begun = 0
+        self.fetched: Any = None
         #: Whether the script has read a tensor since the last candidate, as it does before it gives a batch up.
         self.was_read = False
+        self._generators = Generators()
         self._beginnings: set[Site] = set()
         self._continuations: set[Site] = set()
         self._in_framework_step = False
@@ -144,9 +136,10 @@ class Batches:
             self.candidates.clear()
         elif len(self.candidates) == _MAX_CANDIDATES:
             self._given_up.append(self.candidates.pop(1).site)
-        self.candidates.append(Batch(site, first_node, arguments, variables, _random_states()))
+        self.candidates.append(Batch(site, first_node, arguments, variables, self._generators.capture(), self.fetched))
         self._in_framework_step = call.counters is not None
         self.was_read = False
+        self.fetched = None
 
     def settle(self, losses: list[torch.Tensor]) -> Batch | None:
         """Decides which candidate the losses belong to. None if no model has been called."""
@@ -167,6 +160,7 @@ class Batches:
             self._count(self._given_up)
         self._count([candidate.site for candidate in self.candidates[: position + 1]])
         batch.number = self.begun - 1
+        self._generators.compare(batch.random)
         self.window.append(batch)
         # The script may have let these batches go, and its memory may count on that.
         while len(self.window) > 1 and len(self.window) * _bytes_in(batch.arguments) > _MAX_WINDOW_BYTES:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from misstep.capsule.encoder import Encoder, Node
-from misstep.capsule.snapshot import SKIPPED, Fields, snapshot
+from misstep.capsule.snapshot import SKIPPED, Fields, snapshot, tensors_in
 from misstep.trace.values import kinds_in
 from misstep.watch.batches import Batch, Batches, models_among
+from misstep.watch.generators import all_states
 from misstep.watch.launch import RANK_VARIABLES
 from misstep.watch.models import attributes_of, state_of
 
@@ -74,6 +75,10 @@ def _models_of(incident: Incident) -> list[torch.nn.Module]:
             if not used.isdisjoint(map(id, (*model.modules(), *model.parameters()))):
                 models.setdefault(id(model), model)
     return list(models.values())
+
+
+def _holds_nonfinite(batch: Batch) -> bool:
+    return any(map(kinds_in, tensors_in(batch.arguments)))
 
 
 class Contents:
@@ -152,7 +157,8 @@ class Contents:
             "anchor": visit.anchor,
             "arguments": self._encoder.encode(batch.arguments, f"{prefix}/input", always=True),
             "variables": self._encoder.encode(batch.variables, f"{prefix}/variable", visit.variables),
-            "random": self._random(batch.random, f"{prefix}/random"),
+            "fetched": self._encoder.encode(batch.fetched, f"{prefix}/fetched") if _holds_nonfinite(batch) else None,
+            "random": self._random({**all_states(), **batch.random}, f"{prefix}/random"),
             "called": [list(map(id, self._models)).index(key) for key in batch.models],
             "states": [self._state(model, then, f"{prefix}/state") for model in self._models],
         }
@@ -179,10 +185,9 @@ class Contents:
         version, words, gaussian = states["python"]
         encoded: dict[str, Any] = {name: store(states[name], name) for name in ("torch", "cuda") if name in states}
         encoded["python"] = [version, store(words, "python"), gaussian]
-        numpy = states.get("numpy")
-        if numpy and numpy["bit_generator"] == "MT19937":
-            words = store(numpy["state"]["key"].tolist(), "numpy")
-            encoded["numpy"] = [words, int(numpy["state"]["pos"]), int(numpy["has_gauss"]), float(numpy["gauss"])]
+        if states.get("numpy"):
+            words, *rest = states["numpy"]
+            encoded["numpy"] = [store(list(memoryview(words).cast("I")), "numpy"), *rest]
         return encoded
 
     def _update(self, update: UpdateCopy) -> dict[str, Any]:

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from misstep.trace.values import dense, kinds_in
+from misstep.watch.graph import Extent
 
 #: Gradients of up to so many elements in all are always read whole.
 _SMALL_MODEL = 1 << 19
 _SMALL_TENSOR = 1 << 13
 #: The share of the run's time that may go into reading larger ones whole.
-_TIME_SHARE = 0.003
+_TIME_SHARE = 0.001
 
 
 def _square_sum(gradient: torch.Tensor) -> torch.Tensor:
@@ -26,31 +27,30 @@ def _square_sum(gradient: torch.Tensor) -> torch.Tensor:
 
 
 class GradientCheck:
-    """A matrix product spreads a non-finite factor over a whole row or column of the weight's gradient, so one row and
-    one column show it. Every other gradient is read whole, and so are these as often as time allows."""
+    """Reads of each gradient the part that would show a non-finite value, and all of it as often as time allows."""
 
     def __init__(self) -> None:
         #: The ids of the models that the plan is for.
         self.models: list[int] = []
         # Weakly, since the script may delete a model to make room for the next.
-        self._devices: list[list[tuple[weakref.ref[torch.Tensor], bool]]] = []
+        self._devices: list[list[tuple[weakref.ref[torch.Tensor], Extent]]] = []
         self.is_small = True
         self._next_whole = 0.0
 
-    def plan(self, parameters: Iterable[torch.Tensor], products: set[int], models: list[int]) -> None:
+    def plan(self, parameters: Iterable[torch.Tensor], extents: dict[int, Extent], models: list[int]) -> None:
         self.models = models
         trained = {id(parameter): parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self.is_small = sum(parameter.numel() for parameter in trained.values()) <= _SMALL_MODEL
-        devices: dict[torch.device, list[tuple[weakref.ref[torch.Tensor], bool]]] = {}
+        devices: dict[torch.device, list[tuple[weakref.ref[torch.Tensor], Extent]]] = {}
         for parameter in trained.values():
-            crossed = id(parameter) in products and parameter.dim() > 1 and parameter.numel() > _SMALL_TENSOR
-            devices.setdefault(parameter.device, []).append((weakref.ref(parameter), crossed))
+            extent = extents.get(id(parameter), Extent.WHOLE) if parameter.dim() > 1 else Extent.WHOLE
+            devices.setdefault(parameter.device, []).append((weakref.ref(parameter), extent))
         self._devices = list(devices.values())
 
-    def _gradients(self) -> Iterator[list[tuple[torch.Tensor, bool]]]:
+    def _gradients(self) -> Iterator[list[tuple[torch.Tensor, Extent]]]:
         for parameters in self._devices:
-            found = [(getattr(parameter(), "grad", None), crossed) for parameter, crossed in parameters]
-            yield [(gradient, crossed) for gradient, crossed in found if gradient is not None]
+            found = [(getattr(parameter(), "grad", None), extent) for parameter, extent in parameters]
+            yield [(gradient, extent) for gradient, extent in found if gradient is not None]
 
     def whole_is_affordable(self) -> bool:
         return self.is_small or time.monotonic() >= self._next_whole
@@ -70,12 +70,14 @@ class GradientCheck:
     def looks_finite(self) -> bool:
         for gradients in self._gradients():
             parts: list[torch.Tensor] = []
-            for gradient, crossed in gradients:
+            for gradient, extent in gradients:
                 if gradient.layout is not torch.strided:
                     return False
-                if crossed:
+                if extent is Extent.ROW:
+                    parts.append(gradient[0])
+                elif extent is Extent.CROSS:
                     matrix = gradient if gradient.dim() == 2 else gradient.flatten(1)
-                    parts += (matrix[0], matrix.select(1, 0))
+                    parts += (matrix[0], matrix[:, 0])
                 elif gradient.dim() == 1:
                     parts.append(gradient)
                 else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from enum import IntEnum
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -13,6 +14,22 @@ from misstep.capsule.snapshot import script_frames, variables_of
 
 _PASSES_ON = ("TBackward0", "ToCopyBackward0")
 _PRODUCTS = ("AddmmBackward0", "MmBackward0", "ConvolutionBackward0")
+
+
+class Extent(IntEnum):
+    """A matrix product spreads a non-finite factor over a whole row or column of the weight's gradient, so one row and
+    one column show it. If there is a bias, its gradient shows all that the column would."""
+
+    ROW = 0
+    CROSS = 1
+    WHOLE = 2
+
+
+def _is_linear_with_bias(product: Any, weight: Any) -> bool:
+    if type(product).__name__ != "AddmmBackward0" or type(weight).__name__ != "TBackward0":
+        return False
+    bias, _, right = (node for node, _ in product.next_functions)
+    return bias is not None and right is weight
 
 
 class Graph:
@@ -30,18 +47,24 @@ class Graph:
     def first_node_number(self) -> int:
         return min((node._sequence_nr() for node in self._users), default=sys.maxsize)
 
-    def leaves(self) -> Iterator[tuple[torch.Tensor, bool]]:
-        """Each tensor that gets a gradient, and whether only matrix products and convolutions make that gradient."""
+    def leaves(self) -> Iterator[tuple[torch.Tensor, Extent]]:
+        """Each tensor that gets a gradient, and how much of that gradient has to be read."""
 
-        def only_products(node: Any) -> bool:
-            names = [(user, type(user).__name__) for user in self._users[node]]
-            return bool(names) and all(
-                only_products(user) if name in _PASSES_ON else name in _PRODUCTS for user, name in names
-            )
+        def extent(node: Any) -> Extent:
+            extents = []
+            for user in self._users[node]:
+                name = type(user).__name__
+                if name in _PASSES_ON:
+                    extents.append(extent(user))
+                elif name in _PRODUCTS:
+                    extents.append(Extent.ROW if _is_linear_with_bias(user, node) else Extent.CROSS)
+                else:
+                    return Extent.WHOLE
+            return max(extents, default=Extent.WHOLE)
 
         for node in self._users:
             if type(node).__name__ == "AccumulateGrad":
-                yield node.variable, only_products(node)
+                yield node.variable, extent(node)
 
     def precision(self) -> str:
         types = {entry.dtype for node in self._users for entry in getattr(node, "_input_metadata", ())}

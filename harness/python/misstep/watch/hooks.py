@@ -32,6 +32,9 @@ class Listener(Protocol):
     def on_call(self, call: Call) -> None:
         """May replace the call's arguments."""
 
+    def on_fetch(self, batch: Any) -> None:
+        """A data loader has given the script a batch."""
+
     def on_read(self, caller: FrameType) -> None:
         """The script has turned a tensor into a Python value, as it must to test its loss."""
 
@@ -76,6 +79,7 @@ class Hooks:
         self._wrap_module_call()
         self._wrap_backward()
         self._wrap_scaler()
+        self._wrap_loader()
         for name in ("__bool__", "__float__", "item", "tolist", "numpy"):
             self._wrap_read(name)
         for module, owner, find in _TRAINING_STEPS:
@@ -180,6 +184,18 @@ class Hooks:
             return original_update(scaler, *args, **kwargs)
 
         scaler_type.scale, scaler_type.update = scale, update
+
+    def _wrap_loader(self) -> None:
+        iterator_type: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+        original = iterator_type.__next__
+
+        @functools.wraps(original)
+        def fetch(iterator: Any) -> Any:
+            batch = original(iterator)
+            self._tell(self._listener.on_fetch, batch)
+            return batch
+
+        iterator_type.__next__ = fetch
 
     def _wrap_read(self, name: str) -> None:
         original = getattr(torch.Tensor, name)

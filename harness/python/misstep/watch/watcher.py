@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from misstep.capsule.snapshot import script_frames
+from misstep.capsule.snapshot import script_frames, snapshot
 from misstep.trace.places import source_text
 from misstep.trace.values import kinds_in
 from misstep.watch.batches import Batch, Batches, Site
@@ -74,11 +74,15 @@ class Watcher:
         if self._window_ended:
             self._window_ended = False
             self._batches.window.clear()
+            self._batch = None
         if self._found_tested_nan():
             return
         self._batches.on_call(call)
         if not self._batches.was_read:
             self._reads = 0
+
+    def on_fetch(self, batch: Any) -> None:
+        self._batches.fetched = snapshot(batch)
 
     def on_read(self, caller: FrameType) -> None:
         if not self._batches.candidates or self._reads >= _READS_LOOKED_AT:
@@ -129,7 +133,7 @@ class Watcher:
         models = self._batch.models if self._batch else {}
         parameters = [parameter for state in models.values() for parameter in state.model.parameters()]
         parameters += [leaf for leaf, _ in leaves]
-        check.plan(parameters, {id(leaf) for leaf, is_product in leaves if is_product}, list(models))
+        check.plan(parameters, {id(leaf): extent for leaf, extent in leaves}, list(models))
         self._precision = graph.precision()
 
     def after_backward(self, error: Exception | None) -> None:
