@@ -19,10 +19,11 @@ misstep_library(misstep_reports
     json.cpp
     junit.cpp
     markdown.cpp
+    program.cpp
     side_by_side.cpp
     step_summary.cpp
     terminal.cpp
     timeline.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/page_assets.cpp"
-  PUBLIC misstep_checker misstep_compare misstep_trainer_base
+  PUBLIC misstep_compare misstep_script_checker misstep_trainer_base
   PRIVATE nlohmann_json::nlohmann_json)

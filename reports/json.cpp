@@ -1,4 +1,5 @@
 #include "harness/support/json_writer.h"
+#include "reports/cases.h"
 #include "reports/report.h"
 #include "trainer/atomic_file.h"
 
@@ -47,6 +48,7 @@ class JsonReport {
     });
     write_objects("findings", result.findings);
     write_objects("faults", result.faults);
+    write_objects("restarts", result.restarts);
     json_.field("batches_run", result.batches_run);
     json_.key("windows").list(
         [&] { result.windows.for_each([&](const WindowRow& window) { json_.object([&] { write(window); }); }); });
@@ -60,21 +62,26 @@ class JsonReport {
     json_.field("precision", result.precision);
     json_.field("device", result.device);
     json_.field("fingerprint", result.fingerprint);
+    if (entry.scenario.program) {
+      json_.field("command", entry.scenario.program.command);
+      json_.field("cut", result.cut);
+      json_.field("redirected", result.redirected);
+      json_.field("reaction", result.reaction);
+      json_.field("notes", result.notes);
+      json_.field("output", result.output);
+    }
     json_.field("history", entry.history);
     json_.field("replay", entry.replay);
     json_.key("seconds").rounded(entry.seconds, 4);
   }
 
-  void write(const Finding& finding) {
-    json_.field("property", finding.property);
-    json_.field("severity", finding.severity);
-    json_.field("message", finding.message);
-    json_.field("rank", finding.where.rank);
-    json_.field("window", finding.where.window);
-    json_.field("batch", finding.where.batch);
-    json_.field("occurrences", finding.occurrences);
-    json_.field("cause", finding.cause);
-    json_.field("source", finding.source.empty() ? std::nullopt : std::optional(finding.source));
+  void write(const Finding& finding) { write_finding(json_, finding); }
+
+  void write(const Restart& restart) {
+    json_.field("batch", restart.batch);
+    json_.field("during", restart.during);
+    json_.field("resumed_at", restart.resumed_at);
+    json_.field("batches_lost", restart.batches_lost);
   }
 
   void write(const FaultResult& fault) {
@@ -86,6 +93,7 @@ class JsonReport {
     json_.field("index", window.index);
     json_.field("applied", window.applied);
     json_.field("scale", window.scale);
+    json_.field("peak_bytes", window.peak_bytes);
     write_measured("lr", window.lr, 12);
     write_measured("gradient_norm", window.gradient_norm, 7);
     write_objects("batches", window.batches);
@@ -97,6 +105,7 @@ class JsonReport {
     json_.field("batch", batch.batch);
     write_measured("weight", batch.weight, 7);
     json_.field("units", batch.units);
+    json_.field("samples", batch.samples);
     write_measured("loss", batch.loss, 8);
     json_.field("state", batch.state);
     json_.field("faults", batch.faults());
@@ -137,6 +146,20 @@ class JsonReport {
 };
 
 }  // namespace
+
+void write_finding(JsonWriter& json, const Finding& finding) {
+  json.field("property", finding.property);
+  json.field("severity", finding.severity);
+  json.field("message", finding.message);
+  json.field("rank", finding.where.rank);
+  json.field("window", finding.where.window);
+  json.field("batch", finding.where.batch);
+  json.field("occurrences", finding.occurrences);
+  json.field("cause", finding.cause);
+  json.field("source", finding.source.empty() ? std::nullopt : std::optional(finding.source));
+  json.field("fix", fix_for(finding));
+  json.field("known", finding.known);
+}
 
 void write_json(const Report& report, const std::filesystem::path& path) { JsonReport(path).write(report); }
 

@@ -8,6 +8,7 @@
 
 #include "harness/checker/result.h"
 #include "harness/engine/compare/comparison.h"
+#include "harness/support/json_writer.h"
 
 namespace misstep::reports {
 
@@ -44,5 +45,8 @@ struct Report {
 void write_json(const Report& report, const std::filesystem::path& path);
 void write_junit(const Report& report, const std::filesystem::path& path);
 void write_html(const Report& report, const std::filesystem::path& path);
+
+/// Its keys, into an open object.
+void write_finding(JsonWriter& json, const Finding& finding);
 
 }  // namespace misstep::reports

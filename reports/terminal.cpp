@@ -4,9 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <sstream>
 
-#include "harness/checker/property.h"
 #include "harness/support/text.h"
+#include "reports/cases.h"
 #include "reports/timeline.h"
 
 namespace misstep::reports {
@@ -20,15 +21,9 @@ std::string painted(std::string_view text, int colour, Style style) {
   return style.colour ? fmt::format("\x1b[1;{}m{}\x1b[0m", colour, text) : std::string(text);
 }
 
-/// Wraps prose under a label. A command must stay on one line, to be copied.
-std::string labelled(std::string_view label, std::string_view text, bool wrap = true) {
-  const std::string safe = printable(text);
-  return fmt::format("  {:<9}{}\n", label, wrap ? wrapped(safe, 11) : safe);
-}
-
 std::string describe_run(const Result& result) {
   std::string text =
-      fmt::format("{}{} after {}; {} of {} applied", name_of(*result.outcome),
+      fmt::format("{}{} after {}; {} of {} applied", result.cut ? "ended by misstep" : name_of(*result.outcome),
                   result.reason.empty() || result.outcome == Outcome::deadlock ? "" : " (" + result.reason + ")",
                   counted(result.batches_run, "batch", "batches"), result.windows.applied(),
                   counted(result.windows.size(), "window"));
@@ -43,6 +38,14 @@ std::string describe_run(const Result& result) {
   return text;
 }
 
+std::string describe_restart(const Restart& restart) {
+  return fmt::format("killed {} batch {}; {}", restart.during == During::save ? "in a save after" : "before",
+                     restart.batch,
+                     restart.resumed_at ? fmt::format("resumed at window {}, with {} rolled back", *restart.resumed_at,
+                                                      counted(restart.batches_lost, "batch", "batches"))
+                                        : "could not resume");
+}
+
 std::string describe_first(const FirstNonFinite& first) {
   return fmt::format("first non-finite value in batch {}, rank {}, {}{}{}{} ({})", first.batch, first.rank,
                      name_of(first.phase), first.module ? " of " + *first.module : "",
@@ -50,21 +53,38 @@ std::string describe_first(const FirstNonFinite& first) {
                      first.injected ? "injected" : "arose by itself");
 }
 
+}  // namespace
+
+std::string labelled(std::string_view label, std::string_view text, bool wrap) {
+  const std::string safe = printable(text);
+  return fmt::format("  {:<9}{}\n", label, wrap ? wrapped(safe, 11) : safe);
+}
+
 std::string tell_finding(const Entry& entry, const Finding& finding, Style style) {
   const auto& violated = entry.scenario.expect.violated;
-  const bool expected = std::ranges::find(violated, finding.property) != violated.end();
-  const std::string title = fmt::format("{}[{}]", expected ? "expected" : name_of(finding.severity), finding.property);
+  const bool is_error = finding.severity == Severity::error;
+  const bool expected = is_error && std::ranges::find(violated, finding.property) != violated.end();
+  const std::string title = fmt::format("{}[{}]",
+                                        expected        ? "expected"
+                                        : finding.known ? "known"
+                                                        : name_of(finding.severity),
+                                        finding.property);
   const std::string again =
       finding.occurrences > 1 ? fmt::format(" (and {} more like it)", finding.occurrences - 1) : "";
   const std::string line = wrapped(title + ": " + printable(finding.message) + again, 4);
-  std::string text = "  " + painted(title, expected ? kYellow : kRed, style) + line.substr(title.size()) + "\n";
-  text += timeline(entry.result, finding.where, entry.scenario.trainer.ranks > 1);
-  const auto properties = checker::properties();
-  const auto property = std::ranges::find(properties, finding.property, &checker::Property::name);
-  return property != properties.end() ? text + labelled("fix:", property->fix) : text;
+  std::string text = "  " + painted(title, is_error && !expected && !finding.known ? kRed : kYellow, style) +
+                     line.substr(title.size()) + "\n";
+  if (!finding.source.empty()) text += labelled("at:", finding.source, /*wrap=*/false);
+  text += timeline(entry.result, finding.where);
+  return fix_for(finding).empty() ? text : text + labelled("fix:", fix_for(finding));
 }
 
-}  // namespace
+std::string quoted_output(const std::string& output) {
+  std::string text;
+  std::istringstream lines(output);
+  for (std::string line; std::getline(lines, line);) text += "  | " + printable(line) + '\n';
+  return text;
+}
 
 std::string headline(const Entry& entry, Style style) {
   // In the order of Status.
@@ -79,7 +99,9 @@ std::string headline(const Entry& entry, Style style) {
     if (property.verdict == Verdict::violated) notes.push_back(property.name);
   }
   std::string note = fmt::format("{}", fmt::join(notes, ", "));
-  if (result.status == Status::passed && !result.findings.empty()) note = "as expected: " + note;
+  const auto warnings = std::ranges::count(result.findings, Severity::warning, &Finding::severity);
+  if (result.status == Status::passed && std::ssize(result.findings) > warnings) note = "as expected: " + note;
+  if (warnings > 0) note += (note.empty() ? "" : ", ") + counted(warnings, "warning");
   if (result.status == Status::skipped) note = result.problems.front();
   return fmt::format("{} {:6.2f} s  {}{}\n", painted(kWords[status], kColours[status], style), entry.seconds,
                      printable(result.name), note.empty() ? "" : "  (" + note + ")");
@@ -94,6 +116,10 @@ std::string story(const Entry& entry, Style style) {
     // A finding has told of each violation already.
     if (!problem.ends_with(" was violated")) text += labelled("problem:", problem);
   }
+  text += quoted_output(result.output);
+  for (const std::string& note : result.notes) text += labelled("note:", note);
+  if (result.redirected) text += labelled("note:", "the script was redirected from CUDA to the CPU");
+  for (const Restart& restart : result.restarts) text += labelled("restart:", describe_restart(restart));
   if (result.first_nonfinite) text += labelled("origin:", describe_first(*result.first_nonfinite));
   if (result.outcome) text += labelled("run:", describe_run(result));
   if (!entry.replay.empty()) text += labelled("replay:", entry.replay, /*wrap=*/false);

@@ -51,13 +51,15 @@ std::vector<Row> choose_rows(const Result& result, const Location& where) {
 
 }  // namespace
 
-std::string timeline(const Result& result, const Location& where, bool show_ranks) {
+std::string timeline(const Result& result, const Location& where) {
   // In the order of BatchState.
-  constexpr std::array kStates{"ok", "split", "bad loss", "bad gradient", "out of memory", "unfinished"};
+  constexpr std::array kStates{"ok", "split", "bad loss", "bad gradient", "out of memory", "no backward"};
   if (!where.window || !where.batch) return "";
   std::string text;
   std::optional<std::int64_t> window;
-  for (const auto& [row_window, batch] : choose_rows(result, where)) {
+  const std::vector<Row> rows = choose_rows(result, where);
+  const bool show_ranks = std::ranges::any_of(rows, [](const Row& row) { return row.batch.rank > 0; });
+  for (const auto& [row_window, batch] : rows) {
     const std::string heading =
         row_window.index == window
             ? ""

@@ -7,6 +7,6 @@
 namespace misstep::reports {
 
 /// A few lines on the batches around a finding, reaching back to the fault before it if that is near.
-std::string timeline(const Result& result, const Location& where, bool show_ranks);
+std::string timeline(const Result& result, const Location& where);
 
 }  // namespace misstep::reports

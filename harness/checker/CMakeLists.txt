@@ -28,3 +28,4 @@ misstep_library(misstep_checker
     properties/skip_is_noop.cpp
     properties/state_finite.cpp
   PUBLIC misstep_history)
+add_subdirectory(script)

@@ -110,7 +110,7 @@ Problems find_doubts(const Scenario& scenario, const Result& result) {
 
 void settle_status(const Scenario& scenario, Result& result) {
   result.problems = find_failures(scenario.expect, result);
-  const Problems doubts = find_doubts(scenario, result);
+  const Problems& doubts = result.doubts = find_doubts(scenario, result);
   result.status = !result.problems.empty() ? Status::failed : !doubts.empty() ? Status::inconclusive : Status::passed;
   result.problems.insert(result.problems.end(), doubts.begin(), doubts.end());
 }

@@ -41,6 +41,7 @@ struct Finding {
   std::string cause;  ///< A short name that stays the same from run to run. With the property, it identifies a finding.
   std::string source;  ///< The user's file and line, if the subject is a program of theirs.
   std::string fix;     ///< Set if the property's own advice is not the one for this cause.
+  bool known = false;  ///< The baseline has it.
 };
 
 struct PropertyResult {
@@ -98,6 +99,14 @@ struct Result {
   std::optional<Precision> precision;
   std::optional<std::string> device;
   std::vector<Restart> restarts;
+  /// Those of the problems that make it inconclusive, and do not fail it.
+  std::vector<std::string> doubts;
+  // Of a user's program.
+  std::vector<std::string> notes;
+  std::string reaction;  ///< What it did about its faults, in a few words.
+  std::string output;    ///< The end of what it wrote, if it failed.
+  bool cut = false;      ///< It was ended early, with its evidence.
+  bool redirected = false;
 };
 
 }  // namespace misstep

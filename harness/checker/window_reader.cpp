@@ -110,6 +110,7 @@ void RankReader::take(Event event, RankWindow& window) {
                  [&](Checkpoint& checkpoint) { window.checkpoints.push_back(checkpoint); },
                  [&](Evaluation& evaluation) { evaluation_ = evaluation; },
                  [](End& /*end*/) {},
+                 [](Clip& /*clip*/) {},
                  [](Launch& /*launch*/) {},
              },
              event);

@@ -41,6 +41,12 @@ void Arguments::trailing_command(std::vector<std::string>& words) {
   trailing_ = &words;
   command_->usage("misstep " + command_->get_name() + " [OPTIONS] -- COMMAND...");
   command_->prefix_command();
+  needs_trailing_ = true;
+}
+
+void Arguments::optional_trailing_command(std::vector<std::string>& words) {
+  trailing_ = &words;
+  command_->usage("misstep " + command_->get_name() + " [OPTIONS] PATH [-- COMMAND...]");
 }
 
 void Arguments::needs(const std::string& option, const std::string& other) {
@@ -58,7 +64,7 @@ void Arguments::parse(CLI::App& app, std::vector<Arguments>& commands, std::vect
   }
   std::ranges::reverse(words);
   app.parse(words);
-  if (chosen == commands.end() || !chosen->trailing_->empty()) return;
+  if (chosen == commands.end() || !chosen->needs_trailing_ || !chosen->trailing_->empty()) return;
   const std::string name = "misstep " + chosen->command_->get_name();
   throw InputError({name}, "the training command must follow `--`", "for example: " + name + " -- python train.py");
 }

@@ -27,6 +27,7 @@ class Arguments {
   void positionals(const std::string& name, std::vector<std::string>& values, const std::string& help);
   /// All that follows `--`, word for word. It is required.
   void trailing_command(std::vector<std::string>& words);
+  void optional_trailing_command(std::vector<std::string>& words);
   void needs(const std::string& option, const std::string& other);
 
   /// Parses the command line into whichever of `commands` it names. Throws what CLI11 throws, and InputError.
@@ -35,6 +36,7 @@ class Arguments {
  private:
   CLI::App* command_;
   std::vector<std::string>* trailing_ = nullptr;
+  bool needs_trailing_ = false;
 };
 
 }  // namespace misstep::cli

@@ -1,4 +1,5 @@
 #include "harness/checker/checker.h"
+#include "harness/checker/script/judge.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/output.h"
 #include "harness/cli/suite_options.h"
@@ -14,6 +15,13 @@ struct CheckOptions {
   std::optional<std::string> rerun;
   OutputOptions output;
 };
+
+Result check_program_history(const Scenario& scenario, const history::History& history, const history::History* rerun) {
+  const checker::script::Study run(history, scenario.trainer.ranks);
+  std::optional<checker::script::Study> again;
+  if (rerun != nullptr) again.emplace(*rerun, scenario.trainer.ranks);
+  return checker::script::judge(scenario, run, {.rerun = again ? &*again : nullptr});
+}
 
 int check(const CheckOptions& options) {
   const Stopwatch watch;
@@ -36,7 +44,8 @@ int check(const CheckOptions& options) {
   }
 
   Output output(options.output, {scenario.name}, inputs);
-  Result result = checker::check(scenario, history, rerun ? &*rerun : nullptr);
+  Result result =
+      (scenario.program ? check_program_history : checker::check)(scenario, history, rerun ? &*rerun : nullptr);
   output.add(0, {scenario, std::move(result), watch.seconds(), replay, options.history});
   return output.finish(history.header().torch, watch.seconds());
 }

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 #include <iostream>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -83,6 +84,26 @@ bool OutputOptions::write(const reports::Report& whole) const {
   write_to(html, reports::write_html);
   reports::tell_github(whole);
   return written;
+}
+
+std::vector<std::optional<engine::Keep>> plan_kept_files(const std::vector<SuiteEntry>& suite,
+                                                         const std::optional<std::string>& folder, bool tapes) {
+  std::vector<std::optional<engine::Keep>> plans(suite.size());
+  if (!folder) return plans;
+  std::error_code error;
+  fs::create_directories(*folder, error);
+  if (error) throw InputError({"--history " + shell_word(*folder)}, "cannot make this folder: " + error.message());
+
+  std::set<std::string> taken;
+  for (std::size_t i = 0; i < suite.size(); ++i) {
+    std::string stem = suite[i].scenario.name.substr(0, 180);
+    std::ranges::replace_if(stem, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-'; }, '_');
+    std::string unique = stem;
+    for (int copy = 2; !taken.insert(unique).second; ++copy) unique = fmt::format("{}-{}", stem, copy);
+    plans[i] = {fs::path(*folder) / unique, tapes};
+  }
+  if (!plans.empty()) require_writable(plans[0]->history(), "--history");
+  return plans;
 }
 
 int exit_code_of(const reports::Report& report, bool written) {

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "harness/cli/commands.h"
+#include "harness/engine/runner.h"
+#include "harness/scenario/suite.h"
 #include "reports/report.h"
 #include "reports/terminal.h"
 
@@ -32,6 +34,11 @@ reports::Style terminal_style();
 
 /// Throws InputError unless a file can be made at `path`, which `option` named.
 void require_writable(const std::filesystem::path& path, const std::string& option);
+
+/// Makes `folder`, and a file name in it for each scenario. A name may hold anything, and must not lead out of the
+/// folder.
+std::vector<std::optional<engine::Keep>> plan_kept_files(const std::vector<SuiteEntry>& suite,
+                                                         const std::optional<std::string>& folder, bool tapes);
 
 /// Collects results from any thread, prints them in the suite's order, and writes the reports.
 class Output {

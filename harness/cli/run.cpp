@@ -1,12 +1,11 @@
 #include <fmt/format.h>
 
-#include <cctype>
 #include <iostream>
-#include <set>
 
 #include "harness/cli/commands.h"
 #include "harness/cli/output.h"
 #include "harness/cli/suite_options.h"
+#include "harness/cli/tolerance.h"
 #include "harness/engine/interrupt.h"
 #include "harness/engine/pool.h"
 #include "harness/support/stopwatch.h"
@@ -20,32 +19,11 @@ namespace fs = std::filesystem;
 struct RunOptions {
   SuiteOptions suite;
   OutputOptions output;
+  Tolerance tolerance;
   std::optional<int> jobs;
   std::optional<std::string> history;
   bool tape = false;
 };
-
-/// A file name for each scenario. A name may hold anything, and must not lead out of the folder.
-std::vector<std::optional<engine::Keep>> plan_kept_files(const std::vector<SuiteEntry>& suite,
-                                                         const RunOptions& options) {
-  std::vector<std::optional<engine::Keep>> plans(suite.size());
-  if (!options.history) return plans;
-  std::error_code error;
-  fs::create_directories(*options.history, error);
-  if (error)
-    throw InputError({"--history " + shell_word(*options.history)}, "cannot make this folder: " + error.message());
-
-  std::set<std::string> taken;
-  for (std::size_t i = 0; i < suite.size(); ++i) {
-    std::string stem = suite[i].scenario.name.substr(0, 180);
-    std::ranges::replace_if(stem, [](unsigned char c) { return std::isalnum(c) == 0 && c != '-'; }, '_');
-    std::string unique = stem;
-    for (int copy = 2; !taken.insert(unique).second; ++copy) unique = fmt::format("{}-{}", stem, copy);
-    plans[i] = {fs::path(*options.history) / unique, options.tape};
-  }
-  if (!plans.empty()) require_writable(plans[0]->history(), "--history");
-  return plans;
-}
 
 void require_gpu(engine::Runner& runner) {
   if (const auto lack = runner.worker().lack_of_gpu()) {
@@ -53,8 +31,9 @@ void require_gpu(engine::Runner& runner) {
   }
 }
 
-int run(const RunOptions& options) {
+int run(RunOptions& options) {
   const Stopwatch whole;
+  options.tolerance.load_baseline();
   const Selector selector = selector_of(options.suite);
   std::vector<SuiteEntry> all = load_scenarios(options.suite);
   std::vector<fs::path> inputs;
@@ -71,7 +50,7 @@ int run(const RunOptions& options) {
   std::vector<std::string> names;
   names.reserve(suite.size());
   for (const SuiteEntry& entry : suite) names.push_back(entry.scenario.name);
-  const auto kept = plan_kept_files(suite, options);
+  const auto kept = plan_kept_files(suite, options.history, options.tape);
   engine::catch_interrupts();
   Output output(options.output, names, inputs);
   if (suite.empty()) {
@@ -86,7 +65,9 @@ int run(const RunOptions& options) {
     const Stopwatch watch;
     reports::Entry entry{suite[index].scenario, runner.run(suite[index].scenario, kept[index])};
     entry.seconds = watch.seconds();
-    entry.replay = command_to_repeat(suite[index], options.suite);
+    options.tolerance.apply(entry.result, /*by_kind=*/false);
+    entry.file = suite[index].file.string();
+    entry.replay = command_to_repeat(suite[index], options.suite) + options.tolerance.as_typed();
     if (kept[index] && fs::exists(kept[index]->history())) entry.history = kept[index]->history().string();
     output.add(index, std::move(entry));
   });
@@ -99,6 +80,7 @@ Action run_command(Arguments& arguments) {
   const auto options = std::make_shared<RunOptions>();
   arguments.positionals("PATH", options->suite.paths, "Scenario files and folders (default: the shipped suite)");
   options->output.declare(arguments);
+  options->tolerance.declare(arguments);
   options->suite.declare_selection(arguments);
   options->suite.declare_overrides(arguments);
   declare_jobs(arguments, options->jobs);

@@ -1,10 +1,187 @@
+#include <fmt/format.h>
+
+#include <iostream>
+#include <mutex>
+
+#include "harness/checker/checker.h"
 #include "harness/cli/commands.h"
-#include "harness/support/input_error.h"
+#include "harness/cli/output.h"
+#include "harness/cli/suite_options.h"
+#include "harness/cli/tolerance.h"
+#include "harness/engine/interrupt.h"
+#include "harness/engine/pool.h"
+#include "harness/engine/script/standard.h"
+#include "harness/engine/script/subject.h"
+#include "harness/scenario/inheritance.h"
+#include "harness/scenario/scenario_json.h"
+#include "harness/scenario/validation.h"
+#include "harness/support/stopwatch.h"
+#include "harness/support/text.h"
+#include "reports/program.h"
 
 namespace misstep::cli {
+namespace {
 
-Action test_command(Arguments& /*arguments*/) {
-  return []() -> int { throw InputError({"misstep test"}, "this command is not built yet"); };
+/// Each case holds a copy of the model, and has all of the script's threads.
+constexpr int kMostJobsByDefault = 4;
+
+struct TestOptions {
+  std::vector<std::string> command;
+  SuiteOptions suite;
+  OutputOptions output;
+  Tolerance tolerance;
+  std::vector<std::string> cases;
+  std::optional<int> ranks;
+  std::optional<int> jobs;
+  std::optional<std::string> resume;
+  std::optional<std::string> history;
+  bool fresh = false;
+};
+
+Node list_of(const std::vector<std::string>& words, const Place& place) {
+  Node list{.value = Node::List{}, .place = place};
+  for (const std::string& word : words) list.children.push_back({.value = word, .place = place});
+  return list;
+}
+
+/// The scenario that every case is laid over, read as one from a file would be.
+Scenario base_scenario(const TestOptions& options) {
+  const Place place{"the command"};
+  Node document{.value = Node::Object{}, .place = place};
+  merge_at(document, "command", place, list_of(options.command, place));
+  if (options.resume) {
+    const Place resume{"--resume " + shell_word(*options.resume)};
+    merge_at(document, "resume", resume, list_of(shell_words(*options.resume, resume), resume));
+  }
+  if (options.ranks)
+    merge_at(document, "trainer.ranks", place, {.value = static_cast<std::uint64_t>(*options.ranks), .place = place});
+  if (options.fresh) merge_at(document, "fork", place, {.value = false, .place = place});
+  document = expand(document, overrides_of(options.suite)).front().document;
+  if (const Node* faults = document.find("faults"))
+    throw InputError(faults->place, "`test` chooses its own faults", "name yours with --case, or write a scenario");
+  Scenario scenario = read_scenario(document);
+  check_scenario(scenario, document, checker::property_names());
+  return scenario;
+}
+
+std::string command_to_repeat_case(const TestOptions& options, const std::string& name) {
+  std::string words = "misstep test --case " + shell_word(name);
+  if (options.ranks) words += fmt::format(" --ranks {}", *options.ranks);
+  if (options.resume) words += " --resume=" + shell_word(*options.resume);
+  if (options.fresh) words += " --fresh";
+  words += typed_overrides(options.suite) + options.tolerance.as_typed() + " --";
+  for (const std::string& word : options.command) words += " " + shell_word(word);
+  return words;
+}
+
+std::vector<SuiteEntry> scenarios_of(const std::vector<std::string>& names, const Scenario& base) {
+  std::vector<SuiteEntry> suite;
+  for (const std::string& name : names) {
+    Scenario& scenario = suite.emplace_back(base).scenario;
+    scenario.name = name;
+    scenario.faults = engine::script::faults_of_case(name, "--case " + shell_word(name));
+    for (const Fault& fault : scenario.faults) scenario.tags.emplace_back(name_of(fault.kind));
+  }
+  return suite;
+}
+
+/// The words of the command that are files, which no report may replace.
+std::vector<std::filesystem::path> files_in(const std::vector<std::string>& command) {
+  std::vector<std::filesystem::path> files;
+  std::error_code ignored;
+  std::ranges::copy_if(command, std::back_inserter(files),
+                       [&](const std::string& word) { return std::filesystem::is_regular_file(word, ignored); });
+  return files;
+}
+
+void show_status(const std::string& text) {
+  if (on_terminal()) std::cout << "\r\x1b[K" << text << std::flush;
+}
+
+void run_cases(const TestOptions& options, engine::script::Subject& subject, const std::vector<SuiteEntry>& suite,
+               int jobs, reports::Report& report) {
+  const auto kept = plan_kept_files(suite, options.history, /*tapes=*/false);
+  std::vector<std::optional<reports::Entry>> entries(suite.size());
+  std::mutex mutex;
+  std::size_t done = 0;
+  engine::Pool({}, std::min<std::size_t>(jobs, suite.size()))
+      .for_each(suite.size(), [&](engine::Runner& /*runner*/, std::size_t index) {
+        const Stopwatch watch;
+        reports::Entry entry{suite[index].scenario};
+        const auto history = kept[index] ? std::optional(kept[index]->history()) : std::nullopt;
+        try {
+          entry.result = subject.run(entry.scenario, engine::script::Reach::evidence, history);
+        } catch (const std::exception& error) {
+          entry.result = checker::not_run(entry.scenario, Status::error, error.what());
+        }
+        engine::script::settle_case(entry.scenario, entry.result);
+        options.tolerance.apply(entry.result, /*by_kind=*/true);
+        entry.seconds = watch.seconds();
+        entry.replay = command_to_repeat_case(options, entry.scenario.name);
+        if (history && std::filesystem::exists(*history)) entry.history = history->string();
+        const std::lock_guard lock(mutex);
+        entries[index] = std::move(entry);
+        show_status(fmt::format("running: {} of {} cases done", ++done, suite.size()));
+      });
+  for (std::size_t i = 0; i < suite.size(); ++i) {
+    entries[i] ? report.entries.push_back(std::move(*entries[i])) : report.unfinished.push_back(suite[i].scenario.name);
+  }
+}
+
+int test(TestOptions& options) {
+  const Stopwatch whole;
+  const Scenario base = base_scenario(options);
+  const Selector selector = selector_of(options.suite);
+  std::vector<SuiteEntry> suite = scenarios_of(options.cases, base);
+  options.tolerance.load_baseline();
+  options.output.require_targets(files_in(options.command));
+  plan_kept_files(scenarios_of({engine::script::kCleanCase}, base), options.history, /*tapes=*/false);
+  engine::catch_interrupts();
+  engine::script::Subject subject(base);
+
+  reports::Report report{.misstep_version = MISSTEP_VERSION};
+  try {
+    show_status("learning the loop");
+    const checker::script::Loop* loop = subject.learn();
+    show_status("");
+    if (loop == nullptr) {
+      suite = scenarios_of({engine::script::kCleanCase}, base);
+    } else {
+      std::cout << reports::describe_loop(options.command, *loop) << std::flush;
+      if (suite.empty()) suite = scenarios_of(engine::script::standard_cases(*loop, options.resume.has_value()), base);
+      suite = select(std::move(suite), selector);
+    }
+    // Cases on a GPU would have to share its memory.
+    const int jobs = loop != nullptr && loop->on_gpu ? 1 : std::min(available_cores(), kMostJobsByDefault);
+    run_cases(options, subject, suite, options.jobs.value_or(jobs), report);
+    reports::add_program_keys(loop, report);
+  } catch (const engine::Interrupted&) {
+    report.unfinished = {engine::script::kCleanCase};
+  }
+  show_status("");
+  report.torch_version = subject.torch_version();
+  report.seconds = whole.seconds();
+  std::cout << reports::describe_cases(report, options.output.verbose, terminal_style()) << std::flush;
+  return exit_code_of(report, options.output.write(report));
+}
+
+}  // namespace
+
+Action test_command(Arguments& arguments) {
+  const auto options = std::make_shared<TestOptions>();
+  arguments.trailing_command(options->command);
+  arguments.number("--ranks", options->ranks, 1, 64, "Start so many ranks, as torchrun would");
+  arguments.option("--resume", "ARGS", options->resume,
+                   "Also kill the script, and start it again with these arguments");
+  arguments.repeatable("--case", "NAME", options->cases, "Only this case, such as nan_loss@5; may be repeated");
+  options->tolerance.declare(arguments);
+  options->output.declare(arguments);
+  options->suite.declare_selection(arguments);
+  options->suite.declare_overrides(arguments);
+  declare_jobs(arguments, options->jobs);
+  arguments.option("--history", "DIR", options->history, "Keep the cases' histories here");
+  arguments.flag("--fresh", options->fresh, "Start a new process for each case, and fork none");
+  return [options] { return test(*options); };
 }
 
 }  // namespace misstep::cli

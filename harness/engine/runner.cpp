@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "harness/checker/checker.h"
+#include "harness/engine/script/subject.h"
 #include "harness/engine/supervisor.h"
 #include "trainer/atomic_file.h"
 
@@ -16,15 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using history::History;
-
-void copy_whole(const fs::path& from, const fs::path& to) {
-  std::ifstream input(from, std::ios::binary);
-  AtomicFile output(to);
-  for (char block[1 << 16]; input.read(block, sizeof block) || input.gcount() > 0;) {
-    output.write({block, static_cast<std::size_t>(input.gcount())});
-  }
-  output.commit();
-}
 
 void keep_files(const history::RunFolder& run, int ranks, const Keep& keep) {
   copy_whole(run.history(), keep.history());
@@ -39,6 +31,15 @@ void keep_files(const history::RunFolder& run, int ranks, const Keep& keep) {
 }
 
 }  // namespace
+
+void copy_whole(const fs::path& from, const fs::path& to) {
+  std::ifstream input(from, std::ios::binary);
+  AtomicFile output(to);
+  for (char block[1 << 16]; input.read(block, sizeof block) || input.gcount() > 0;) {
+    output.write({block, static_cast<std::size_t>(input.gcount())});
+  }
+  output.commit();
+}
 
 Worker& Runner::worker() {
   if (!worker_) torch_version_ = worker_.emplace(program_).torch_version();
@@ -66,6 +67,13 @@ history::RunFolder Runner::execute(const Scenario& scenario, const TemporaryFold
 }
 
 Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) {
+  if (scenario.program) {
+    program_subject_ = script::Subject::of(scenario);
+    Result result = program_subject_->run(std::move(scenario), script::Reach::whole,
+                                          keep ? std::optional(keep->history()) : std::nullopt);
+    if (torch_version_.empty()) torch_version_ = program_subject_->torch_version();
+    return result;
+  }
   if (scenario.device == DeviceKind::cuda) {
     if (const auto lack = worker().lack_of_gpu())
       return checker::not_run(scenario, Status::skipped, "it needs a GPU, and " + *lack);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -10,6 +11,13 @@
 #include "harness/support/temporary_folder.h"
 
 namespace misstep::engine {
+
+namespace script {
+class Subject;
+}
+
+/// Whole or not at all. Throws std::system_error.
+void copy_whole(const std::filesystem::path& from, const std::filesystem::path& to);
 
 /// Where to keep a run's files. Each name is `stem` and an ending.
 struct Keep {
@@ -38,6 +46,7 @@ class Runner {
 
   std::filesystem::path program_;
   std::optional<Worker> worker_;
+  std::shared_ptr<script::Subject> program_subject_;  ///< The last, which the next scenario may well have too.
   std::string torch_version_;
 };
 

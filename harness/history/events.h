@@ -38,12 +38,20 @@ struct State {
   std::optional<std::int64_t> patience;  ///< The loop's count of failures.
 };
 
+/// Which optimizer an event is about, in a program that has several. Unset, it is the first.
+using Lane = std::optional<std::int64_t>;
+/// The user's file and line.
+using Source = std::optional<std::string>;
+
 struct Start {
   std::string device;
   std::int64_t parameters = 0;
   bool mixes_samples = false;
   State state;
   std::optional<std::int64_t> window;  ///< The next one, if the loop has resumed from a checkpoint.
+  Lane lane;
+  std::optional<Precision> precision;  ///< Of the weights and their gradients.
+  std::optional<std::string> optimizer;
 };
 
 struct Batch {
@@ -52,6 +60,8 @@ struct Batch {
   std::int64_t units = 0;
   std::string data;
   double scale = 1;
+  std::optional<std::int64_t> epoch;
+  std::optional<double> lr;
 };
 
 /// A forward pass begins, over the batch or a part of it.
@@ -63,12 +73,16 @@ struct Forward {
   std::int64_t held_tensors = 0;
   std::int64_t held_bytes = 0;
   std::optional<std::int64_t> held_from;
+  std::optional<std::int64_t> held_of_bytes;  ///< All that that pass had saved.
+  Source source;
 };
 
 struct Loss {
   double value = 0;
   Precision precision = Precision::fp32;
-  std::optional<std::string> noise;  ///< A digest of the generator's state, if the pass drew from it.
+  std::optional<std::string> noise;   ///< A digest of the generator's state, if the pass drew from it.
+  std::optional<std::int64_t> units;  ///< Where only the loss shows them.
+  Source source;
 };
 
 struct Backward {
@@ -76,6 +90,11 @@ struct Backward {
   double seed = 0;  ///< The gradient that entered the loss.
   Summary before;   ///< The accumulated gradient.
   Summary added;    ///< This pass's own.
+  Lane lane;
+  std::optional<Summary> after;       ///< The accumulated gradient, which the pass may have reduced over the ranks.
+  std::optional<std::string> site;    ///< Tells one loss of the program from another.
+  std::optional<std::int64_t> terms;  ///< Of that loss.
+  Source source;
 };
 
 struct OutOfMemory {
@@ -87,14 +106,19 @@ struct Collective {
   std::string purpose;
   std::string dtype;
   std::int64_t count = 0;
+  Source source;
 
-  bool operator==(const Collective&) const = default;
+  bool operator==(const Collective& other) const {
+    return op == other.op && purpose == other.purpose && dtype == other.dtype && count == other.count;
+  }
 };
 
 /// The window's gradient, complete and not yet judged.
 struct Gradient {
   std::optional<Summary> sent;  ///< This rank's part, as it left for the others.
   Summary held;
+  Lane lane;
+  Source source;
 };
 
 struct WindowEnd {
@@ -104,6 +128,8 @@ struct WindowEnd {
   State state;
   std::int64_t peak_bytes = 0;
   std::int64_t host_syncs = 0;
+  Lane lane;
+  std::optional<bool> changed;  ///< By the optimizer's call itself, where it had to change nothing.
 };
 
 struct FaultFired {
@@ -139,6 +165,10 @@ struct End {
   Ending ending = Ending::completed;
   std::string reason;
   std::int64_t peak_bytes = 0;
+  std::optional<bool> cut;  ///< The probe ended the run, as it had its evidence.
+  Source source;
+  std::optional<bool> redirected;  ///< From CUDA to the CPU.
+  std::optional<bool> joins;       ///< The program provides for ranks with uneven inputs.
 };
 
 /// The rank's events from here on are those of a new process.
@@ -146,13 +176,23 @@ struct Launch {
   bool reference = false;  ///< It runs from the beginning, without restarts. Otherwise it resumes.
 };
 
+/// A program has clipped its gradient in place.
+struct Clip {
+  Lane lane;
+  Summary before;
+  Summary after;
+  bool by_norm = true;
+  std::optional<double> limit;
+  Source source;
+};
+
 using Event = std::variant<Start, Batch, Forward, Loss, Backward, OutOfMemory, Collective, Gradient, WindowEnd,
-                           FaultFired, NonFinite, Checkpoint, Evaluation, End, Launch>;
+                           FaultFired, NonFinite, Checkpoint, Evaluation, End, Launch, Clip>;
 
 /// In the order of Event.
 inline constexpr auto kEventTypes =
     name_list("start", "batch", "forward", "loss", "backward", "out_of_memory", "collective", "gradient", "window",
-              "fault", "nonfinite", "checkpoint", "evaluation", "end", "launch");
+              "fault", "nonfinite", "checkpoint", "evaluation", "end", "launch", "clip");
 
 }  // namespace misstep::history
 

@@ -35,6 +35,9 @@ void fields(auto& field, MaybeConst<Start> auto& event) {
   field("mixes_samples", event.mixes_samples);
   field("window", event.window);
   field("state", event.state);
+  field("lane", event.lane);
+  field("precision", event.precision);
+  field("optimizer", event.optimizer);
 }
 
 void fields(auto& field, MaybeConst<Batch> auto& event) {
@@ -43,6 +46,8 @@ void fields(auto& field, MaybeConst<Batch> auto& event) {
   field("units", event.units);
   field("data", event.data);
   field("scale", event.scale);
+  field("epoch", event.epoch);
+  field("lr", event.lr);
 }
 
 void fields(auto& field, MaybeConst<Forward> auto& event) {
@@ -52,12 +57,16 @@ void fields(auto& field, MaybeConst<Forward> auto& event) {
   field("held_tensors", event.held_tensors);
   field("held_bytes", event.held_bytes);
   field("held_from", event.held_from);
+  field("held_of_bytes", event.held_of_bytes);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<Loss> auto& event) {
   field("value", event.value);
   field("precision", event.precision);
   field("noise", event.noise);
+  field("units", event.units);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<Backward> auto& event) {
@@ -65,6 +74,11 @@ void fields(auto& field, MaybeConst<Backward> auto& event) {
   field("seed", event.seed);
   field("before", event.before);
   field("added", event.added);
+  field("lane", event.lane);
+  field("after", event.after);
+  field("site", event.site);
+  field("terms", event.terms);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<OutOfMemory> auto& event) { field("phase", event.phase); }
@@ -74,11 +88,14 @@ void fields(auto& field, MaybeConst<Collective> auto& event) {
   field("purpose", event.purpose);
   field("dtype", event.dtype);
   field("count", event.count);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<Gradient> auto& event) {
   field("sent", event.sent);
   field("held", event.held);
+  field("lane", event.lane);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<WindowEnd> auto& event) {
@@ -88,6 +105,8 @@ void fields(auto& field, MaybeConst<WindowEnd> auto& event) {
   field("peak_bytes", event.peak_bytes);
   field("host_syncs", event.host_syncs);
   field("state", event.state);
+  field("lane", event.lane);
+  field("changed", event.changed);
 }
 
 void fields(auto& field, MaybeConst<FaultFired> auto& event) {
@@ -120,8 +139,21 @@ void fields(auto& field, MaybeConst<End> auto& event) {
   field("ending", event.ending);
   field("reason", event.reason);
   field("peak_bytes", event.peak_bytes);
+  field("cut", event.cut);
+  field("source", event.source);
+  field("redirected", event.redirected);
+  field("joins", event.joins);
 }
 
 void fields(auto& field, MaybeConst<Launch> auto& event) { field("reference", event.reference); }
+
+void fields(auto& field, MaybeConst<Clip> auto& event) {
+  field("lane", event.lane);
+  field("before", event.before);
+  field("after", event.after);
+  field("by_norm", event.by_norm);
+  field("limit", event.limit);
+  field("source", event.source);
+}
 
 }  // namespace misstep::history

@@ -28,6 +28,7 @@ void resolve_program(Scenario& scenario, const Node& document) {
   if (const Node* trainer = document.find("trainer")) note_declared(*trainer, "", program.declared);
   if (program.declares("preset"))
     program.declared.insert(program.declared.end(), kKeysOfPreset.begin(), kKeysOfPreset.end());
+  program.hides_gpu = document.find("device") != nullptr && scenario.device == DeviceKind::cpu;
   const bool named = !program.directory.empty();
   const auto path = beside(document.place_of(named ? "directory" : "command"), named ? program.directory : ".");
   program.directory = std::filesystem::absolute(path).lexically_normal().string();
@@ -41,7 +42,7 @@ void check_program(const Scenario& scenario, const Node& document) {
   const char* example = R"(for example: "command": ["python", "train.py"])";
   if (!program) {
     if (document.find("command") != nullptr) refuse("command", "the command is empty", example);
-    for (const char* key : {"directory", "resume", "batches", "redirect"}) {
+    for (const char* key : kProgramKeys) {
       if (document.find(key) != nullptr) refuse(key, fmt::format("\"{}\" needs a \"command\"", key), example);
     }
     return;
@@ -51,6 +52,9 @@ void check_program(const Scenario& scenario, const Node& document) {
   for (std::size_t i = 0; i < scenario.faults.size(); ++i) {
     const Fault& fault = scenario.faults[i];
     const std::string path = fmt::format("faults.{}", i);
+    if (program.declares("ranks") && fault.rank.highest() >= scenario.trainer.ranks)
+      refuse(path + ".rank",
+             fmt::format("rank {} is past the last rank, {}", fault.rank.highest(), scenario.trainer.ranks - 1));
     if (fault.kind == FaultKind::memory_limit && fault.bytes.has_value() == fault.of_peak.has_value())
       refuse(path, R"(a memory_limit needs either "bytes" or "of_peak")");
   }

@@ -2,10 +2,14 @@
 
 // What is particular to scenarios whose subject is a user's program.
 
+#include <array>
+
 #include "harness/scenario/document.h"
 #include "harness/scenario/scenario.h"
 
 namespace misstep {
+
+inline constexpr std::array kProgramKeys{"command", "directory", "resume", "batches", "redirect", "fork", "needs"};
 
 /// Notes which trainer keys `document` declares, and makes the program's directory absolute.
 void resolve_program(Scenario& scenario, const Node& document);

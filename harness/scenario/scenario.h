@@ -75,6 +75,9 @@ struct Program {
   std::vector<std::string> resume;      ///< Arguments that are added when it is started again after a `restart`.
   std::optional<std::int64_t> batches;  ///< Where its run is ended. Unset: once there is enough evidence.
   bool redirect = true;                 ///< Without a GPU, what it asks of CUDA is done on the CPU.
+  bool fork = true;                     ///< Its runs are forked from a process that has done its imports.
+  std::vector<std::string> needs;       ///< Python modules without which it is skipped.
+  bool hides_gpu = false;               ///< The scenario asks for the CPU in so many words.
   /// The dotted paths of the keys that were written under `trainer`. The policy's other values mean nothing.
   std::vector<std::string> declared;
 

@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "harness/scenario/program.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/schema.h"
 #include "harness/support/json_writer.h"
@@ -30,8 +31,7 @@ class Writer {
  private:
   /// A program has no workload, and of its policy only what was declared must be read back as declared.
   [[nodiscard]] bool belongs() const {
-    if (!program_)
-      return !std::ranges::count(std::array{"command", "directory", "resume", "batches", "redirect"}, path_);
+    if (!program_) return std::ranges::count(kProgramKeys, path_) == 0;
     if (path_.starts_with("trainer.patience.")) return true;
     return path_.starts_with("trainer.") ? program_.declares(path_.substr(path_.find('.') + 1)) : path_ != "workload";
   }

@@ -192,6 +192,8 @@ void fields(auto& field, Scenario& scenario) {
   field("resume", scenario.program.resume);
   field("batches", scenario.program.batches, kCount);
   field("redirect", scenario.program.redirect);
+  field("fork", scenario.program.fork);
+  field("needs", scenario.program.needs);
   field("trainer", scenario.trainer);
   field("defect", scenario.defect);
   field("faults", scenario.faults);

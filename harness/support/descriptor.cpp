@@ -20,8 +20,9 @@ Descriptor open_socket(const std::filesystem::path& path, bool listening) {
 
   Descriptor result(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0), path.string());
   const auto* generic = reinterpret_cast<const sockaddr*>(&address);
-  const bool done = listening ? bind(result.number(), generic, sizeof address) == 0 && listen(result.number(), 1) == 0
-                              : connect(result.number(), generic, sizeof address) == 0;
+  const bool done = listening
+                        ? bind(result.number(), generic, sizeof address) == 0 && listen(result.number(), SOMAXCONN) == 0
+                        : connect(result.number(), generic, sizeof address) == 0;
   if (!done) throw std::system_error(errno, std::generic_category(), path.string());
   return result;
 }

@@ -105,6 +105,30 @@ std::string shell_word(std::string_view text) {
   return word + "'";
 }
 
+std::vector<std::string> shell_words(std::string_view text, const Place& written_at) {
+  std::vector<std::string> words;
+  bool in_word = false;
+  char quote = 0;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (quote == 0 && (c == ' ' || c == '\t' || c == '\n')) {
+      in_word = false;
+      continue;
+    }
+    if (!std::exchange(in_word, true)) words.emplace_back();
+    const bool escapes =
+        c == '\\' && i + 1 < text.size() &&
+        (quote == 0 || (quote == '"' && std::string_view("\"\\$`").find(text[i + 1]) != std::string_view::npos));
+    if (quote == 0 ? c == '"' || c == '\'' : c == quote) {
+      quote = quote == 0 ? c : '\0';
+    } else {
+      words.back() += escapes ? text[++i] : c;
+    }
+  }
+  if (quote != 0) throw InputError(written_at, "a quote is not closed");
+  return words;
+}
+
 std::string byte_size(std::int64_t bytes) {
   if (bytes < 1024) return counted(bytes, "byte");
   double size = static_cast<double>(bytes) / 1024;

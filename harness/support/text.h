@@ -37,6 +37,9 @@ std::string in_quotes(std::string_view text);
 /// One word of a POSIX shell's command line.
 std::string shell_word(std::string_view text);
 
+/// Splits text at blanks, with a POSIX shell's quotes and backslashes and none of its expansions. Throws InputError.
+std::vector<std::string> shell_words(std::string_view text, const Place& written_at);
+
 /// Such as "41.2 MiB".
 std::string byte_size(std::int64_t bytes);
 

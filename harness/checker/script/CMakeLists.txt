@@ -1,0 +1,22 @@
+misstep_library(misstep_script_checker
+  SOURCES
+    course.cpp
+    flow.cpp
+    judge.cpp
+    loop.cpp
+    reaction.cpp
+    rows.cpp
+    trace.cpp
+    verdicts.cpp
+    rules/health.cpp
+    rules/memory.cpp
+    rules/origin.cpp
+    rules/ranks.cpp
+    rules/recovery.cpp
+    rules/repeats.cpp
+    rules/scaling.cpp
+    rules/schedule.cpp
+    rules/stopping.cpp
+    rules/usage.cpp
+    rules/weights.cpp
+  PUBLIC misstep_checker)

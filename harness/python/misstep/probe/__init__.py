@@ -1,0 +1,40 @@
+"""Injects faults into an unmodified PyTorch script, and records its history. It judges nothing.
+
+Importing this package does not import PyTorch: the script does that, after whatever it sets up first.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+import random
+import sys
+from types import ModuleType
+
+from misstep.imports import after_import
+from misstep.probe import ending, trackers
+from misstep.probe.plan import Plan
+
+
+def start() -> None:
+    """Runs as Python starts: in the server that cases are forked from, and in every process of a fresh run."""
+    trackers.turn_off()
+    after_import("torch", lambda _: _hooks().install())
+    if "MISSTEP_RUN" in os.environ:
+        begin_run()
+
+
+def begin_run() -> None:
+    plan = Plan.load(os.environ["MISSTEP_RUN"])
+    ending.watch_exits(plan)
+    # A script that seeds nothing still gets the same numbers in every case. Processes that it starts are left alone.
+    if "MISSTEP_SEED" in os.environ:
+        seed = (int(os.environ.pop("MISSTEP_SEED")) + 7919 * int(os.environ.get("RANK", "0"))) % 2**32
+        random.seed(seed)
+        after_import("numpy.random", lambda module: module.seed(seed))
+        after_import("torch", lambda module: module.default_generator.manual_seed(seed))
+    after_import("torch", lambda _: _hooks().activate(plan))
+
+
+def _hooks() -> ModuleType:
+    return sys.modules.get("misstep.probe.hooks") or importlib.import_module("misstep.probe.hooks")

@@ -1,0 +1,118 @@
+"""Records a backward pass: what entered the loss and, for each lane, the gradient before it and its own."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from misstep.probe import losses, sites
+from misstep.probe.channel import number
+from misstep.probe.lanes import Lane
+from misstep.probe.recorder import Recorder, unobserved
+from misstep.probe.summaries import Sum
+
+
+class BackwardPass:
+    def __init__(self, recorder: Recorder, roots: list[torch.Tensor]) -> None:
+        self._recorder = recorder
+        self._handles: list[Any] = []
+        self._seed = 0.0
+        self._arrived = 0
+        with unobserved():
+            terms = losses.terms_under(roots)
+            self._term = recorder.backward_begins(terms, roots)
+            self._terms = len(terms)
+            self._lanes = [(lane, lane.gradient(), lane.sketcher.begin()) for lane in recorder.lanes if recorder.batch]
+        self._source = sites.here()
+        for term, node in terms:
+            if self._term is not None and term.site == self._term.site:
+                self._handles.append(node.register_prehook(self._seed_arrives))
+        # Anew for each pass, so that these come after any hook of the script's own.
+        for lane, _, added in self._lanes:
+            for index, parameter in enumerate(lane.parameters):
+                if parameter.requires_grad:
+                    hook = functools.partial(self._gradient_arrives, lane, added, index)
+                    self._handles.append(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+
+    def run(self, backward: Callable[[], None]) -> None:
+        recorder = self._recorder
+        recorder.in_backward = True
+        completed = anomaly = False
+        try:
+            backward()
+            completed = True
+        except RuntimeError as error:
+            anomaly = "returned nan values" in str(error)
+            raise
+        finally:
+            recorder.in_backward = False
+            for handle in self._handles:
+                handle.remove()
+            with unobserved():
+                self._record(completed, anomaly)
+
+    def _seed_arrives(self, gradients: tuple[torch.Tensor | None, ...]) -> None:
+        if gradients[0] is not None and gradients[0].numel() == 1:
+            self._seed += float(gradients[0].detach())
+
+    def _gradient_arrives(self, lane: Lane, added: Sum, index: int, gradient: torch.Tensor | None) -> Any:
+        if gradient is None:
+            return None
+        self._arrived += 1
+        if self._arrived >= min(2, len(lane.parameters)):
+            self._recorder.allocate("backward")
+        spoilt = self._recorder.injector.gradient(gradient, after_reduce=False) if self._is_target(lane) else None
+        with unobserved():
+            added.add(index, gradient if spoilt is None else spoilt)
+        return spoilt
+
+    def _is_target(self, lane: Lane) -> bool:
+        """Successive batches strike the lanes in turn, of those that get a gradient in every batch."""
+        recorder = self._recorder
+        if len(recorder.lanes) == 1 or not recorder.plan.faults or recorder.batch is None:
+            return bool(recorder.plan.faults)
+        earlier = [each.batches_with_gradient - {recorder.batch.number} for each in recorder.lanes]
+        steady = [
+            each for each, batches in zip(recorder.lanes, earlier) if batches and batches >= set().union(*earlier)
+        ]
+        return not steady or lane is steady[recorder.batch.number % len(steady)]
+
+    def _record(self, completed: bool, anomaly: bool) -> None:
+        recorder = self._recorder
+        batch, term = recorder.batch, self._term
+        if batch is None:
+            return
+        units = term.choose_units(self._seed / (recorder.scale or 1)) if term is not None else None
+        seed = math.nan if term is None else self._seed * (units or 0) if term.is_sum else self._seed
+        recorder.send_loss(units if term is not None and batch.term and term.site == batch.term.site else None)
+        recorder.batches.end_forward()
+        for lane, before, added in self._lanes:
+            if added.count == 0 and completed:
+                continue
+            lane.batches_with_gradient.add(batch.number)
+            own = added.summary()
+            recorder.channel.send(
+                "backward",
+                lane=lane.index,
+                completed=completed,
+                seed=number(seed),
+                before=before,
+                added=own,
+                after=lane.gradient() if recorder.channel.ranks > 1 else None,
+                site=term and term.site,
+                terms=self._terms,
+                source=self._source,
+            )
+            if own["nonfinite"]:
+                recorder.found_nonfinite("backward")
+        if anomaly:
+            recorder.found_nonfinite("backward")
+        for parameter in (p for lane, _, _ in self._lanes[:1] for p in lane.parameters if p.grad is not None):
+            assert parameter.grad is not None
+            spoilt = recorder.injector.gradient(parameter.grad, after_reduce=True) if recorder.plan.faults else None
+            if spoilt is not None:
+                parameter.grad.copy_(spoilt)

@@ -1,0 +1,90 @@
+"""Counts the tensors that autograd saves, for as long as they live."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class Segment:
+    """What one stretch of forward computation saved, parameters aside."""
+
+    def __init__(self) -> None:
+        self.saved_bytes = 0
+        self.live_bytes = 0
+        self.live_tensors = 0
+
+
+class _Saved:
+    __slots__ = ("bytes", "graphs", "segment", "storage", "tensor", "version")
+
+    def __init__(self, graphs: Graphs, tensor: torch.Tensor, storage: int) -> None:
+        # Detached, or an output would hold its own graph in a cycle that nothing frees.
+        self.tensor = tensor.detach()
+        self.version = tensor._version
+        self.graphs = graphs
+        self.storage = storage
+        if storage:
+            self.segment = graphs.segment
+            self.bytes = tensor.numel() * tensor.element_size()
+            self.segment.saved_bytes += self.bytes
+            self.segment.live_bytes += self.bytes
+            self.segment.live_tensors += 1
+
+    def __del__(self) -> None:
+        if self.storage:
+            self.segment.live_bytes -= self.bytes
+            self.segment.live_tensors -= 1
+            self.graphs.release(self.storage)
+
+
+class Graphs:
+    def __init__(self, on_growth: Callable[[int], None]) -> None:
+        self._on_growth = on_growth  # Gets the bytes that would be alive, and may refuse them by raising.
+        self._storages: dict[int, list[int]] = {}
+        self.segment = Segment()
+        self.live_bytes = 0
+        self.types: set[torch.dtype] = set()
+
+    def new_segment(self) -> Segment:
+        self.segment = Segment()
+        return self.segment
+
+    def attach(self) -> None:
+        torch._C._autograd._push_saved_tensors_default_hooks(self._pack, self._unpack)
+
+    def detach(self) -> None:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+
+    def release(self, storage: int) -> None:
+        entry = self._storages[storage]
+        entry[0] -= 1
+        if entry[0] == 0:
+            self.live_bytes -= self._storages.pop(storage)[1]
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        self.types.add(tensor.dtype)
+        base = tensor if tensor._base is None else tensor._base
+        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or (base.is_leaf and base.requires_grad):
+            return _Saved(self, tensor, 0)
+        storage = tensor.untyped_storage()
+        address = storage._cdata
+        if address not in self._storages:
+            self._on_growth(self.live_bytes + storage.nbytes())
+            self._storages[address] = [0, storage.nbytes()]
+            self.live_bytes += storage.nbytes()
+        self._storages[address][0] += 1
+        return _Saved(self, tensor, address)
+
+    @staticmethod
+    def _unpack(saved: Any) -> torch.Tensor:
+        tensor: torch.Tensor = saved.tensor
+        # PyTorch leaves this test out under hooks, and a script that fails alone must not pass here.
+        if tensor._version != saved.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"{list(tensor.shape)} is at version {tensor._version}; expected version {saved.version} instead"
+            )
+        return tensor

@@ -1,0 +1,174 @@
+"""The effect of each fault on a script."""
+
+from __future__ import annotations
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from misstep.probe.channel import Channel
+from misstep.probe.lanes import Lane
+from misstep.probe.models import Models
+from misstep.probe.plan import Plan, selects
+
+
+class Injector:
+    def __init__(self, plan: Plan, channel: Channel, models: Models) -> None:
+        self._plan = plan
+        self._channel = channel
+        self._models = models
+        self._batch = -1
+        self._due: dict[int, dict[str, Any]] = {}
+        self._fired: set[int] = set()
+        self._kills_in_save: int | None = None
+        self.struck_module: torch.nn.Module | None = None
+        self.awaits_modules = False
+        self.limit: float = math.inf
+
+    @property
+    def troubled(self) -> bool:
+        return any(self._due[index]["kind"] not in ("memory_limit", "rank_stall") for index in self._fired)
+
+    def begin_batch(self, batch: int, lanes: list[Lane], scaler: Any) -> None:
+        self._batch, self._fired, self.struck_module, self.limit = batch, set(), None, math.inf
+        self._due = dict(self._planned_for(batch))
+        self.awaits_modules = any(self._waiting("nan_activation"))
+        for index, fault in self._waiting("memory_limit"):
+            self.limit = min(self.limit, fault["bytes"])
+            self._fire(index)
+        for index, fault in self._waiting("rank_stall"):
+            self._fire(index)
+            time.sleep(fault["seconds"])
+        for index, fault in self._waiting("rank_drift"):
+            if fault["what"] == "scale" and scaler is not None and scaler._scale is not None:
+                scaler._scale.mul_(2)
+                self._fire(index)
+            elif fault["what"] == "weights" and lanes:
+                lanes[0].parameters[0].data.add_(0.01)
+                self._fire(index)
+        for index, fault in self._waiting("rank_kill", "restart"):
+            if fault.get("during") == "save":
+                self._kills_in_save = index
+            else:
+                self._die(index)
+
+    def ends_data(self) -> bool:
+        """Whether the loader must say that it has nothing for the next batch."""
+        for index, fault in self._planned_for(self._batch + 1):
+            if fault["kind"] == "rank_short" and index not in self._fired:
+                self._due[index] = fault
+                self._fire(index, self._batch + 1)
+                return True
+        return False
+
+    def inputs(self, tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Replacements for the model's inputs, by their identity."""
+        for index, fault in self._waiting("degenerate_batch"):
+            floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.dim() > 0]
+            if fault["how"] in ("zeros", "large") and floats:
+                self._fire(index)
+                changed = floats[0].clone()
+                rows = [row for row in range(len(changed)) if selects(fault["samples"], row)]
+                changed[rows] *= 0 if fault["how"] == "zeros" else 1e4
+                return {id(floats[0]): changed}
+        return {}
+
+    def labels(self, target: torch.Tensor, ignore_index: int) -> torch.Tensor:
+        for index, fault in self._waiting("degenerate_batch"):
+            if fault["how"] == "no_labels" and not target.is_floating_point():
+                self._fire(index)
+                return torch.full_like(target, ignore_index)
+        return target
+
+    def activation(self, module: torch.nn.Module, output: Any) -> Any:
+        first = output[0] if type(output) is tuple and output else output
+        if not isinstance(first, torch.Tensor) or not first.is_floating_point():
+            return output
+        for index, fault in self._waiting("nan_activation"):
+            name = "." + self._models.name_of(module)
+            if name.endswith("." + fault["module"]) if fault["module"] else next(module.parameters(), None) is not None:
+                self.struck_module = module
+                self._fire(index)
+        # Every call of the module in this batch is struck, so that activation checkpointing recomputes the same.
+        if module is not self.struck_module:
+            return output
+        return first + math.nan if first is output else (first + math.nan, *output[1:])
+
+    def loss(self, loss: torch.Tensor, scale: float) -> torch.Tensor:
+        for index, fault in self._waiting("nan_loss", "inf_loss", "grad_overflow"):
+            self._fire(index) if fault["kind"] != "grad_overflow" else self._overflow(index, loss, scale)
+            loss = (
+                loss * math.nan if fault["kind"] == "nan_loss" else loss + (math.inf if "inf" in fault["kind"] else 0)
+            )
+        return loss
+
+    def _overflow(self, index: int, loss: torch.Tensor, scale: float) -> None:
+        factor = self._due[index]["factor"]
+        batch = self._batch
+
+        def multiply(gradient: torch.Tensor) -> torch.Tensor:
+            if batch == self._batch:
+                self._fire(index)
+            return gradient * (2.0**40 / max(scale, 1e-20) if factor is None else float(factor))
+
+        if self._due[index].get("armed") != batch:
+            self._due[index]["armed"] = batch
+            loss.register_hook(multiply)  # type: ignore[no-untyped-call]
+
+    def gradient(self, gradient: torch.Tensor, after_reduce: bool) -> torch.Tensor | None:
+        """A copy with one bad element, if one is due."""
+        if gradient.layout != torch.strided or gradient.numel() == 0:
+            return None
+        for index, fault in self._waiting("nan_grad", "inf_grad"):
+            if fault["after_reduce"] == after_reduce:
+                self._fire(index)
+                spoilt = gradient.clone()
+                spoilt[(0,) * spoilt.dim()] = math.nan if fault["kind"] == "nan_grad" else math.inf
+                return spoilt
+        return None
+
+    def allocate(self, phase: str, total_bytes: int = 0) -> None:
+        """Raises as an allocator would, if a failure is due or the budget is spent."""
+        cause = f"{total_bytes} bytes exceed the limit of {self.limit}" if total_bytes > self.limit else None
+        for index, fault in self._waiting("alloc_failure"):
+            if fault["phase"] == phase and cause is None:
+                self._fire(index)
+                cause = "an allocation failed"
+        if cause is not None:
+            self._channel.send("out_of_memory", phase=phase)
+            # Handlers test for either the type or these words.
+            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory (injected by misstep): {cause}")
+
+    def saved(self, file: Any) -> None:
+        """Leaves half of a file that was just saved, and dies, if a restart is due in a save."""
+        if self._kills_in_save is None:
+            return
+        if isinstance(file, (str, os.PathLike)):
+            os.truncate(file, os.path.getsize(file) // 2)
+        else:
+            file.flush()
+            file.truncate(file.tell() // 2)
+        self._die(self._kills_in_save)
+
+    def _die(self, index: int) -> None:
+        self._fire(index)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _planned_for(self, batch: int) -> Iterator[tuple[int, dict[str, Any]]]:
+        for index, fault in enumerate(self._plan.faults):
+            if selects(fault["batch"], batch) and selects(fault["rank"], self._channel.rank):
+                yield index, fault
+
+    def _waiting(self, *kinds: str) -> list[tuple[int, dict[str, Any]]]:
+        return [(i, fault) for i, fault in self._due.items() if fault["kind"] in kinds and i not in self._fired]
+
+    def _fire(self, index: int, batch: int | None = None) -> None:
+        if index not in self._fired:
+            self._fired.add(index)
+            kind = self._plan.faults[index]["kind"]
+            self._channel.send("fault", index=index, kind=kind, batch=self._batch if batch is None else batch)

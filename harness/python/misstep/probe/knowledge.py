@@ -1,0 +1,38 @@
+"""What the clean run learns of the loop, for the runs that inject into it."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+from dataclasses import asdict, dataclass, field
+
+from misstep.probe.plan import Plan
+
+
+@dataclass
+class Knowledge:
+    # By site: the fewest and the most times that one batch passed it.
+    openers: dict[str, list[int]] = field(default_factory=dict)  # Module calls that begin a batch.
+    anchors: dict[str, list[int]] = field(default_factory=dict)  # Losses that make a batch.
+    companions: list[str] = field(default_factory=list)  # Further losses of the same batch, as in a GAN.
+
+    @staticmethod
+    def load(plan: Plan) -> Knowledge:
+        """All ranks' together, since a process may not know its rank yet."""
+        known = Knowledge()
+        for path in sorted(glob.glob(os.path.join(glob.escape(plan.learned), "sites.*"))) if plan.learned else []:
+            with open(path, encoding="utf-8") as file:
+                keys = json.load(file)
+            known.openers.update(keys["openers"])
+            known.anchors.update(keys["anchors"])
+            known.companions += keys["companions"]
+        return known
+
+    def save(self, plan: Plan, rank: int) -> None:
+        plan.mark(f"sites.{rank}", json.dumps(asdict(self)))
+
+
+def widen(counts: dict[str, list[int]], site: str, count: int) -> None:
+    low, high = counts.get(site, (count, count))
+    counts[site] = [min(low, count), max(high, count)]

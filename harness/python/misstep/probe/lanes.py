@@ -1,0 +1,124 @@
+"""A lane is the parameters of one optimizer. Each has its own gradients, updates and state in the history."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from misstep.probe import sites, summaries
+from misstep.probe.channel import Channel, number
+from misstep.probe.summaries import Summary
+
+_PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+def precision_of(types: Iterable[torch.dtype]) -> str:
+    return max((_PRECISIONS.get(dtype, "") for dtype in types), default="") or "fp32"
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Lane:
+    def __init__(self, index: int, channel: Channel, shared_state: Callable[[], dict[str, Any]]) -> None:
+        self.index = index
+        self.parameters: list[torch.Tensor] = []
+        self.identities: set[int] = set()
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self.by_hand = False  # The script moves these weights itself.
+        self.updates = 0
+        self._bad_updates = 0
+        self.batches_with_gradient: set[int] = set()
+        self._channel = channel
+        self._shared_state = shared_state
+        self._sketcher: summaries.Sketcher | None = None
+        self._window: dict[str, Any] | None = None
+        self._digest_before: tuple[int, int] | None = None
+
+    def extend(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if id(parameter) not in self.identities and not torch.nn.parameter.is_lazy(parameter):
+                self.identities.add(id(parameter))
+                self.parameters.append(parameter)
+                self._sketcher = None
+
+    @property
+    def sketcher(self) -> summaries.Sketcher:
+        if self._sketcher is None:
+            self._sketcher = summaries.Sketcher(self.parameters)
+        return self._sketcher
+
+    @property
+    def lr(self) -> float:
+        groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
+        return max((float(group.get("lr") or 0) for group in groups), default=0.0)
+
+    @property
+    def progress(self) -> int:
+        """A scaler may need many windows to find its scale, and they show little of the loop."""
+        return self.updates - self._bad_updates + self._bad_updates // 10
+
+    @property
+    def stepping(self) -> bool:
+        return self._window is not None
+
+    def gradient(self) -> Summary:
+        return self.sketcher.of(parameter.grad for parameter in self.parameters)
+
+    def bytes(self) -> int:
+        tensors = [*self.parameters, *(p for p in self.parameters if p.requires_grad)]
+        return sum(t.numel() * t.element_size() for t in tensors + [tensor for _, tensor in self._optimizer_state()])
+
+    def state(self) -> dict[str, Any]:
+        weights = self.sketcher.of(self.parameters)
+        weights["digest"] = f"{summaries.digest(enumerate(self.parameters)):016x}"
+        return {
+            "weights": weights,
+            "optimizer": summaries.without_sketch(self._optimizer_state()),
+            **self._shared_state(),
+        }
+
+    def begin_step(self, multiplier: float = 1, refused: bool = False) -> None:
+        """The gradient is final. `refused`: the scaler has found it bad, and the step may not be called at all."""
+        held = self.gradient()
+        self._channel.send("gradient", lane=self.index, held=held, source=sites.here())
+        self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
+        self.updates += 1
+        self._bad_updates += bool(refused or held["nonfinite"])
+        # Only where a step must do nothing is it worth a look right before and after it.
+        doubtful = refused or held["nonfinite"] or held["norm"] == 0
+        self._digest_before = self._digests() if doubtful else None
+
+    def end_step(self) -> None:
+        if self._window is not None and self._digest_before is not None:
+            self._window["changed"] = self._digests() != self._digest_before
+            self._digest_before = None
+
+    def close_window(self, peak_bytes: int) -> None:
+        """As late as can be, so that the state shows the new scale, and whatever the script has rolled back."""
+        self.end_step()
+        if self._window is not None:
+            keys, self._window = self._window, None
+            self._channel.send(
+                "window", lane=self.index, **keys, peak_bytes=peak_bytes, host_syncs=0, state=self.state()
+            )
+
+    def _digests(self) -> tuple[int, int]:
+        return summaries.digest(enumerate(self.parameters)), summaries.digest(self._optimizer_state())
+
+    def _optimizer_state(self) -> list[tuple[int, torch.Tensor]]:
+        return [
+            (16 * index + slot, value)
+            for optimizer in self.optimizers
+            for index, parameter in enumerate(self.parameters)
+            for slot, (_, value) in enumerate(sorted(optimizer.state.get(parameter, {}).items(), key=_name))
+            if isinstance(value, torch.Tensor)
+        ]
+
+
+def _name(item: tuple[Any, Any]) -> str:
+    return str(item[0])

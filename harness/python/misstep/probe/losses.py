@@ -1,0 +1,117 @@
+"""Finds a script's loss: the operations nearest to `backward()` that turned a tensor into a scalar."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from misstep.probe import sites
+
+_KEY = "misstep"
+_LABELLED = ("cross_entropy", "nll_loss")
+_SUMS = ("sum", "nansum", "dot")
+_order = itertools.count()
+
+
+@dataclass
+class Term:
+    """One such operation. It lives in the autograd node's metadata, and holds no tensor."""
+
+    stack: sites.Stack
+    site: str
+    value: float
+    samples: int
+    units: list[int]  # What it averages or sums over. A sum by hand has several candidates.
+    is_sum: bool
+    is_loss_function: bool
+    order: int = field(default_factory=lambda: next(_order))
+
+    def attach(self, tensor: torch.Tensor) -> None:
+        assert tensor.grad_fn is not None
+        metadata: Any = tensor.grad_fn.metadata
+        metadata[_KEY] = self
+
+    def choose_units(self, seed: float) -> int:
+        """Of a sum's candidates, the one that it was then divided by, apart from a whole number of batches."""
+        for units in self.units:
+            share = abs(seed) * units
+            if 0 < share <= 1.001 and abs(1 / share - round(1 / share)) < 2e-3 / share and 1 / share < 64.5:
+                return units
+        return self.units[0]
+
+
+def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth > 0 and isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item, depth - 1)
+    elif depth > 0 and hasattr(value, "keys") and hasattr(value, "values") and not isinstance(value, torch.nn.Module):
+        yield from tensors_in(list(value.values()), depth)
+
+
+def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> Term | None:
+    """The term, if an operation with this scalar result had a larger input that needs a gradient."""
+    inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.requires_grad]
+    larger = [tensor for tensor in inputs if tensor.numel() > 1 or tensor.dim() > result.dim()]
+    if result.grad_fn is None or not larger or not result.is_floating_point() or name == "_DDPSink":
+        return None
+    first = larger[0]
+    # The script may have tested each loss before it stacked them, so the terms lie further down.
+    if first.dim() == 1 and first.grad_fn is not None and first.grad_fn.name().startswith("StackBackward"):
+        return None
+    is_loss_function = name.endswith("_loss") or "entropy" in name or name == "kl_div"
+    is_sum = name in _SUMS or (is_loss_function and kwargs.get("reduction") == "sum")
+    samples, units = first.shape[0], [first.numel()]
+    if name in _LABELLED:
+        target = args[1] if len(args) > 1 else kwargs["target"]
+        labels = not target.is_floating_point()
+        units = [int((target != kwargs.get("ignore_index", -100)).sum()) if labels else samples]
+    elif name == "ctc_loss":
+        samples = first.shape[1]
+        units = [samples]
+    elif is_sum and first.layout == torch.strided:
+        nonzero = int(torch.count_nonzero(first))
+        units = [first.numel(), samples] if is_loss_function else [nonzero, first.numel(), samples]
+    stack = sites.current()
+    return Term(stack, sites.key(stack, name), float(result.detach()), samples, units, is_sum, is_loss_function)
+
+
+def _walk(nodes: Iterable[Any], stop_at_terms: bool) -> Iterator[Any]:
+    seen = set()
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        yield node
+        if not (stop_at_terms and _KEY in node.metadata):
+            waiting.extend(following for following, _ in node.next_functions)
+
+
+def terms_under(roots: Iterable[torch.Tensor]) -> list[tuple[Term, Any]]:
+    """Each with its autograd node, in the order in which they ran."""
+    scalars = [root.grad_fn for root in roots if root.numel() == 1]
+    found = [(node.metadata[_KEY], node) for node in _walk(scalars, stop_at_terms=True) if _KEY in node.metadata]
+    return sorted(found, key=lambda pair: pair[0].order)
+
+
+def leaves_under(roots: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    nodes = _walk([root.grad_fn for root in roots], stop_at_terms=False)
+    return [node.variable for node in nodes if hasattr(node, "variable")]
+
+
+def principal(terms: list[tuple[Term, Any]]) -> Term:
+    """The term that stands for the loss: a loss function before a formula, and the data's loss before a penalty."""
+    functions = [term for term, _ in terms if term.is_loss_function]
+    if functions:
+        return functions[0]
+    firsts = {term.site: (term, node) for term, node in reversed(terms)}
+    sizes = {site: sum(1 for _ in _walk([node], stop_at_terms=False)) for site, (_, node) in firsts.items()}
+    return next(term for term, _ in terms if sizes[term.site] >= math.ceil(max(sizes.values()) * 0.6))

@@ -1,0 +1,270 @@
+"""Turns what the hooks see into a history, and gives the injector its moments."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from misstep.probe import ending, losses, redirect, sites, summaries
+from misstep.probe.batches import Batch, Batches, Opening
+from misstep.probe.channel import Channel, number
+from misstep.probe.epochs import Epochs
+from misstep.probe.graphs import Graphs
+from misstep.probe.horizon import Horizon
+from misstep.probe.injector import Injector
+from misstep.probe.knowledge import Knowledge
+from misstep.probe.lanes import Lane, parameters_of, precision_of
+from misstep.probe.models import Models
+from misstep.probe.origin import Origin
+from misstep.probe.plan import Plan
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For the probe's own arithmetic, which no mode, autocast or graph of the script's must see."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+class Recorder:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.channel = Channel(plan)
+        self.models = Models()
+        self.epochs = Epochs()
+        self.injector = Injector(plan, self.channel, self.models)
+        self.graphs = Graphs(self._graph_grows)
+        self.batches = Batches(Knowledge.load(plan), self.graphs)
+        self.origin = Origin(plan, self.channel)
+        self.lanes: list[Lane] = []
+        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self.scaler: Any = None
+        self.in_backward = False
+        self.joins = False  # The script handles uneven inputs with `Join`.
+        self._horizon = Horizon(plan, self.channel)
+        self._started: set[int] = set()
+        self._lanes_made = 0
+        self._state_bytes = 0
+        self._peak_bytes = self._window_peak_bytes = 0
+
+    @property
+    def batch(self) -> Batch | None:
+        return self.batches.current
+
+    @property
+    def scale(self) -> float:
+        # Not `get_scale()`: the script may be the first to ask, and should find the scaler as it left it.
+        scaler = self.scaler
+        return 1.0 if scaler is None else float(scaler._init_scale if scaler._scale is None else scaler._scale)
+
+    def module_called(self, module: torch.nn.Module, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
+        """At an outermost module. Gives replacements for its inputs."""
+        with unobserved():
+            self.models.called(module)
+            opening = self.batches.at_module(inputs)
+            if opening is None:
+                return {}
+            self._begin_batch(opening)
+            self.origin.forget()
+        return self.injector.inputs(inputs)
+
+    def scalar_made(self, name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
+        with unobserved():
+            term = losses.reduces(name, args, kwargs, result)
+            opening = term and self.batches.at_term(term, list(losses.tensors_in(args)))
+            if opening:
+                self._begin_batch(opening)
+        batch = self.batch
+        if term is not None and batch is not None and term.site in self.batches.known.anchors:
+            with torch._C.DisableTorchFunction():
+                result = self.injector.loss(result, self.scale)
+            term.value = float(result.detach())
+            batch.hits += 1
+            batch.term, batch.last_place, batch.tested = batch.term or term, term.stack, False
+            batch.troubled |= self.injector.troubled
+        if term is not None:
+            term.attach(result)
+        if batch is not None and batch.bad_scalar is None and result.is_floating_point():
+            value = float(result.detach())
+            if not math.isfinite(value):
+                batch.bad_scalar, batch.troubled = value, True
+        return result
+
+    def value_read(self) -> None:
+        if self.batch is not None:
+            self.batch.tested = True
+            self.batch.troubled |= self.injector.troubled
+
+    def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
+        """Gives the term that stands for this pass's loss."""
+        known = self.batches.known
+        term = next((term for term, _ in terms if term.site in known.anchors or term.site in known.companions), None)
+        term = term or (losses.principal(terms) if terms else None)
+        self.find_lanes(roots)
+        if term is not None:
+            hits = sum(other.site == term.site for other, _ in terms)
+            opening = self.batches.at_backward(term, hits)
+            if opening is not None:
+                batch = self._begin_batch(opening)
+                batch.hits, batch.term = hits, term
+        if self.batch is not None:
+            self.close_windows()
+            self.batch.last_place = sites.current()
+            self.batch.backward_passes += 1
+            self.batch.bad_scalar = next((float(r) for r in roots if r.numel() == 1 and not r.isfinite()), None)
+        return term
+
+    def send_loss(self, units: int | None = None) -> None:
+        """Once for each batch, when all is known of its loss: after its backward pass, or at its end."""
+        batch = self.batch
+        if batch is None or batch.term is None or "loss" in batch.sent:
+            return
+        batch.sent.add("loss")
+        term = batch.term
+        units = term.units[0] if units is None else units
+        value = term.value / max(units, 1) if term.is_sum else term.value
+        if math.isfinite(value) and batch.bad_scalar is not None:
+            value = batch.bad_scalar
+        precision = precision_of(self.graphs.types)
+        self.channel.send(
+            "loss", value=number(value), precision=precision, units=units, source=sites.source(term.stack)
+        )
+        if not math.isfinite(value):
+            self.found_nonfinite("forward")
+
+    def found_nonfinite(self, phase: str) -> None:
+        batch = self.batch
+        if batch is None or "nonfinite" in batch.sent:
+            return
+        batch.sent.add("nonfinite")
+        batch.troubled = True
+        struck = self.injector.struck_module
+        module = self.models.name_of(struck) if struck is not None else "loss" if phase == "forward" else None
+        source = sites.source(batch.term.stack) if batch.term is not None and struck is None else None
+        self.origin.report(batch.number, "forward" if struck is not None else phase, module, source)
+
+    def find_lanes(self, roots: list[torch.Tensor] | None = None) -> None:
+        """Optimizers that share parameters, as a wrapper and the one inside it do, share a lane."""
+        for optimizer in (alive for reference in self.optimizers if (alive := reference()) is not None):
+            parameters = parameters_of(optimizer)
+            lane = next((lane for lane in self.lanes if any(id(p) in lane.identities for p in parameters)), None)
+            lane = lane or self._new_lane()
+            lane.optimizers.add(optimizer)
+            lane.by_hand = False
+            lane.extend(parameters)
+        if roots and not self.lanes:
+            lane = self._new_lane()
+            lane.by_hand = True
+            lane.extend(leaf for leaf in losses.leaves_under(roots))
+        self.lanes = [lane for lane in self.lanes if lane.parameters and (lane.optimizers or lane.by_hand)]
+
+    def lane_of(self, optimizer: torch.optim.Optimizer) -> Lane | None:
+        if self.batch is None:
+            ending.give_up(
+                f"the optimizer steps at {sites.here()}, and no loss was found before it: the probe needs "
+                "`backward()` to be called on a scalar that PyTorch operations made"
+            )
+        identity = id(optimizer.param_groups[0]["params"][0]) if optimizer.param_groups[0]["params"] else None
+        return next((lane for lane in self.lanes if optimizer in lane.optimizers or identity in lane.identities), None)
+
+    def start_lanes(self) -> None:
+        for lane in self.lanes:
+            if lane.index not in self._started:
+                self._started.add(lane.index)
+                self.channel.send(
+                    "start",
+                    lane=lane.index,
+                    device=lane.parameters[0].device.type,
+                    parameters=sum(parameter.numel() for parameter in lane.parameters),
+                    mixes_samples=self.models.mixes_samples,
+                    precision=precision_of(parameter.dtype for parameter in lane.parameters),
+                    optimizer=min((type(optimizer).__name__ for optimizer in lane.optimizers), default=None),
+                    state=lane.state(),
+                )
+
+    def close_windows(self) -> None:
+        self.start_lanes()
+        for lane in self.lanes:
+            if lane.stepping:
+                if lane.updates <= 2:
+                    self._state_bytes = sum(each.bytes() for each in self.lanes)
+                lane.close_window(self._window_peak_bytes)
+                self._window_peak_bytes = self._state_bytes if lane is self.lanes[0] else self._window_peak_bytes
+
+    def finish(self, how: str, reason: str, source: str | None, cut: bool = False) -> None:
+        if not self.channel.opened or self.channel.closed:
+            return
+        with unobserved():
+            self.send_loss()
+            self.close_windows()
+        self.batches.known.save(self.plan, self.channel.rank)
+        if self.batches.missed_some:
+            self.plan.mark("missed-batches")
+        self.channel.send(
+            "end",
+            ending=how,
+            reason=reason,
+            peak_bytes=self._peak_bytes,
+            cut=cut or None,
+            source=source,
+            redirected=redirect.used() or None,
+            joins=self.joins or None,
+        )
+        self.channel.closed = True
+
+    def _begin_batch(self, opening: Opening) -> Batch:
+        self.send_loss()
+        self.find_lanes()
+        self.close_windows()
+        upcoming = 0 if self.batch is None else self.batch.number + 1
+        if self._horizon.reached(upcoming, max((lane.progress for lane in self.lanes), default=0)):
+            ending.cut_short()
+        batch = self.batches.begin(opening)
+        send: Callable[..., None] = self.channel.send
+        send(
+            "batch",
+            batch=batch.number,
+            samples=opening.samples,
+            units=opening.samples,
+            data=opening.data,
+            scale=number(self.scale),
+            epoch=self.epochs.current(opening.stack),
+            lr=number(self.lanes[0].lr) if self.lanes else None,
+        )
+        source = sites.source(opening.stack)
+        send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **opening.held, source=source)
+        self._state_bytes = self._state_bytes or sum(lane.bytes() for lane in self.lanes)
+        self.injector.begin_batch(batch.number, self.lanes, self.scaler)
+        return batch
+
+    def _new_lane(self) -> Lane:
+        def shared_state() -> dict[str, Any]:
+            return {"buffers": summaries.without_sketch(self.models.buffers()), "scale": number(self.scale)}
+
+        self.lanes.append(Lane(self._lanes_made, self.channel, shared_state))
+        self._lanes_made += 1
+        return self.lanes[-1]
+
+    def _graph_grows(self, live_bytes: int) -> None:
+        self.allocate("backward" if self.in_backward else "forward", self._state_bytes + live_bytes)
+        self._window_peak_bytes = max(self._window_peak_bytes, self._state_bytes + live_bytes)
+        self._peak_bytes = max(self._peak_bytes, self._window_peak_bytes)
+
+    def allocate(self, phase: str, total_bytes: int = 0) -> None:
+        if self.batch is None or not self.plan.faults:
+            return
+        try:
+            self.injector.allocate(phase, total_bytes)
+        except torch.cuda.OutOfMemoryError:
+            self.batch.failed = self.batch.troubled = True
+            raise

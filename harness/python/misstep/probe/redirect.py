@@ -1,0 +1,190 @@
+"""Runs a script that was written for CUDA on a machine without a GPU, in real fp16 and with a real scaler."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from misstep.probe import sites
+from misstep.probe.patching import Function, arguments_of, around
+
+OPERATIONS = {"to", "cuda", "pin_memory", "device"}
+active = False
+_pretend = False
+_pretended = False
+_used = False
+_is_available = torch.cuda.is_available
+
+
+def configure(enabled: bool, pretend: bool) -> None:
+    """`pretend`: the user's own code, and no library, is told that CUDA is there."""
+    global active, _pretend
+    active = enabled and not _is_available()
+    _pretend = active and pretend
+
+
+def used() -> bool:
+    return _used
+
+
+def pretended() -> bool:
+    return _pretended
+
+
+def note() -> None:
+    global _used
+    _used = True
+
+
+def on_cpu(device: Any) -> Any:
+    if active and (type(device) is int or (isinstance(device, (str, torch.device)) and str(device).startswith("cuda"))):
+        note()
+        return "cpu"
+    return device
+
+
+def rewrite(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """For a function mode to call on each of OPERATIONS, and on whatever has a `device`."""
+    if name in ("cuda", "pin_memory"):
+        note()
+        return (lambda tensor: tensor), args[:1], {}
+    if name == "device":
+        return func, ("cuda", args[0]) if args and type(args[0]) is int else args, kwargs
+    if name == "to" and len(args) > 1:
+        args = (args[0], on_cpu(args[1]), *args[2:])
+    return func, args, {**kwargs, "device": on_cpu(kwargs["device"])} if "device" in kwargs else kwargs
+
+
+def process_group(arguments: dict[str, Any]) -> None:
+    if active and "nccl" in str(arguments["backend"]).lower():
+        note()
+        arguments["backend"] = "gloo"
+    if active and "device_id" in arguments:
+        arguments["device_id"] = None
+
+
+def install() -> None:
+    _patch_placement()
+    _patch_precision()
+    _patch_runtime()
+
+
+def _patch_placement() -> None:
+    @around(torch.nn.Module, "to")
+    def to(original: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _, args, kwargs = rewrite(None, "to", (module, *args), kwargs)
+        return original(*args, **kwargs)
+
+    @around(torch, "set_default_device")
+    def set_default_device(original: Function, device: Any) -> None:
+        original(on_cpu(device))
+
+    @around(torch.serialization, "default_restore_location")
+    def restore(original: Function, storage: Any, location: Any) -> Any:
+        return original(storage, on_cpu(location))
+
+    @around(torch.nn.parallel.DistributedDataParallel, "__init__")
+    def wrap(original: Function, *args: Any, **kwargs: Any) -> None:
+        bound = arguments_of(original, args, kwargs)
+        if active and bound.arguments["device_ids"]:
+            note()
+            bound.arguments.update(device_ids=None, output_device=None)
+        original(*bound.args, **bound.kwargs)
+
+    @around(torch.distributed, "barrier")
+    def barrier(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{key: value for key, value in kwargs.items() if not active or key != "device_ids"})
+
+
+def _patch_precision() -> None:
+    @around(torch.autocast, "__init__")
+    def autocast(original: Function, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if active and device_type == "cuda":
+            device_type, dtype = "cpu", dtype or torch.float16
+            if kwargs.get("enabled", args[0] if args else True):
+                note()
+                # oneDNN has no recurrent layers in half precision on most processors.
+                torch._C._set_mkldnn_enabled(False)
+        original(self, device_type, dtype, *args, **kwargs)
+
+    @around(torch.amp.GradScaler, "__init__")  # type: ignore[attr-defined]
+    def scaler(original: Function, *args: Any, **kwargs: Any) -> None:
+        bound = arguments_of(original, args, kwargs)
+        if bound.arguments["enabled"]:
+            bound.arguments["device"] = on_cpu(bound.arguments["device"])
+        original(*bound.args, **bound.kwargs)
+
+
+class _Clock:
+    """Stands in for an event or a stream."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time = time.perf_counter()
+
+    def record(self, *args: Any) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, other: _Clock) -> float:
+        return max(1e3 * (other._time - self._time), 1e-3)
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
+def _patch_runtime() -> None:
+    memory = 80 << 30
+    properties = SimpleNamespace(name="CPU", total_memory=memory, major=8, minor=0, multi_processor_count=1)
+    nothing = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated")
+    zero = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
+    answers: dict[str, Any] = {
+        **dict.fromkeys((*nothing, "set_rng_state", "set_rng_state_all", "set_per_process_memory_fraction")),
+        **dict.fromkeys(zero, 0),
+        "is_bf16_supported": True,
+        "get_device_name": "CPU",
+        "get_device_capability": (8, 0),
+        "get_device_properties": properties,
+        "mem_get_info": (memory, memory),
+        "memory_summary": "",
+        "get_rng_state": torch.ByteTensor,
+        "get_rng_state_all": list,
+        "current_stream": _Clock,
+        "stream": contextlib.nullcontext,
+    }
+
+    def answer_with(answer: Any) -> Function:
+        def answered(original: Function, *args: Any, **kwargs: Any) -> Any:
+            # A library that has not been sent to CUDA asks these to find out whether there is any.
+            if not active or not (_used or _asked_by_user() or answer is None):
+                return original(*args, **kwargs)
+            return answer() if isinstance(answer, type) else answer
+
+        return answered
+
+    for name, answer in answers.items():
+        around(torch.cuda, name)(answer_with(answer))
+
+    @around(torch.cuda, "is_available")
+    def is_available(original: Function) -> Any:
+        if not (_pretend and _asked_by_user()):
+            return original()
+        global _pretended
+        _pretended = True
+        torch.cuda.Event = torch.cuda.Stream = _Clock  # type: ignore[misc,assignment]
+        return True
+
+    @around(torch.cuda, "device_count")
+    def device_count(original: Function) -> Any:
+        return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _pretend and _asked_by_user() else original()
+
+
+def _asked_by_user() -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and sites.is_scaffolding(frame.f_code.co_filename):
+        frame = frame.f_back
+    return sites.is_users(frame.f_code.co_filename)

@@ -1,0 +1,131 @@
+"""Places in the script: where a call came from, and how two such places lie in its loops."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import hashlib
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+Stack = tuple[tuple[str, int], ...]  # Files and lines, outermost first.
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD = os.path.dirname(os.__file__) + os.sep
+_START = os.getcwd()
+_LOOPS = (ast.For, ast.While)
+
+
+@functools.cache
+def is_scaffolding(file: str) -> bool:
+    """Frames that a forked run has and a fresh one has not."""
+    return file.startswith((_OURS, "<frozen ", _STANDARD + "runpy.py"))
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    parts = file.split(os.sep)
+    return not (file.startswith((_OURS, _STANDARD, "<frozen ")) or "site-packages" in parts or "dist-packages" in parts)
+
+
+def is_pytorchs(file: str) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and file.startswith(torch.__path__[0] + os.sep)
+
+
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_scaffolding(frame.f_code.co_filename):
+            yield frame
+        frame = frame.f_back
+
+
+def current() -> Stack:
+    return tuple([(frame.f_code.co_filename, frame.f_lineno or 0) for frame in frames()][::-1])
+
+
+@functools.lru_cache(maxsize=4096)
+def key(stack: Stack, operation: str = "") -> str:
+    """Names a place alike in every run. The whole stack counts, so evaluation is not taken for training."""
+    return hashlib.sha256(repr((stack, operation)).encode()).hexdigest()[:12]
+
+
+@functools.lru_cache(maxsize=4096)
+def source(stack: Stack) -> str | None:
+    """The user's innermost file and line or, if the whole program is installed, the innermost outside PyTorch."""
+    places = [place for place in stack if is_users(place[0])] or [place for place in stack if not is_pytorchs(place[0])]
+    if not places:
+        return None
+    file, line = places[-1]
+    relative = os.path.relpath(os.path.join(_START, file), _START)
+    return f"{file if relative.startswith('..') else relative}:{line}"
+
+
+def here() -> str | None:
+    return source(current())
+
+
+@functools.cache
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        return ast.parse("".join(linecache.getlines(file))).body
+    except (SyntaxError, ValueError):
+        return []
+
+
+def _enclosing(file: str, line: int) -> list[tuple[ast.AST, list[ast.AST]]]:
+    """The statements around a line, outermost first and within its function, each with the block that holds it."""
+    path: list[tuple[ast.AST, list[ast.AST]]] = []
+    blocks: list[list[ast.AST]] = [list(_statements(file))]
+    while True:
+        around = [
+            (node, block)
+            for block in blocks
+            for node in block
+            if getattr(node, "lineno", 0) <= line <= (getattr(node, "end_lineno", 0) or 0)
+        ]
+        if not around:
+            return path
+        node = around[0][0]
+        path = [] if isinstance(node, ast.FunctionDef) else [*path, around[0]]
+        blocks = [getattr(node, name, []) for name in ("body", "orelse", "handlers", "finalbody")]
+
+
+@functools.lru_cache(maxsize=4096)
+def same_iteration(earlier: Stack, later: Stack) -> bool:
+    """Whether the script can get from one place to the other with no loop going round, or being entered."""
+    parting = next(((a, b) for a, b in zip(earlier, later) if a != b), None)
+    if parting is None:
+        return len(later) > len(earlier)
+    (file, first), (other_file, second) = parting
+    if file != other_file or first > second:
+        return False
+    before, after = _enclosing(file, first), _enclosing(file, second)
+    shared = next((i for i, (a, b) in enumerate(zip(before, after)) if a[0] is not b[0]), min(len(before), len(after)))
+    if any(isinstance(node, _LOOPS) for node, _ in after[shared:]):
+        return False
+    in_both = shared > 0 and len(before) > shared and len(after) > shared
+    if in_both and isinstance(before[shared - 1][0], ast.If) and before[shared][1] is not after[shared][1]:
+        return False
+    leaves = (ast.Continue, ast.Break, ast.Return)
+    return not any(isinstance(block[-1], leaves) for _, block in before[shared + 1 :])
+
+
+def outer_loop(stack: Stack) -> tuple[str, int, int, str] | None:
+    """The file, lines and variable of the user's outermost `for`, if it holds another loop on the way to `stack`."""
+    loops = [
+        (file, node)
+        for file, line in stack
+        if is_users(file)
+        for node, _ in _enclosing(file, line)
+        if isinstance(node, _LOOPS)
+    ]
+    if len(loops) < 2 or not isinstance(loops[0][1], ast.For):
+        return None
+    file, loop = loops[0][0], loops[0][1]
+    name = next((node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)), "")
+    return file, loop.lineno, loop.end_lineno or loop.lineno, name

@@ -1,0 +1,168 @@
+#include "reports/program.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "harness/support/json_writer.h"
+#include "harness/support/text.h"
+#include "reports/cases.h"
+
+namespace misstep::reports {
+namespace {
+
+/// One cause, at the first case that showed it.
+struct Shown {
+  const Entry* entry;
+  const Finding* finding;
+  std::vector<std::string> cases;
+};
+
+std::vector<Shown> distinct_findings(const Report& report) {
+  std::vector<Shown> all;
+  for (const Entry& entry : report.entries) {
+    for (const Finding& finding : entry.result.findings) {
+      auto same = std::ranges::find_if(all, [&](const Shown& shown) {
+        return shown.finding->property == finding.property && shown.finding->cause == finding.cause;
+      });
+      if (same == all.end()) same = all.insert(all.end(), {&entry, &finding});
+      // What fails the command is the one to tell.
+      if (std::pair(finding.known, finding.severity) < std::pair(same->finding->known, same->finding->severity))
+        *same = {&entry, &finding, same->cases};
+      same->cases.push_back(entry.result.name);
+    }
+  }
+  std::ranges::stable_sort(all, {},
+                           [](const Shown& shown) { return std::pair(shown.finding->known, shown.finding->severity); });
+  return all;
+}
+
+/// Such as "on nan_loss, nan_grad: skips the window". Each kind is told by its first case, and by its endless one.
+std::vector<std::string> reactions_of(const Report& report) {
+  std::vector<std::pair<std::string, std::vector<std::string>>> groups;
+  std::set<std::string> told;
+  for (const Entry& entry : report.entries) {
+    if (entry.scenario.faults.size() != 1 || entry.result.reaction.empty()) continue;
+    const Fault& fault = entry.scenario.faults[0];
+    const std::string kind =
+        fmt::format("{}{}", fault.batch.listed.empty() && !fault.batch.to ? "endless " : "", name_of(fault.kind));
+    if (!told.insert(kind).second) continue;
+    auto group = std::ranges::find(groups, entry.result.reaction, &decltype(groups)::value_type::first);
+    if (group == groups.end()) group = groups.insert(groups.end(), {entry.result.reaction, {}});
+    group->second.push_back(kind);
+  }
+  std::vector<std::string> lines;
+  lines.reserve(groups.size());
+  for (const auto& [reaction, kinds] : groups)
+    lines.push_back(fmt::format("faults: on {} it {}", fmt::join(kinds, ", "), reaction));
+  return lines;
+}
+
+std::string as_table(const std::vector<std::string>& lines) {
+  std::string text;
+  std::string last_label;
+  for (const std::string& line : lines) {
+    const std::string label = line.substr(0, line.find(' '));
+    text += fmt::format("  {:<11}{}\n", std::exchange(last_label, label) == label ? "" : label,
+                        wrapped(printable(line.substr(label.size() + 1)), 13));
+  }
+  return text;
+}
+
+std::string tell(const Shown& shown, std::size_t cases, Style style) {
+  std::string text = "\n" + tell_finding(*shown.entry, *shown.finding, style);
+  const std::size_t others = shown.cases.size() - 1;
+  const bool needs_no_fault = shown.entry->scenario.faults.empty();
+  text +=
+      labelled("case:", needs_no_fault ? "with no fault"
+                        : others == 0  ? shown.entry->result.name
+                                       : fmt::format("{}, and {} more of {}", shown.entry->result.name, others, cases));
+  if (shown.finding->cause == "crash") text += quoted_output(shown.entry->result.output);
+  return text + labelled("replay:", shown.entry->replay, /*wrap=*/false);
+}
+
+/// Why cases have no verdict, each reason once.
+std::string tell_doubts(const Report& report) {
+  std::string text;
+  std::set<std::string> told;
+  for (const Entry& entry : report.entries) {
+    const Result& result = entry.result;
+    for (const std::string& note : result.notes) text += told.insert(note).second ? "\n" + labelled("note:", note) : "";
+    const bool has_no_run = !result.outcome && result.status != Status::skipped;
+    for (const std::string& problem : has_no_run ? result.problems : result.doubts) {
+      if (!told.insert(problem.substr(0, problem.find_first_of("0123456789"))).second) continue;
+      text += fmt::format(
+          "\n{}\n",
+          wrapped(fmt::format("{}: {}", result.status == Status::error ? "error" : "inconclusive", printable(problem)),
+                  2));
+      text += quoted_output(result.output);
+      if (!entry.scenario.faults.empty()) text += labelled("replay:", entry.replay, /*wrap=*/false);
+    }
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe_loop(const std::vector<std::string>& command, const checker::script::Loop& loop) {
+  std::vector<std::string> words;
+  std::ranges::transform(command, std::back_inserter(words), shell_word);
+  return fmt::format("{}, as measured over {} {}:\n{}", printable(fmt::format("{}", fmt::join(words, " "))),
+                     loop.cut ? "its first" : "all of its", counted(loop.batches, "batch", "batches"),
+                     as_table(loop.lines));
+}
+
+std::string describe_cases(const Report& report, bool verbose, Style style) {
+  std::string text = as_table(reactions_of(report));
+  if (verbose) text += '\n';
+  for (const Entry& entry : report.entries) text += verbose ? headline(entry, style) : "";
+  std::int64_t errors = 0;
+  std::int64_t warnings = 0;
+  std::int64_t known = 0;
+  for (const Shown& shown : distinct_findings(report)) {
+    ++(shown.finding->known ? known : shown.finding->severity == Severity::error ? errors : warnings);
+    if (!shown.finding->known || verbose) text += tell(shown, report.entries.size(), style);
+  }
+  text += tell_doubts(report) + '\n';
+  if (std::ranges::any_of(report.entries, [](const Entry& entry) { return entry.result.outcome.has_value(); })) {
+    text += fmt::format("{}, {}{}; cases: ", counted(errors, "error"), counted(warnings, "warning"),
+                        known > 0 ? fmt::format(", {} known from the baseline", known) : "");
+  }
+  return text + summary(report, style);
+}
+
+void add_program_keys(const checker::script::Loop* loop, Report& report) {
+  JsonWriter json;
+  std::vector<std::string> lines = loop != nullptr ? loop->lines : std::vector<std::string>{};
+  std::ranges::copy(reactions_of(report), std::back_inserter(lines));
+  json.value(lines);
+  report.additions.emplace_back("loop", json.take());
+
+  JsonWriter findings;
+  findings.array(distinct_findings(report), [&](const Shown& shown) {
+    findings.object([&] {
+      write_finding(findings, *shown.finding);
+      findings.field("cases", shown.cases);
+      findings.field("replay", shown.entry->replay);
+    });
+  });
+  report.additions.emplace_back("findings", findings.take());
+  if (loop == nullptr) return;
+
+  JsonWriter measured;
+  measured.object([&] {
+    measured.field("ranks", loop->ranks);
+    measured.field("batches", loop->batches);
+    measured.field("accumulation", loop->window);
+    measured.field("epoch", loop->epoch);
+    measured.field("optimizers", loop->optimizers);
+    measured.field("scaler", loop->has_scaler);
+    measured.field("redirected", loop->redirected);
+  });
+  report.additions.emplace_back("measured", measured.take());
+}
+
+}  // namespace misstep::reports
