@@ -74,7 +74,7 @@ TEST(Diagnose, AValueThatWasDroppedIsNotBlamedUntilItDoesHarm) {
   };
   EXPECT_EQ(must_fail(diagnose_loss(0, unused_nan_then_log)).culprit.op, "aten::log");
   const Diagnosis branch = must_fail(diagnose_loss(-1, [](auto& x) { return at::where(x > 0, x.sqrt(), x).mean(); }));
-  EXPECT_EQ(branch.culprit.op, "aten::div in SqrtBackward0");
+  EXPECT_EQ(branch.culprit.op, "aten::mul in SqrtBackward0");
   EXPECT_EQ(branch.culprit.fed_by, "aten::sqrt");
 }
 

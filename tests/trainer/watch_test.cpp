@@ -86,6 +86,20 @@ TEST_F(Watching, ABackOffIsRoutineUntilTheScaleCanFallNoFurther) {
   EXPECT_EQ(read_capsule(seen_.saved.at(0)).batch, 17);
 }
 
+TEST_F(Watching, AnInnocentRanksCapsuleLeadsToTheGuiltyOnes) {
+  run(false, {.accumulation = 2}, folder_.path());
+  const std::filesystem::path path = seen_.saved.at(0);
+  Capsule guilty = read_capsule(path);
+  guilty.ranks = 2;
+  Capsule innocent = guilty;
+  innocent.passes.pop_back();
+  write_capsule(path, innocent);
+  EXPECT_THAT(replay_capsule(path, Rooted().model).ranks_missing, ::testing::ElementsAre(1));
+  guilty.rank = 1;
+  write_capsule(capsule_of_rank(path, 1), guilty);
+  EXPECT_THAT(to_text(replay_capsule(path, Rooted().model)), ::testing::StartsWith("rank 1, batch 5: aten::div"));
+}
+
 TEST_F(Watching, ADiskThatTakesNoMoreCostsOnlyTheCapsule) {
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
