@@ -98,7 +98,10 @@ std::string command_for_case(const ExploreOptions& options, const SuiteEntry& en
 }
 
 explore::SearchOptions search_options(const ExploreOptions& options) {
-  explore::SearchOptions search{.allowed = options.allowed};
+  const Selector selector = selector_of(options.suite);
+  explore::SearchOptions search{.shard = static_cast<std::size_t>(selector.shard - 1),
+                                .shards = static_cast<std::size_t>(selector.shards),
+                                .allowed = options.allowed};
   if (options.from) search.first = *options.from;
   if (options.cases) search.cases = *options.cases;
   if (options.shrink) search.shrink_budget = *options.shrink;
@@ -118,6 +121,7 @@ void tell_trials(const ExploreOptions& options, const SuiteEntry& entry, explore
         report.entries.emplace_back(reports::Entry{std::move(trial.scenario), std::move(trial.result), trial.seconds});
     run.replay = status == Status::failed && out ? "misstep run " + path_word(*out)
                                                  : command_for_case(options, entry, trial.number);
+    run.file = entry.file.string();
     const bool is_told = status == Status::inconclusive ? ++doubts <= kMostDoubtsTold : status != Status::passed;
     if (is_told || options.output.verbose) std::cout << reports::headline(run, terminal_style());
     if ((is_told || options.output.verbose) && status != Status::skipped)
@@ -130,14 +134,16 @@ int explore_scenarios(ExploreOptions& options) {
   require_among(options.allowed, checker::property_names(), "--allow", "unknown property");
   require_among(options.kept, explore::variable_keys(), "--keep", "the search does not vary this key");
   options.suite.paths = {options.path};
-  const std::vector<SuiteEntry> suite = select(load_scenarios(options.suite), selector_of(options.suite));
+  const explore::SearchOptions search = search_options(options);
+  // A shard is a share of each scenario's cases.
+  const std::vector<SuiteEntry> suite =
+      select(load_scenarios(options.suite), {options.suite.filters, options.suite.tags});
   std::vector<explore::Space> spaces;
   spaces.reserve(suite.size());
   for (const SuiteEntry& entry : suite) spaces.emplace_back(entry, overrides_of(options.suite), options.kept);
   require_explore_targets(options, spaces);
   if (suite.empty()) std::cerr << "nothing to explore: no scenario was found or selected\n";
 
-  const explore::SearchOptions search = search_options(options);
   engine::Pool pool(engine::default_worker_program(),
                     std::min<std::size_t>(options.jobs.value_or(available_cores()), search.cases));
   if (const auto lack = options.suite.device == "cuda" ? pool.front().worker().lack_of_gpu() : std::nullopt)

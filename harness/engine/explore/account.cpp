@@ -81,6 +81,7 @@ std::string describe_coverage(const Space& space, const Exploration& exploration
     if (cases == 0) missed.push_back(property);
   }
   std::vector<std::string> varied;
+  varied.reserve(coverage.settings.size());
   for (const auto& setting : coverage.settings) varied.push_back(setting.first);
   return text + listed("not met:", missed) + listed("varied:", varied) + listed("kept:", kept_keys(space));
 }

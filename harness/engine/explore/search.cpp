@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <span>
 #include <utility>
 
 #include "harness/engine/explore/scenario_text.h"
@@ -52,13 +53,21 @@ class Search {
     generator_.emplace(space_, clean.result);
     if (!ends_search(clean.result)) doubt_if_unfit(clean.result);
     const bool is_over = ends_search(clean.result) || !generator_->terrain_of({});
-    if (is_over || options_.first == 0) record(0, Generator::clean_case(), std::move(clean));
+    if (is_over || clean.result.status != Status::passed || is_asked_for(0))
+      record(0, Generator::clean_case(), std::move(clean));
     if (is_over) return;
 
-    const std::size_t end = options_.first + options_.cases;
-    for (std::size_t first = std::max<std::size_t>(options_.first, 1); first < end; first += kCasesInBlock) {
-      if (!run_block(first, std::min(kCasesInBlock, end - first))) return;
+    std::vector<std::size_t> numbers;
+    for (std::size_t number = options_.first; number < options_.first + options_.cases; ++number) {
+      if (number > 0 && is_asked_for(number)) numbers.push_back(number);
     }
+    for (std::size_t done = 0; done < numbers.size(); done += kCasesInBlock) {
+      if (!run_block(std::span(numbers).subspan(done, std::min(kCasesInBlock, numbers.size() - done)))) return;
+    }
+  }
+
+  [[nodiscard]] bool is_asked_for(std::size_t number) const {
+    return number >= options_.first && number % options_.shards == options_.shard;
   }
 
   /// A search that cannot be repeated, or that has nowhere to put a fault, is no evidence that the loop is sound.
@@ -76,10 +85,11 @@ class Search {
   }
 
   /// False once the search is over.
-  bool run_block(std::size_t first, std::size_t count) {
+  bool run_block(std::span<const std::size_t> numbers) {
+    const std::size_t count = numbers.size();
     std::vector<Case> points;
     points.reserve(count);
-    for (std::size_t i = 0; i < count; ++i) points.push_back(generator_->at(first + i));
+    for (const std::size_t number : numbers) points.push_back(generator_->at(number));
 
     std::vector<std::optional<Trial>> trials(count);
     std::mutex mutex;
@@ -87,7 +97,7 @@ class Search {
     pool_.for_each(count, [&](engine::Runner& runner, std::size_t i) {
       std::unique_lock lock(mutex);
       if (i > last) return;
-      options_.on_progress(fmt::format("case {} of {}", first + i - options_.first + 1, options_.cases));
+      options_.on_progress(fmt::format("case {} of {}", numbers[i] - options_.first + 1, options_.cases));
       lock.unlock();
       trials[i] = run_trial(runner, *space_.scenario_of(points[i]), options_.allowed);
       lock.lock();
@@ -97,7 +107,7 @@ class Search {
     // Cases past the last ran only because there were jobs to spare, and must not show.
     for (std::size_t i = 0; i < count && i <= last; ++i) {
       found_.interrupted = found_.interrupted || !trials[i];
-      if (trials[i]) record(first + i, points[i], std::move(*trials[i]));
+      if (trials[i]) record(numbers[i], points[i], std::move(*trials[i]));
     }
     return last == count && !found_.interrupted;
   }

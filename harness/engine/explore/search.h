@@ -14,8 +14,10 @@
 namespace misstep::explore {
 
 struct SearchOptions {
-  std::size_t first = 0;  ///< Case 0 is run in any event, but is listed only if it is asked for or ends the search.
+  std::size_t first = 0;  ///< Case 0 is run in any event, but is listed only if it is asked for or does not pass.
   std::size_t cases = 200;
+  std::size_t shard = 0;  ///< Of those cases, only the ones whose number leaves this remainder are run.
+  std::size_t shards = 1;
   int shrink_budget = 400;
   std::vector<std::string> allowed;  ///< Properties whose violation is no failure.
   /// Called from any thread, but from one at a time.

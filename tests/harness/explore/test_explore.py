@@ -93,6 +93,7 @@ def test_the_cases_do_not_depend_on_the_defect_and_each_can_be_repeated(misstep)
 
     sound = explore(misstep, {}, "--cases", 6)
     assert runs(misstep(*shlex.split(sound.report["scenarios"][4]["replay"])[1:])) == runs(sound)[4:5]
+    assert runs(explore(misstep, {}, "--cases", 6, "--shard", "2/3")) == runs(sound)[1::3]
     assert runs(explore(misstep, {"defect": "uneven-inputs"}, "--cases", 6)) == runs(sound)
 
 
