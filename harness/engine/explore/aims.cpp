@@ -21,11 +21,10 @@ void vary_options(const Terrain& terrain, Fault& fault) {
   if (fault.kind == degenerate_batch) fault.how = static_cast<Degenerate>(between(0, kNames<Degenerate>.size() - 1));
 }
 
-/// A fault that passes, and that any sound loop has an answer to.
-FaultKind passing_kind(const Terrain& terrain) {
-  const FaultKind kind = one_of({nan_loss, nan_loss, inf_loss, nan_activation, grad_overflow, grad_overflow, nan_grad,
-                                 inf_grad, alloc_failure, memory_limit, degenerate_batch});
-  return terrain.program && kind == degenerate_batch ? nan_grad : kind;
+/// A fault whose effect ends with its batch.
+FaultKind passing_kind() {
+  return one_of({nan_loss, nan_loss, inf_loss, nan_activation, grad_overflow, grad_overflow, nan_grad, inf_grad,
+                 alloc_failure, memory_limit, degenerate_batch});
 }
 
 /// One that the patience counts, whatever the precision.
@@ -79,7 +78,7 @@ bool extreme_data(Planner& plan) {
   using enum Degenerate;
   plan.add_anywhere(degenerate_batch).how =
       plan.in_turn({no_labels, large, no_labels, no_labels, all_masked, too_short, no_labels, zeros, no_labels});
-  return !plan.terrain.program;
+  return true;
 }
 
 /// The run stops when the count exceeds the limit, so a burst of `limit` is the longest that it must survive.
@@ -139,7 +138,7 @@ bool scale_ceiling(Planner& plan) {
 
 bool late_gradient(Planner& plan) {
   plan.add_on_one_rank(plan.in_turn({inf_grad, nan_grad})).after_reduce = true;
-  return plan.terrain.ranks > 1 && !plan.terrain.program;
+  return plan.terrain.ranks > 1;
 }
 
 bool one_rank_bad(Planner& plan) {
@@ -156,7 +155,7 @@ bool one_rank_memory(Planner& plan) {
 
 bool one_rank_short(Planner& plan) {
   plan.add_on_one_rank(rank_short);
-  return plan.terrain.ranks > 1 && !plan.terrain.program;
+  return plan.terrain.ranks > 1;
 }
 
 bool one_rank_astray(Planner& plan) {
@@ -170,8 +169,8 @@ bool one_rank_astray(Planner& plan) {
 bool two_at_once(Planner& plan) {
   const std::int64_t window = plan.any_window();
   const Selection batch{{plan.batch_in(window)}};
-  vary_options(plan.terrain, plan.add(passing_kind(plan.terrain), batch));
-  const FaultKind kind = passing_kind(plan.terrain);
+  vary_options(plan.terrain, plan.add(passing_kind(), batch));
+  const FaultKind kind = passing_kind();
   const int distance = plan.in_turn({-1, 0, 1});
   vary_options(plan.terrain, distance < 0 ? plan.add(kind, batch) : plan.add_in(kind, window + distance));
   return true;
@@ -179,7 +178,7 @@ bool two_at_once(Planner& plan) {
 
 bool scatter(Planner& plan) {
   for (std::int64_t left = between(3, 4); left > 0; --left)
-    vary_options(plan.terrain, plan.add_anywhere(passing_kind(plan.terrain)));
+    vary_options(plan.terrain, plan.add_anywhere(passing_kind()));
   if (plan.terrain.ranks > 1 && !plan.terrain.program && percent(50)) plan.add_on_one_rank(rank_short);
   return true;
 }
@@ -189,7 +188,7 @@ bool add_restart(Planner& plan, std::int64_t window, During during = During::bat
   Fault& fault = plan.add_in(restart, window);
   fault.rank = {};
   fault.during = during;
-  return plan.terrain.resumes;
+  return plan.terrain.resumes_from.has_value();
 }
 
 /// In the first window there is no checkpoint yet, and the run only starts again.
@@ -206,17 +205,18 @@ bool restart_in_save(Planner& plan) {
 bool restart_at_new_scale(Planner& plan) {
   std::int64_t window = plan.in_turn({true, false}) ? plan.window_where(&Span::grows) : -1;
   if (window < 0 || window + 1 == plan.windows()) {
-    window = between(0, 1);
+    window = plan.first_resumable() + between(0, 1);
     plan.add_in(grad_overflow, window);
   }
   return add_restart(plan, window + 1) && plan.terrain.scale;
 }
 
 bool restart_in_streak(Planner& plan) {
-  const std::vector<std::int64_t> batches = plan.streak(0, plan.terrain.patience.value_or(2) + 1);
+  const std::int64_t first = plan.first_resumable();
+  const std::vector<std::int64_t> batches = plan.streak(first, plan.terrain.patience.value_or(2) + 1);
   plan.add(counted_kind(plan), selection_of(batches));
   const auto last = static_cast<std::int64_t>(plan.terrain.window_of(batches.back()));
-  return add_restart(plan, between(1, std::max<std::int64_t>(last, 1)));
+  return add_restart(plan, between(first + 1, std::max(last, first + 1)));
 }
 
 bool restart_among_faults(Planner& plan) { return scatter(plan) && restart_anywhere(plan); }
@@ -256,7 +256,8 @@ std::span<const Aim> aims() { return kAims; }
 
 bool plan_faults(const Aim& aim, const Terrain& terrain, std::size_t turn, Case& point) {
   Planner planner(terrain, turn, point);
-  return aim.plan(planner);
+  const std::size_t own = point.faults.size();
+  return aim.plan(planner) && terrain.admits(std::span(point.faults).subspan(own));
 }
 
 }  // namespace misstep::explore

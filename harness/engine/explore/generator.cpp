@@ -2,6 +2,8 @@
 
 #include <rapidcheck.h>
 
+#include <utility>
+
 #include "harness/engine/explore/aims.h"
 #include "harness/engine/explore/draw.h"
 
@@ -15,8 +17,8 @@ constexpr int kRerunPercent = 5;
 
 }  // namespace
 
-Generator::Generator(const Space& space, const Result& clean) : space_(space) {
-  if (space.scenario().program) measured_ = measured_terrain(space.scenario(), clean);
+Generator::Generator(const Space& space, std::optional<Terrain> measured)
+    : space_(space), measured_(std::move(measured)) {
   for (const Aim& aim : aims()) {
     if (draw(aim, 0, Reach::other_runs)) aims_.push_back(&aim);
   }

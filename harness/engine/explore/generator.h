@@ -15,8 +15,8 @@ struct Aim;
 /// on how another case went. RapidCheck keeps global state, so only one thread may use generators at a time.
 class Generator {
  public:
-  /// `clean` is the result of case 0.
-  Generator(const Space& space, const Result& clean);
+  /// `measured` is a program's terrain, which is the same for all its cases.
+  Generator(const Space& space, std::optional<Terrain> measured);
 
   /// Case 0: the scenario without its faults, run twice.
   static Case clean_case();

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "harness/checker/expectation.h"
+#include "harness/checker/script/judge.h"
 #include "harness/support/stopwatch.h"
 
 namespace misstep::explore {
@@ -47,7 +48,15 @@ Trial run_trial(engine::Runner& runner, Scenario scenario, const std::vector<std
         expect.violated.push_back(property.name);
     }
     if (is_outcome_excused(result, expect.violated)) expect.outcome = result.outcome;
-    if (expect.outcome || !expect.violated.empty()) checker::settle_status(scenario, result);
+    if (expect.outcome || !expect.violated.empty())
+      scenario.program ? checker::script::settle(scenario, result) : checker::settle_status(scenario, result);
+  }
+  const auto had_no_target = [](const FaultResult& fault) {
+    return fault.kind == FaultKind::nan_activation && fault.fired == 0 && fault.missed;
+  };
+  if (scenario.program && result.status == Status::inconclusive && std::ranges::any_of(result.faults, had_no_target)) {
+    result.status = Status::skipped;
+    result.problems = {"the script calls no module whose output could be struck"};
   }
   return {std::move(scenario), std::move(result), watch.seconds()};
 }

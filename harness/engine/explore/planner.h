@@ -23,6 +23,10 @@ class Planner {
 
   [[nodiscard]] std::int64_t windows() const { return std::ssize(terrain.windows); }
 
+  [[nodiscard]] std::int64_t first_resumable() const {
+    return static_cast<std::int64_t>(terrain.window_of(terrain.resumes_from.value_or(0)));
+  }
+
   /// A window that satisfies `is_wanted`, or -1.
   [[nodiscard]] std::int64_t window_where(bool Span::* is_wanted) const {
     std::vector<std::int64_t> wanted;

@@ -11,6 +11,7 @@
 
 #include "harness/engine/explore/scenario_text.h"
 #include "harness/engine/interrupt.h"
+#include "harness/engine/script/subject.h"
 
 namespace misstep::explore {
 namespace {
@@ -50,7 +51,7 @@ class Search {
     options_.on_progress("running it twice without faults");
     Trial clean = run_case(Generator::clean_case());
     found_.deterministic = is_deterministic(clean.result);
-    generator_.emplace(space_, clean.result);
+    generator_.emplace(space_, measure_program(clean.result));
     if (!ends_search(clean.result)) doubt_if_unfit(clean.result);
     const bool is_over = ends_search(clean.result) || !generator_->terrain_of({});
     if (is_over || clean.result.status != Status::passed || is_asked_for(0))
@@ -68,6 +69,14 @@ class Search {
 
   [[nodiscard]] bool is_asked_for(std::size_t number) const {
     return number >= options_.first && number % options_.shards == options_.shard;
+  }
+
+  [[nodiscard]] std::optional<Terrain> measure_program(const Result& clean) const {
+    if (!space_.scenario().program) return std::nullopt;
+    // The runner still holds the subject, so this runs nothing.
+    const auto subject = engine::script::Subject::of(space_.scenario());
+    const checker::script::Loop* loop = clean.outcome ? subject->learn() : nullptr;
+    return loop != nullptr ? measured_terrain(space_.scenario(), clean, *loop) : Terrain{};
   }
 
   /// A search that cannot be repeated, or that has nowhere to put a fault, is no evidence that the loop is sound.

@@ -178,6 +178,9 @@ class Shrinker {
 
   bool accept(const Case& candidate, Keep keep) {
     if (!seen_.insert(key_of(candidate)).second || !space_.scenario_of(candidate)) return false;
+    // A plan that no loop could answer would fail for a reason of its own.
+    const auto terrain = generator_.terrain_of(candidate);
+    if (!terrain || (!terrain->admits(candidate.faults) && terrain->admits(best_.point.faults))) return false;
     if (best_.runs == budget_ || engine::interrupted()) throw OutOfRuns{};
     ++best_.runs;
     const std::vector<std::string> failed = failures_of_(candidate);

@@ -1,6 +1,7 @@
 #include "harness/engine/explore/terrain.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "harness/scenario/validation.h"
@@ -11,6 +12,7 @@ namespace {
 
 /// Keeps the work for one case bounded, however long the run is.
 constexpr std::size_t kMostWindows = 20000;
+constexpr std::int64_t kWindowsOfCutRun = 16;
 
 void learn_patience(const Policy& policy, Terrain& terrain) {
   if (!policy.patience) return;
@@ -19,6 +21,20 @@ void learn_patience(const Policy& policy, Terrain& terrain) {
 }
 
 }  // namespace
+
+bool Terrain::admits(std::span<const Fault> faults) const {
+  if (!program) return true;
+  const bool restarts = std::ranges::count(faults, FaultKind::restart, &Fault::kind) > 0;
+  return std::ranges::all_of(faults, [&](const Fault& fault) {
+    using enum FaultKind;
+    const std::int64_t first = fault.batch.listed.empty() ? fault.batch.from : std::ranges::min(fault.batch.listed);
+    if (restarts && (!resumes_from || first < *resumes_from)) return false;
+    // No DDP module can go on from a backward pass that failed halfway.
+    if (ranks > 1 && (fault.kind == memory_limit || fault.phase == Phase::backward)) return false;
+    constexpr std::array kUnanswerable{rank_drift, rank_short, rank_kill, degenerate_batch};
+    return !fault.after_reduce && std::ranges::count(kUnanswerable, fault.kind) == 0;
+  });
+}
 
 std::size_t Terrain::window_of(std::int64_t batch) const {
   const auto found = std::ranges::lower_bound(windows, batch, {}, &Span::last);
@@ -36,7 +52,7 @@ std::vector<std::int64_t> Terrain::batches_in(const Selection& selection) const 
 Terrain planned_terrain(const Scenario& scenario) {
   const Policy& policy = scenario.trainer;
   const Workload& workload = scenario.workload;
-  Terrain terrain{.ranks = policy.ranks, .modules = module_names(workload), .resumes = true};
+  Terrain terrain{.ranks = policy.ranks, .modules = module_names(workload)};
   if (policy.precision == Precision::fp16 && policy.scaler) terrain.scale = policy.scaler->initial;
   learn_patience(policy, terrain);
 
@@ -56,28 +72,29 @@ Terrain planned_terrain(const Scenario& scenario) {
   return terrain;
 }
 
-Terrain measured_terrain(const Scenario& scenario, const Result& clean) {
-  Terrain terrain{.program = true, .resumes = !scenario.program.resume.empty()};
+Terrain measured_terrain(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop) {
+  Terrain terrain{.ranks = loop.ranks, .program = true, .resumes_from = std::nullopt};
+  if (!scenario.program.resume.empty() && !loop.saves.empty()) terrain.resumes_from = loop.saves.front() + 1;
   if (scenario.program.declares("patience")) learn_patience(scenario.trainer, terrain);
+  // Where a long program's clean run is cut depends on the clock, and the cases must not.
+  const std::int64_t reach =
+      std::max(loop.epoch.value_or(0), terrain.resumes_from.value_or(0)) + kWindowsOfCutRun * loop.window;
+  const std::int64_t end = clean.cut ? std::min(clean.batches_run - 1, reach) : clean.batches_run;
   double scale = 1;
-  std::int64_t usual_reach = 0;
   clean.windows.for_each([&](const WindowRow& row) {
     if (row.batches.empty() || terrain.windows.size() == kMostWindows) return;
+    const auto [first, last] = std::ranges::minmax(row.batches, {}, &BatchResult::batch);
+    if (!terrain.windows.empty() && last.batch >= end) return;
     if (!terrain.windows.empty()) terrain.windows.back().grows = row.scale > scale;
     scale = row.scale;
-    if (!terrain.scale && scale != 1) terrain.scale = scale;
-    const auto [first, last] = std::ranges::minmax(row.batches, {}, &BatchResult::batch);
-    terrain.windows.push_back({.first = first.batch, .last = last.batch});
-    terrain.ranks = std::max(terrain.ranks, std::ranges::max(row.batches, {}, &BatchResult::rank).rank + 1);
-    if (terrain.windows.size() == 1) usual_reach = last.batch - first.batch;
+    if (loop.has_scaler && !terrain.scale) terrain.scale = scale;
+    const auto is_inside = [&](std::int64_t batch) { return batch >= first.batch && batch <= last.batch; };
+    terrain.windows.push_back({.first = first.batch,
+                               .last = last.batch,
+                               .tail = last.batch - first.batch + 1 != loop.window,
+                               .later_epoch = loop.epoch && first.batch >= *loop.epoch,
+                               .saves = std::ranges::any_of(loop.saves, is_inside)});
   });
-  // An epoch's end shows only where it cuts a window short, or makes one long.
-  bool past_a_tail = false;
-  for (Span& window : terrain.windows) {
-    window.later_epoch = past_a_tail;
-    window.tail = window.last - window.first != usual_reach;
-    past_a_tail = past_a_tail || window.tail;
-  }
   return terrain;
 }
 

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "harness/checker/result.h"
+#include "harness/checker/script/loop.h"
 #include "harness/engine/explore/case.h"
 
 namespace misstep::explore {
@@ -16,7 +18,7 @@ struct Span {
   bool tail = false;
   bool later_epoch = false;
   bool grows = false;  ///< In a clean run, the scale grows at its end.
-  bool saves = false;  ///< It is known that a checkpoint follows it, in a run with a restart.
+  bool saves = false;  ///< A checkpoint follows it, in a run with a restart.
 };
 
 /// Where faults can go: the windows and ranks of a clean run.
@@ -27,8 +29,12 @@ struct Terrain {
   std::optional<int> patience;  ///< Unset if there is none, or none is known.
   bool patience_counts_losses = false;
   std::vector<std::string> modules;  ///< Empty if their names are not known.
-  bool program = false;              ///< A stock loop survives only some of the faults.
-  bool resumes = false;
+  bool program = false;
+  /// The first batch at which a restart has something to resume from. The built-in loop needs nothing.
+  std::optional<std::int64_t> resumes_from = 0;
+
+  /// False for a plan that no stock loop could answer, or that may leave a program without a checkpoint to resume from.
+  [[nodiscard]] bool admits(std::span<const Fault> faults) const;
 
   /// The last window for a batch past the end.
   [[nodiscard]] std::size_t window_of(std::int64_t batch) const;
@@ -40,7 +46,7 @@ struct Terrain {
 Terrain planned_terrain(const Scenario& scenario);
 
 /// Of a program, from what its clean run did.
-Terrain measured_terrain(const Scenario& scenario, const Result& clean);
+Terrain measured_terrain(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop);
 
 /// `fault` at the same places of the same windows, in a run of another shape.
 Fault moved(Fault fault, const Terrain& from, const Terrain& to);
