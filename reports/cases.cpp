@@ -47,6 +47,18 @@ std::vector<Case> cases_of(const Report& report) {
   return cases;
 }
 
+bool Repeats::has(const Entry& entry, const Finding& finding) {
+  const Program& program = entry.scenario.program;
+  const std::string what = fmt::format("{} {} {}", finding.property, finding.cause, name_of(finding.severity));
+  return program && !seen_.insert(fmt::format("{} {} {}", program.directory, program.command, what)).second;
+}
+
+bool Repeats::has(const Case& test) {
+  if (test.entry == nullptr || !test.entry->scenario.program) return false;
+  const Program& program = test.entry->scenario.program;
+  return !seen_.insert(fmt::format("{} {} {}", program.directory, program.command, test.message)).second;
+}
+
 int urgency(Status status) {
   // In the order of Status.
   constexpr std::array kPlaces{4, 0, 2, 3, 1};

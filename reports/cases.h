@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,17 @@ struct Case {
 
 /// Each scenario, also one that was interrupted, and then each pair of runs that must be equivalent.
 std::vector<Case> cases_of(const Report& report);
+
+/// `misstep test` runs one program under many faults, and most of its cases repeat what an earlier one found.
+class Repeats {
+ public:
+  /// Each is true from the second time that it is asked about the same thing in the same program.
+  bool has(const Entry& entry, const Finding& finding);
+  bool has(const Case& test);
+
+ private:
+  std::set<std::string> seen_;
+};
 
 /// The order in which people want to read statuses: failures first.
 int urgency(Status status);

@@ -8,7 +8,6 @@
 #include <fstream>
 #include <iostream>
 #include <mutex>
-#include <set>
 #include <streambuf>
 #include <string>
 #include <string_view>
@@ -83,6 +82,9 @@ std::string place_of(const Entry& entry, std::string_view source) {
     std::from_chars(source.data() + colon + 1, source.data() + source.size(), line);
     if (line > 0) file = fs::path(entry.scenario.program.directory) / source.substr(0, colon);
   }
+  for (const std::string& word : entry.scenario.program.command) {
+    if (file.empty() && word.ends_with(".py")) file = fs::path(entry.scenario.program.directory) / word;
+  }
   if (file.empty()) return "";
   // GitHub wants the path from the repository's root, wherever the step runs.
   std::error_code ignored;
@@ -101,7 +103,7 @@ class Annotations {
     if (entry != nullptr) {
       for (const Finding& finding : entry->result.findings) explained = add(test, finding) || explained;
     }
-    if (test.status == Status::passed || explained) return;
+    if (test.status == Status::passed || explained || repeats_.has(test)) return;
     const std::string replay = entry != nullptr && !entry->replay.empty() ? "\nreplay: " + entry->replay : "";
     errors_ += line("error", entry != nullptr ? place_of(*entry, "") : "",
                     fmt::format("{} ({})", test.name, name_of(test.status)), test.message + replay);
@@ -115,14 +117,11 @@ class Annotations {
   bool add(const Case& test, const Finding& finding) {
     const Entry& entry = *test.entry;
     const bool is_error = finding.severity == Severity::error;
+    if (finding.known) return false;
     if (is_error &&
         (test.status != Status::failed || std::ranges::count(entry.scenario.expect.violated, finding.property) > 0))
       return false;
-    // One line of a script is often caught under several faults.
-    const std::string identity =
-        fmt::format("{} {} {} {} {}", is_error, finding.property, finding.cause, finding.source,
-                    finding.source.empty() && is_error ? test.name : entry.scenario.program.directory + entry.file);
-    if (!told_.insert(identity).second) return is_error;
+    if (repeats_.has(entry, finding)) return is_error;
     std::string message = finding.message;
     if (const std::string where = checker::describe(finding.where); !where.empty()) message += " (" + where + ")";
     if (const std::string_view fix = fix_for(finding); !fix.empty()) message += fmt::format("\nfix: {}", fix);
@@ -139,7 +138,7 @@ class Annotations {
 
   std::string errors_;
   std::string warnings_;
-  std::set<std::string> told_;
+  Repeats repeats_;
 };
 
 void add_to_step_summary(const Report& report, const std::string& path) {

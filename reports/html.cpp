@@ -144,6 +144,11 @@ class Page {
       });
     });
     if (result.first_nonfinite) json_.key("origin").object([&] { write(*result.first_nonfinite); });
+    json_.field("cut", result.cut);
+    json_.field("redirected", result.redirected);
+    json_.field("notes", result.notes);
+    text("reaction", result.reaction);
+    text("output", result.output);
     json_.field("batches", result.batches_run);
     json_.field("peak", result.peak_bytes);
     json_.field("finalScale", result.final_scale);
@@ -163,6 +168,7 @@ class Page {
     json_.field("window", finding.where.window);
     json_.field("batch", finding.where.batch);
     json_.field("occurrences", finding.occurrences);
+    json_.field("known", finding.known);
     text("source", finding.source);
     text("fix", fix_for(finding));
   }

@@ -34,6 +34,7 @@ std::vector<std::string> violated_in(const Result& result) {
 
 std::string ending_of(const Result& result) {
   if (!result.outcome) return fmt::format("not run ({})", name_of(result.status));
+  if (result.cut) return "ended by misstep";
   const bool short_reason = result.outcome == Outcome::stopped && !result.reason.empty() && result.reason.size() <= 24;
   return fmt::format("{}{}", name_of(*result.outcome), short_reason ? " (" + result.reason + ")" : "");
 }

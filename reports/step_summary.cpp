@@ -15,9 +15,17 @@
 namespace misstep::reports {
 namespace {
 
-bool has_warning(const Case& test) {
-  return test.entry != nullptr &&
-         std::ranges::count(test.entry->result.findings, Severity::warning, &Finding::severity) > 0;
+/// Whether the case's story tells of a failure or a warning that no story before it did.
+bool is_news(const Case& test, Repeats& repeats) {
+  if (test.status == Status::skipped) return false;
+  const bool failed = test.status != Status::passed;
+  bool news = failed && !repeats.has(test);
+  if (test.entry == nullptr) return news;
+  for (const Finding& finding : test.entry->result.findings) {
+    const bool counts = !finding.known && (failed || finding.severity == Severity::warning);
+    if (counts && !repeats.has(*test.entry, finding)) news = true;
+  }
+  return news;
 }
 
 std::string told_in_full(const Case& test) {
@@ -74,10 +82,10 @@ std::string step_summary(const Report& report, std::size_t most_bytes) {
 
   std::vector<Case> cases = cases_of(report);
   std::ranges::stable_sort(cases, {}, [](const Case& test) { return urgency(test.status); });
+  Repeats repeats;
   for (const Case& test : cases) {
     const bool is_pair = test.entry == nullptr && report.comparisons.size() == 1;
-    const bool notable = test.status == Status::passed ? has_warning(test) : test.status != Status::skipped;
-    if (notable && !is_pair) blocks.push_back(told_in_full(test));
+    if (!is_pair && is_news(test, repeats)) blocks.push_back(told_in_full(test));
   }
   if (!compares && !cases.empty()) blocks.push_back(list_of_all(cases));
 

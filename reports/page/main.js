@@ -9,6 +9,8 @@ function hasWarning(run) {
 /** Everything that can be opened: {id, name, word, note, tags, open()}. */
 function itemsOf(report) {
   const grid = report.grid ? [{ id: "grid", name: "All scenarios", open: () => gridPage(report) }] : [];
+  const found = report.additions.findings ?? [];
+  const findings = { id: "findings", name: "Findings", note: counted(found.length, "cause"), open: () => findingsPage(report) };
   const comparisons = report.comparisons.map((comparison, index) => ({
     id: `comparison-${index}`,
     name: comparison.name || "Comparison",
@@ -20,10 +22,10 @@ function itemsOf(report) {
     const notes = new Set([outcome, ...run.findings.map((finding) => finding.property)].filter(Boolean));
     const warned = hasWarning(run);
     const note = [...notes].join(", ");
-    const prefix = run.status !== "passed" || run.findings.length === 0 ? "" : warned ? "warns: " : "as expected: ";
+    const prefix = run.status !== "passed" || run.findings.length === 0 ? "" : warned ? "warns: " : "allowed: ";
     return { id: `run-${run.id}`, name: run.name, word: run.status, warned, note: prefix + note, tags: run.tags, open: () => runPage(report, run) };
   });
-  return [...grid, ...comparisons, ...runs];
+  return [...(found.length > 0 ? [findings] : []), ...grid, ...comparisons, ...runs];
 }
 
 function navigation(items) {
@@ -65,11 +67,19 @@ function valueTree(value) {
   return el("dl.tree", Object.entries(value).map(([key, item]) => [el("dt", spaced(key)), el("dd", valueTree(item))]));
 }
 
+/** Each line starts with its topic and a colon. */
+function loopTable(lines) {
+  const rows = lines.map((line) => line.match(/^(\w+): (.*)$/s)?.slice(1) ?? ["", line]);
+  const cells = rows.map(([topic, text], i) => [el("dt", topic !== rows[i - 1]?.[0] && topic), el("dd", prose(text))]);
+  return el("dl.tree.loop", cells);
+}
+
 function introduction(report) {
-  const { loop, ...others } = report.additions;
+  // The findings have a page of their own, and the loop's lines say all that was measured.
+  const { loop, findings, measured, ...others } = report.additions;
   const panel = (title, open, body) => el("details.panel", open && { open: "" }, el("summary", title), body);
   return [
-    loop?.length > 0 && panel("What the loop was measured to do", true, el("pre.loop", loop.join("\n"))),
+    loop?.length > 0 && panel("What the loop was measured to do", true, loopTable(loop)),
     report.unfinished.length > 0 &&
       panel(`Interrupted: ${counted(report.unfinished.length, "scenario")} did not finish`, false, valueTree(report.unfinished)),
     Object.entries(others).map(([key, value]) => {

@@ -1,13 +1,14 @@
 // One run: what was found, how to run it again, and what happened window by window.
 
 const BATCHES_PER_PAGE = 50;
-const FINDING_COLOURS = { violation: "bad", expected: "memory", warning: "memory" };
+const FINDING_COLOURS = { violation: "bad", expected: "memory", warning: "memory", known: "memory" };
 
 function findingKind(run, finding) {
+  if (finding.known) return "known";
   return finding.severity === "warning" ? "warning" : run.expected.includes(finding.property) ? "expected" : "violation";
 }
 
-function findingCard(run, finding, show) {
+function findingCard(run, finding, show, ...extras) {
   const kind = findingKind(run, finding);
   const more = finding.occurrences > 1 ? `and ${whole(finding.occurrences - 1)} more like it` : "";
   return el(
@@ -17,6 +18,7 @@ function findingCard(run, finding, show) {
     el("p", prose(finding.message)),
     finding.source && el("p", el("span.note", "At "), el("code", finding.source)),
     finding.fix && el("p", el("span.note", "Fix: "), prose(finding.fix)),
+    extras,
   );
 }
 
@@ -34,18 +36,19 @@ function runFacts(run, data) {
   const applied = data.windows.filter((window) => window.applied).length;
   const brief = run.reason.length <= 24;
   const facts = {
-    Outcome: spaced(run.outcome) + (run.reason && brief ? ` (${run.reason})` : ""),
+    Outcome: run.cut ? "ended by misstep" : spaced(run.outcome) + (run.reason && brief ? ` (${run.reason})` : ""),
     "Windows applied": data.end > 0 && `${whole(applied)} of ${whole(data.windows.length)}`,
     Batches: run.batches > 0 && whole(run.batches),
-    "Ran in": [run.precision, run.device].filter(Boolean).join(" on "),
+    "Ran in": [run.precision, run.device].filter(Boolean).join(" on ") + (run.redirected ? ", redirected from CUDA" : ""),
     "Final scale": run.precision === "fp16" && run.finalScale !== null && numberText(decoded(run.finalScale)),
     "Peak memory": run.peak > 0 && bytesText(run.peak),
     "Held-out accuracy": run.accuracy !== null && `${(100 * run.accuracy).toFixed(1)}%`,
     Time: `${run.seconds.toFixed(2)} s`,
   };
   const sentences = {
-    Reason: !brief && run.reason,
+    Reason: !brief && !run.cut && run.reason,
     Faults: run.faults.map(({ kind, fired }) => `${kind} fired ${fired === 1 ? "once" : `${whole(fired)} times`}`).join(", "),
+    Reaction: run.reaction,
     Restarts: run.restarts.map(restartText).join("; "),
     "First non-finite value": run.origin && originText(run.origin),
   };
@@ -158,6 +161,8 @@ function runPage(report, run) {
     run.about && el("p.about", run.about),
     run.findings.map((finding) => findingCard(run, finding, shower(placeOf(data, finding)))),
     problems.map((problem) => el(`div.finding.${run.status === "failed" ? "violation" : "warning"}`, el("p", prose(problem)))),
+    run.output && el("pre.output", run.output),
+    run.notes.map((note) => el("p", el("span.note", "Note: "), prose(note))),
     run.outcome && runFacts(run, data),
     run.replay && [el("h3", "Replay"), commandBox(run.replay)],
     charts,
@@ -165,4 +170,16 @@ function runPage(report, run) {
     view && [el("h3", "Batch weights"), batchTable(view, data)],
   );
   return { element, view };
+}
+
+/** What `misstep test` found, each cause once. */
+function findingsPage(report) {
+  const cards = report.additions.findings.map((finding) => {
+    const runs = report.runs.filter((run) => finding.cases.includes(run.name));
+    const told = runs.find((run) => run.replay === finding.replay) ?? runs[0];
+    const others = runs.length > 1 && `, and ${whole(runs.length - 1)} more of ${counted(report.runs.length, "case")}`;
+    const seen = el("p", el("span.note", "Seen in "), el("a", { href: `#run-${told.id}` }, told.name), others);
+    return findingCard(told, finding, null, seen, commandBox(finding.replay));
+  });
+  return { element: el("article", el("h2", "Findings"), cards) };
 }

@@ -25,7 +25,8 @@ function batchKind({ state, weight }) {
 
 function windowLane(label, windows, showFaults) {
   const faulted = (window) => showFaults && window.batches.some((batch) => batch.faults.length > 0);
-  return { label, items: windows, kind: (window) => (window.applied ? "applied" : "skipped"), faulted, findings: [] };
+  const kind = ({ applied, norm }) => (!applied ? "skipped" : norm === null || Number.isFinite(norm) ? "applied" : "bad");
+  return { label, items: windows, kind, faulted, findings: [] };
 }
 
 function rankLane(batches, rank) {

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "harness/checker/sketch.h"
@@ -60,9 +61,7 @@ class Judge {
                             [](Precision a, Precision b) { return tolerance::roundoff(a) < tolerance::roundoff(b); })),
         base_(tolerance::gradient(precision_)) {}
 
-  Pair judge() && {
-    UpdateReader left(first_);
-    UpdateReader right(second_);
+  Pair judge(UpdateReader& left, UpdateReader& right) && {
     for (;; ++pair_.updates_agreed) {
       const std::optional<Update> a = left.next();
       const std::optional<Update> b = right.next();
@@ -71,6 +70,8 @@ class Judge {
         return end(differ("model", fmt::format("{} has {}, and {} has {}", first_.label,
                                                counted(parameters_, "parameter"), second_.label, right.parameters())));
       }
+      if (bool(first_.scenario.program) != bool(second_.scenario.program))
+        return end(doubt("subjects", "a script's weights are measured in another way than the built-in trainer's"));
       if (a && b) {
         window_ = std::min(opening_window(*a, *b), opening_window(*b, *a));
         const auto parting = judge_updates({first_, *a}, {second_, *b});
@@ -132,11 +133,16 @@ class Judge {
                                     "the rounding of {} explains all that differs in {}: the gradients are at "
                                     "most {} apart, and the final weights {}",
                                     name_of(precision_), updates, share(widest_), share(weights_apart_));
+    if (first_.result.cut || second_.result.cut)
+      pair_.reason += "; misstep ended the comparison there, before the scripts' own end";
     return std::move(pair_);
   }
 
   std::optional<Parting> one_has_ended(const Subject& ended, const std::optional<WindowRow>& left_over,
                                        const Subject& other) const {
+    if (ended.scenario.program && !ended.result.restarts.empty())
+      return doubt("restart", fmt::format("{} was restarted, and only its first life is on record", ended.label));
+    if (ended.result.cut) return evidence_ends();
     const std::string text =
         fmt::format("{} after {}, and {} went on to apply {}", describe_end(ended),
                     counted(pair_.updates_agreed, "update"), other.label, other.result.windows.applied());
@@ -150,9 +156,14 @@ class Judge {
                                          describe_end(first_), describe_end(second_));
     if (first_.result.outcome == Outcome::timeout || second_.result.outcome == Outcome::timeout)
       return doubt("timeout", ends);
-    if (first_.result.outcome != second_.result.outcome) return differ("outcome", ends);
-    if (pair_.updates_agreed == 0) return doubt("no_updates", "neither applied an update");
-    return std::nullopt;
+    const bool cut = first_.result.cut || second_.result.cut;
+    if (!cut && first_.result.outcome != second_.result.outcome) return differ("outcome", ends);
+    return evidence_ends();
+  }
+
+  [[nodiscard]] std::optional<Parting> evidence_ends() const {
+    return pair_.updates_agreed > 0 ? std::nullopt
+                                    : std::optional(doubt("no_updates", "there is no update to compare"));
   }
 
   std::optional<Parting> judge_updates(const Side& a, const Side& b) {
@@ -225,12 +236,13 @@ class Judge {
     if (!causes.empty()) return differ(causes.front().name, causes.front().text + "; " + figures);
     const bool may_be_drift = weights_apart_ > 0 && gap <= tolerance::kDoubtful * drift;
     const Parting parting =
-        may_be_drift ? doubt("drift", fmt::format("rounding has put the weights {} apart in {}, which may or may not be "
-                                                  "why the gradients are {} apart; compare a shorter run",
-                                                  share(weights_apart_), counted(pair_.updates_agreed, "update"), share(gap)))
-        : factor     ? differ("gradient_factor",
-                              fmt::format("the gradient of {} is {:.4g} times that of {}", b.label(), *factor, a.label()))
-                     : differ("gradient", figures);
+        may_be_drift
+            ? doubt("drift", fmt::format("rounding has put the weights {} apart in {}, which may or may not be "
+                                         "why the gradients are {} apart; compare a shorter run",
+                                         share(weights_apart_), counted(pair_.updates_agreed, "update"), share(gap)))
+        : factor ? differ("gradient_factor",
+                          fmt::format("the gradient of {} is {:.4g} times that of {}", b.label(), *factor, a.label()))
+                 : differ("gradient", figures);
     if (factor || weights == 0 || gap > tolerance::kKink) return parting;
     if (!jump_) jump_ = {parting, window_, pair_.updates_agreed, std::max(allowed, gap / 4)};
     return std::nullopt;
@@ -245,16 +257,19 @@ class Judge {
     };
     const Summary left = change(x.before.weights, x.after.weights);
     const Summary right = change(y.before.weights, y.after.weights);
-    const bool adaptive = x.after.optimizer.norm > 0 || y.after.optimizer.norm > 0;
-    double allowed = tolerance::step(widest_);
-    if (adaptive && widest_ > 0 && !declare_other_optimizers(first_.scenario, second_.scenario))
-      allowed = std::max(allowed, tolerance::kStepOfNoise);
+    const bool follows_noise = (x.after.optimizer.norm > 0 || y.after.optimizer.norm > 0) && widest_ > 0 &&
+                               !declare_other_optimizers(first_.scenario, second_.scenario);
+    const double allowed =
+        std::max(tolerance::step(widest_), follows_noise ? tolerance::step_of_noise(widest_step_) : 0);
     // Steps shrink as a run settles, and the rounding of the weights does not.
     const double rounding = tolerance::kWeights * std::max(x.after.weights.norm, y.after.weights.norm);
     if (distance(left.sketch, right.sketch) > allowed * std::max(left.norm, right.norm) + rounding) {
       if (x.faults != y.faults) return differ("faults", measured_causes(a, b, base_).front().text);
       return by_optimizer(fmt::format("their steps are {} apart", share(apart(left, right))));
     }
+
+    if (follows_noise && left.norm > 100 * rounding)
+      widest_step_ = std::max(widest_step_.value_or(0), apart(left, right));
 
     // The next two see what the noise in Adam's steps would hide. The first moment is linear in the gradients.
     if (x.before.first_moment && y.before.first_moment) {
@@ -285,10 +300,31 @@ class Judge {
   double largest_moment_ = 0;
   double rates_ratio_ = 1;
   double widest_ = 0;  ///< The largest gap between gradients so far.
+  std::optional<double> widest_step_;
   double weights_apart_ = 0;
   std::set<std::string> harmless_;
   std::optional<Jump> jump_;
 };
+
+/// The pair of optimizers that does worst, and of those the one that parts first.
+Pair judge_optimizers(const Subject& first, const Subject& second) {
+  const auto left = read_updates(first);
+  const auto right = read_updates(second);
+  if (left.empty() || right.empty()) return {.cause = "no_updates", .reason = "there is no update to compare"};
+  if (left.size() != right.size()) {
+    return {Likeness::different, 0, 0, "model",
+            fmt::format("{} has {}, and {} has {}", first.label, counted(std::ssize(left), "optimizer"), second.label,
+                        right.size())};
+  }
+  std::vector<Pair> pairs;
+  for (std::size_t i = 0; i < left.size(); ++i) {
+    Pair& pair = pairs.emplace_back(Judge(first, second).judge(*left[i], *right[i]));
+    if (left.size() > 1 && !pair.cause.empty()) pair.reason += fmt::format(" (optimizer {} of {})", i + 1, left.size());
+  }
+  return *std::ranges::min_element(pairs, {}, [](const Pair& pair) {
+    return std::tuple(pair.verdict != Likeness::different, pair.verdict == Likeness::equivalent, pair.window);
+  });
+}
 
 }  // namespace
 
@@ -298,7 +334,7 @@ Pair judge_pair(const Subject& first, const Subject& second) {
       return {.cause = "not_run", .reason = subject->label + " did not run"};
   }
   try {
-    return Judge(first, second).judge();
+    return judge_optimizers(first, second);
   } catch (const InputError& error) {
     return {.cause = "not_run", .reason = fmt::format("a history cannot be read: {}", error.what())};
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "trainer/policy.h"
 
@@ -37,8 +38,9 @@ inline constexpr double kDoubtful = 5;
 /// Adam divides each element by its own size, so it turns a small error into a whole step wherever the gradient is no
 /// larger than that error.
 inline double step(double gradients_apart) { return 1e-5 + 8 * std::sqrt(gradients_apart); }
-/// Where the true gradient is zero, as for a bias before BatchNorm, Adam follows nothing but the rounding.
-inline constexpr double kStepOfNoise = 0.25;
+/// Where the true gradient is zero, as for a bias before BatchNorm, Adam follows nothing but the rounding. That shows
+/// in the first step after the gradients differ at all, so later steps are held to what was `seen`.
+inline double step_of_noise(std::optional<double> seen) { return std::min(0.25, 8 * seen.value_or(1)); }
 
 /// With fewer parameters, a difference lies along a given direction by chance too often to mean anything.
 inline constexpr int kManyParameters = 256;

@@ -3,12 +3,12 @@
 // A run as the series of updates that it applied, which is all that two differently batched runs have in common.
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
-#include "harness/checker/window_reader.h"
 #include "harness/engine/compare/comparison.h"
 
 namespace misstep::compare {
@@ -28,24 +28,40 @@ struct Update {
   [[nodiscard]] bool finite() const;
 };
 
+/// The updates of one optimizer, in order.
 class UpdateReader {
  public:
-  /// Throws InputError if the history is damaged. The subject must outlive the reader.
-  explicit UpdateReader(const Subject& subject);
+  virtual ~UpdateReader() = default;
 
   std::optional<Update> next();
   /// Once `next` has given nothing: the first of the windows after the last update.
   [[nodiscard]] const std::optional<WindowRow>& left_over() const { return left_over_; }
   /// Known once `next` has been called.
-  [[nodiscard]] std::int64_t parameters() const;
+  [[nodiscard]] std::int64_t parameters() const { return start_ ? start_->parameters : 0; }
+
+ protected:
+  /// What a window shows, whichever kind of history it comes from.
+  struct Seen {
+    std::int64_t index = 0;
+    std::vector<FaultKind> faults;
+    std::vector<std::string> data;
+    history::Summary held;
+    std::optional<history::WindowEnd> end;  ///< Set if it was applied.
+  };
+
+  /// It must set `start_` by the time that it gives a window.
+  virtual std::optional<Seen> next_window() = 0;
+
+  std::optional<history::Start> start_;
+  std::vector<WindowRow> rows_;  ///< Empty if the result's rows are those of another optimizer.
 
  private:
-  history::History history_;
-  checker::WindowReader windows_;
-  std::vector<WindowRow> rows_;
   std::optional<history::State> state_;
   std::optional<WindowRow> left_over_;
 };
+
+/// One for each optimizer. Throws InputError if the history is damaged. The subject must outlive them.
+std::vector<std::unique_ptr<UpdateReader>> read_updates(const Subject& subject);
 
 /// The Euclidean distance between what two sketches stand for. The estimate is good to about an eighth.
 double distance(const history::Sketch& a, const history::Sketch& b);
