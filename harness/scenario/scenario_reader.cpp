@@ -51,8 +51,8 @@ void read(const Input& input, bool& value, const Range& /*range*/) {
 }
 
 void read(const Input& input, std::string& value, const Range& /*range*/) {
-  if (!input.node.is<std::string>())
-    input.must_be("a string", input.node.children.empty() ? "put it in double quotes" : "");
+  const bool is_number = input.node.is<std::uint64_t>() || input.node.is<double>();
+  if (!input.node.is<std::string>()) input.must_be("a string", is_number ? "put it in double quotes" : "");
   value = std::get<std::string>(input.node.value);
 }
 

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
 #include <map>
@@ -30,6 +31,31 @@ std::string hint_for_number(std::string_view text) {
   if (text.find_first_of(";\t") != std::string_view::npos) return "the rows must all have the same separator";
   if (std::ranges::none_of(text, is_digit)) return "only the last column, the label, may hold anything else";
   return "write it like -1234.5, with no thousands separator, unit or brackets";
+}
+
+/// One spelling for labels that a reader would take to be the same.
+std::string look_of(std::string_view label) {
+  // The letters from U+00E0 as a letter and a combining accent from U+0300, which is how macOS stores them.
+  constexpr std::string_view kLetters = "aaaaaa ceeeeiiii nooooo  uuuuy y";
+  constexpr std::array<char, 32> kAccents{0, 1, 2, 3, 8, 10, 0, 39, 0, 1, 2, 8, 0, 1, 2, 8,
+                                          0, 3, 0, 1, 2, 3,  8, 0,  0, 0, 1, 2, 8, 1, 0, 8};
+  std::string look;
+  for (std::size_t i = 0; i < label.size(); ++i) {
+    const auto byte = [&](std::size_t ahead) { return i + ahead < label.size() ? label[i + ahead] & 0xff : 0; };
+    const int wide = byte(0) == 0xef ? ((byte(1) & 0x3f) << 6 | (byte(2) & 0x3f)) - 0xee0 : 0;
+    if (const int letter = byte(1) & 0x1f; byte(0) == 0xc3 && kLetters[letter] != ' ') {
+      look += {kLetters[letter], '\xcc', static_cast<char>(0x80 + kAccents[letter])};
+      i += 1;
+    } else if (wide > ' ' && wide <= '~') {
+      // East Asian keyboards type ASCII at full width, from U+FF01.
+      look += static_cast<char>(wide);
+      i += 2;
+    } else {
+      look += label[i];
+    }
+  }
+  if (look.ends_with('.')) look.pop_back();
+  return folded(look);
 }
 
 /// Reads features, and holds the file to one way of writing decimals.
@@ -106,13 +132,12 @@ class Classes {
 
   void check_spelling(const Cell& cell) {
     // In a set of characters, a and A are two classes.
-    if (cell.text.size() == 1) return;
-    std::string loose = folded(cell.text);
-    if (loose.ends_with('.')) loose.pop_back();
-    const auto [entry, is_new] = spellings_.emplace(loose, cell);
+    const auto starts_character = [](char c) { return (c & 0xc0) != 0x80; };
+    if (std::ranges::count_if(cell.text, starts_character) == 1) return;
+    const auto [entry, is_new] = spellings_.emplace(look_of(cell.text), cell);
     if (is_new) return;
     refuse_cell(source_, cell,
-                fmt::format("the label {} differs from {} on line {} only in letter case or a full stop",
+                fmt::format("the label {} differs from {} on line {} only in letter case, a full stop or encoding",
                             in_quotes(cell.text), in_quotes(entry->second.text), entry->second.line),
                 "spell them alike if they are one class, and rename one if they are two");
   }

@@ -22,6 +22,11 @@ using Rows = std::span<const Row>;
 
 bool is_number(const Cell& cell) { return number_in(cell.text).has_value(); }
 
+bool is_missing(const Cell& cell) {
+  const std::string text = folded(cell.text);
+  return text.empty() || text.starts_with('#') || text == "n/a" || text == "na" || text == "null" || text == "?";
+}
+
 std::span<const Cell> features_of(const Row& row) { return {row.cells.data(), row.width - 1}; }
 
 bool is_clean_data(const Row& row) { return row.width >= 2 && std::ranges::all_of(features_of(row), is_number); }
@@ -30,6 +35,9 @@ bool names_the_label(const Cell& cell) {
   const std::string name = folded(cell.text);
   return name == "label" || name == "labels" || name == "target";
 }
+
+/// A class may also be a feature, such as a passenger's.
+bool may_name_the_label(const Cell& cell) { return names_the_label(cell) || folded(cell.text) == "class"; }
 
 std::vector<Row> first_rows(std::string_view text, char separator, const std::string& source) {
   std::vector<Row> rows;
@@ -76,7 +84,7 @@ bool is_numbered_header(const Row& row, Rows below) {
   std::size_t counted_up = start;
   while (counted_up < row.width && row.cells[counted_up].text == std::to_string(counted_up - start)) ++counted_up;
   if (counted_up == row.width && row.width >= 4) return true;
-  const bool is_named = names_the_label(row.last()) || folded(row.last().text) == "class";
+  const bool is_named = may_name_the_label(row.last());
   const bool counts_up_to_a_name = counted_up >= 3 && counted_up + 1 == row.width && !is_number(row.last());
   return (is_named || counts_up_to_a_name) && !label_recurs(row, below);
 }
@@ -95,9 +103,11 @@ std::size_t first_row_of_data(Rows rows) {
     if (row.width == width && is_numbered_header(row, below)) continue;
     if (row.width >= width && std::ranges::any_of(features_of(row), is_number)) return i;
     if (row.width != width) continue;
-    if (label_recurs(row, rows.subspan(clean)) || (width != 2 && is_number(row.last()))) return i;
+    const bool has_label = label_recurs(row, rows.subspan(clean)) || (width != 2 && is_number(row.last()));
+    const bool is_second = i > 0 && rows[i - 1].width == width;
+    if (has_label && (is_second || std::ranges::all_of(features_of(row), is_missing))) return i;
     // With no row of numbers at all, the second full row is the best place to say what is wrong.
-    if (clean == rows.size() && i > 0 && rows[i - 1].width == width) return i;
+    if (clean == rows.size() && is_second) return i;
   }
   return clean;
 }
@@ -119,7 +129,7 @@ void check_header(const Row& header, std::size_t width, const std::string& sourc
   if (header.width != width) return;
   const auto features = features_of(header);
   const auto label = std::ranges::find_if(features, names_the_label);
-  if (label == features.end() || names_the_label(header.last())) return;
+  if (label == features.end() || may_name_the_label(header.last())) return;
   throw InputError(
       {source, label->line, label->column},
       fmt::format("the column {} is not the last, and the last is read as the label", in_quotes(label->text)),
