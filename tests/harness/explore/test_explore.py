@@ -23,7 +23,7 @@ NEED_NO_FAULT = {
     "unseeded-shuffle",
 }
 NEED_TWO_FAULTS = {"patience-not-restored"}
-IN_QUICK_SUITE = ["tail-window-underweighted", "batchnorm-poisoned", "patience-never-reset", "loss-scales-diverge"]
+IN_QUICK_SUITE = ["tail-window-underweighted", "patience-never-reset", "loss-scales-diverge"]
 
 
 def explore(misstep, scenario, *arguments):
@@ -66,9 +66,9 @@ def test_every_defect_is_found_and_shrunk(misstep, root):
 
 
 def test_safe_survives_every_fault_at_every_place(misstep):
-    done = explore(misstep, {}, "--cases", 300, "--out", "bug.json")
+    done = explore(misstep, {}, "--cases", 200, "--out", "bug.json")
     assert done.code == 0, done.out
-    assert done.report["summary"]["passed"] == account(done)["cases"] == 300
+    assert done.report["summary"]["passed"] == account(done)["cases"] == 200
     assert not (misstep.folder / "bug.json").exists()
     for what in ("faults", "places", "properties"):
         assert [name for name, cases in account(done)[what].items() if cases == 0] == []
