@@ -1,7 +1,20 @@
 #include "harness/checker/checker.h"
+#include "harness/checker/script/judge.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/validation.h"
 #include "tests/harness/fuzz/json_mutator.h"
+
+namespace misstep {
+namespace {
+
+Result result_of(const Scenario& scenario, const history::History& history, bool as_own_rerun) {
+  if (!scenario.program) return checker::check(scenario, history, as_own_rerun ? &history : nullptr);
+  const checker::script::Study run(history, scenario.trainer.ranks);
+  return checker::script::judge(scenario, run, {.rerun = as_own_rerun ? &run : nullptr});
+}
+
+}  // namespace
+}  // namespace misstep
 
 // As `misstep check` does.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
@@ -11,7 +24,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     const Node document = parse_document(history.header().scenario, "history:1", /*has_lines=*/false);
     const Scenario scenario = read_scenario(document);
     check_scenario(scenario, document, checker::property_names());
-    const Result result = checker::check(scenario, history, size % 4 == 0 ? &history : nullptr);
+    const Result result = result_of(scenario, history, /*as_own_rerun=*/size % 4 == 0);
     fuzzing::demand(result.properties.size() == checker::property_names().size(), "a property has no verdict");
   } catch (const InputError&) {
     return 0;
