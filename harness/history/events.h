@@ -152,6 +152,7 @@ struct NonFinite {
 struct Checkpoint {
   bool saved = true;
   std::int64_t nonfinite = 0;  ///< In the file as it was read back.
+  Source source;
 };
 
 struct Evaluation {

@@ -128,6 +128,7 @@ void fields(auto& field, MaybeConst<NonFinite> auto& event) {
 void fields(auto& field, MaybeConst<Checkpoint> auto& event) {
   field("saved", event.saved);
   field("nonfinite", event.nonfinite);
+  field("source", event.source);
 }
 
 void fields(auto& field, MaybeConst<Evaluation> auto& event) {

@@ -89,6 +89,7 @@ class RankParser {
     if (first.batch < std::ssize(trace_.batches)) trace_.batches[first.batch].nonfinite = std::move(first);
   }
   void take(Checkpoint& checkpoint) {
+    trace_.save_source = checkpoint.source.value_or("");
     if (checkpoint.saved) trace_.saves.push_back(std::ssize(trace_.batches) - 1);
   }
   void take(End& end) { trace_.end = std::move(end); }

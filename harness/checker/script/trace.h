@@ -63,6 +63,7 @@ struct RankTrace {
   std::vector<history::FaultFired> faults;
   std::vector<std::int64_t> collectives;  ///< The batch of each.
   std::vector<std::int64_t> saves;        ///< The batch of each.
+  std::string save_source;
   history::End end;
 
   [[nodiscard]] const BatchTrace* find(std::int64_t batch) const;

@@ -128,8 +128,9 @@ void settle_case(const Scenario& scenario, Result& result) {
   checker::script::settle(lenient, result);
   const bool has_no_target = scenario.faults.size() == 1 && scenario.faults[0].kind == FaultKind::nan_activation &&
                              result.faults[0].fired == 0 && result.faults[0].missed;
-  if (has_no_target && result.status == Status::inconclusive) {
+  if (has_no_target) {
     result.status = Status::skipped;
+    result.doubts.clear();
     result.problems = {"the script calls no module with parameters, whose output could be struck"};
   }
 }

@@ -67,27 +67,32 @@ void check_state(const Case& c, const Course& course) {
 }
 
 void check_skips(const Case& c, const Course& course) {
-  const auto declared = c.declares("bad_grads") ? std::optional(c.policy().bad_grads) : std::nullopt;
+  const auto declared = [&](BadGrads policy) { return c.declares("bad_grads") && c.policy().bad_grads == policy; };
   for (const Span& span : course.spans) {
     if (c.is_echo(span.last + 1) || !c.run.trace.troubled(span.first, span.last)) continue;
     const Location where = c.run.at_culprit(course.rank, span.first, span.last);
     const bool bad = span.update != nullptr && !span.update->gradient.held.finite();
     if (!span.applied()) {
       c.verdicts.exercised(kNoop);
-      if (bad && course.scale_of(span) == 1 && (declared == BadGrads::apply || declared == BadGrads::zero)) {
+      if (bad && course.scale_of(span) == 1 && (declared(BadGrads::apply) || declared(BadGrads::zero))) {
         c.error(kBadGradsPolicy, where, span.source(),
-                fmt::format("window {} was skipped, and `bad_grads: {}` is declared", span.index, name_of(*declared)));
+                fmt::format("window {} was skipped, and `bad_grads: {}` is declared", span.index,
+                            name_of(c.policy().bad_grads)));
       }
       continue;
     }
     const bool moved = span.update->end->state.weights.digest != span.update->before.weights.digest;
-    if (declared == BadGrads::zero) continue;
-    if (bad || span.update->gradient.held.zero()) {
+    if (declared(BadGrads::zero)) continue;
+    // Under a square root, say, an infinite loss has a gradient of zero, which the loop merely follows.
+    const BatchTrace& culprit = c.run.trace.ranks[*where.rank].batches[*where.batch];
+    const bool zero_by_itself =
+        culprit.ran_backward && !culprit.gave_gradient && culprit.loss && std::isinf(culprit.loss->value);
+    if (bad || (span.update->gradient.held.zero() && !zero_by_itself)) {
       c.error(
           kSkipMoves, where, span.source(),
           fmt::format("window {} had to be skipped, and the optimizer was called with {} gradient, which changed {}",
                       span.index, bad ? "its non-finite" : "a zero", moved ? "the weights" : "its state"));
-    } else if (span.content.repaired && declared == BadGrads::skip) {
+    } else if (span.content.repaired && declared(BadGrads::skip)) {
       c.error(kBadGradsPolicy, where, span.source(),
               fmt::format("window {} was applied with its bad values cleared, and `bad_grads: skip` is declared",
                           span.index));

@@ -46,9 +46,9 @@ void report_deadlock(const Case& c) {
                                   end.reason.empty() ? "" : " (" + end.reason + ")"));
     }
   }
-  c.error(stopped                              ? kStopsAlone
-          : trace.troubled(0, trace.batches()) ? kHang
-                                               : kUneven,
+  c.error(stopped                                                                                ? kStopsAlone
+          : trace.troubled(0, trace.batches()) && c.clean.trace.end.outcome != Outcome::deadlock ? kHang
+                                                                                                 : kUneven,
           at_first_trouble(c, waiting), source, fmt::format("the ranks hang: {}", fmt::join(parts, "; ")));
 }
 

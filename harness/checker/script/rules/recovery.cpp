@@ -31,8 +31,10 @@ void check_crash(const Case& c) {
 /// A whole window's worth of sound batches, thrown away with a bad gradient from before them.
 bool check_stale(const Case& c, const Course& course, const Span& span) {
   const std::int64_t first = span.last - std::min(course.usual_size, span.size()) + 1;
-  if (span.applied() || span.update == nullptr || span.update->gradient.held.finite() ||
-      c.run.trace.troubled(first, span.last))
+  if (span.applied() || c.run.trace.troubled(first, span.last)) return false;
+  const auto step = std::ranges::lower_bound(course.lane->steps, first, {}, &Step::batch);
+  const auto* pass = step != course.lane->steps.end() ? std::get_if<history::Backward>(&step->what) : nullptr;
+  if (pass == nullptr || pass->before.finite() || (span.update == nullptr && span.size() < course.usual_size))
     return false;
   // In a window that a leaking tail has made long, the bad batch is the window's own.
   const Course* clean = c.clean.find(course.lane_number, course.rank);
@@ -40,7 +42,7 @@ bool check_stale(const Case& c, const Course& course, const Span& span) {
   if (usual != nullptr && usual != &span && c.run.trace.troubled(usual->first, span.last)) return false;
   if (!c.run.trace.troubled(0, first - 1) || (usual == &span && course.crosses_epochs(span.first, span.last)))
     return false;
-  c.error(kStale, c.run.at(course.rank, span.last), span.source(),
+  c.error(kStale, c.run.at(course.rank, span.last), span.update != nullptr ? span.source() : pass->source.value_or(""),
           fmt::format("the clean batches up to {} were thrown away: their window began with a non-finite gradient left "
                       "over from an earlier one",
                       span.last));

@@ -93,7 +93,8 @@ void check_resume(const Case& c, const Study& resumed, bool repeatable) {
   // Faults fire only before the restart, so a checkpoint from before them leads to the clean run.
   const std::string how = departure(c.references.unbroken != nullptr ? *c.references.unbroken : c.clean, resumed);
   if (how.empty() || departure(c.clean, resumed).empty()) return;
-  c.error(kResumeDiffers, where, resumed.main()->loss_source(0),
+  c.error(kResumeDiffers, where,
+          trace.ranks[0].saves.empty() ? resumed.main()->loss_source(0) : trace.ranks[0].save_source,
           fmt::format("killed at batch {}, the run does not go on as an unbroken one: {}", *where.batch, how));
 }
 

@@ -24,6 +24,14 @@ std::optional<double> rate_of(const Span* span) {
                                                                          : std::nullopt;
 }
 
+/// A dropped tail has no step, and so no rate.
+const Span* following(const Course& course, const Span& span) {
+  const auto next = std::find_if(course.spans.begin() + span.index + 1, course.spans.end(), [&](const Span& later) {
+    return later.update != nullptr || later.size() == course.usual_size;
+  });
+  return next != course.spans.end() ? &*next : nullptr;
+}
+
 }  // namespace
 
 std::optional<std::pair<bool, const Span*>> schedule_over_skip(const Case& c) {
@@ -32,7 +40,7 @@ std::optional<std::pair<bool, const Span*>> schedule_over_skip(const Case& c) {
   if (clean == nullptr || pace_of_schedule(*clean) != Pace::update) return std::nullopt;
   std::optional<std::pair<bool, const Span*>> seen;
   for (const Span& span : course.spans) {
-    const Span* next = span.index + 1 < std::ssize(course.spans) ? &course.spans[span.index + 1] : nullptr;
+    const Span* next = following(course, span);
     if (span.applied() || span.quiet || next == nullptr || !rate_of(next) || c.is_echo(next->last)) continue;
     const bool is_first = span.index == 0 || course.spans[span.index - 1].applied();
     const Span* twin = c.run.trace.before_faults(span.first - 1) ? clean->span_of(span.last) : nullptr;
@@ -40,7 +48,7 @@ std::optional<std::pair<bool, const Span*>> schedule_over_skip(const Case& c) {
     if (!own) continue;
     if (*rate_of(next) != *own) return std::pair(true, &span);
     // An unchanged rate shows that the schedule held only if it would have moved.
-    const Span* after_twin = twin != nullptr ? clean->span_of(twin->last + 1) : nullptr;
+    const Span* after_twin = twin != nullptr ? following(*clean, *twin) : nullptr;
     if (rate_of(after_twin) && rate_of(after_twin) != rate_of(twin)) seen = std::pair(false, &span);
   }
   return seen;

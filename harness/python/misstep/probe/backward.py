@@ -16,6 +16,15 @@ from misstep.probe.recorder import Recorder, unobserved
 from misstep.probe.summaries import Sum
 
 
+def _drain_engine() -> None:
+    """A failed pass leaves its tasks, and so its graph, in the engine's queue. That is not the script's doing."""
+    with torch.enable_grad():  # type: ignore[no-untyped-call]
+        leaf = torch.zeros((), requires_grad=True, device="cpu")
+        root: Any = leaf + 0
+        root.grad_fn._set_sequence_nr(0)  # Last in line.
+        torch.autograd.grad(root, leaf)
+
+
 class BackwardPass:
     def __init__(self, recorder: Recorder, roots: list[torch.Tensor]) -> None:
         self._recorder = recorder
@@ -53,6 +62,8 @@ class BackwardPass:
             for handle in self._handles:
                 handle.remove()
             with unobserved():
+                if not completed:
+                    _drain_engine()
                 self._record(completed, anomaly)
 
     def _seed_arrives(self, gradients: tuple[torch.Tensor | None, ...]) -> None:

@@ -154,8 +154,10 @@ class Batches:
             return _live(holder[1]) / max(sum(segment.saved_bytes for segment in holder[1]), 1)
 
         holder = max(reversed(self._holders), key=share, default=None)
-        if holder is not None and self.current is not None and self.current.troubled and share(holder) > 0:
-            gc.collect()  # What only a cycle holds would be found or not, by chance.
+        # What only a cycle holds would be found or not, by chance. One cycle may hold the next, through C++.
+        collects = self.current is not None and self.current.troubled
+        while collects and holder is not None and share(holder) > 0:
+            collects = gc.collect() > 0
         if holder is None or math.isclose(share(holder), 0):
             return {"held_tensors": 0, "held_bytes": 0}
         return {

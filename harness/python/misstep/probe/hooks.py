@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from misstep.probe import collectives, ending, frameworks, losses, redirect, summaries
+from misstep.probe import collectives, ending, frameworks, losses, redirect, sites, summaries
 from misstep.probe.backward import BackwardPass
 from misstep.probe.patching import Function, arguments_of, around
 from misstep.probe.plan import Plan
@@ -20,7 +20,13 @@ from misstep.probe.steps import Steps
 
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "isnan", "isinf", "isfinite"}
 _CLAMPS = ("clamp", "clip", "_foreach_clamp")
-_ASSIGNMENTS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__"}
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__"}
+
+
+def _changes_values(func: Any, name: str) -> bool:
+    if name == "__set__":
+        return bool(func.__self__.__name__ == "data")
+    return name in _ASSIGNMENTS or (name[-1:] == "_" and name[-2:] != "__" and name != "requires_grad_")
 
 
 class _Run(TorchFunctionMode):
@@ -43,7 +49,7 @@ class _Run(TorchFunctionMode):
         recorder = self.recorder
         if name in _READS:
             recorder.value_read()
-        elif args and ((name[-1:] == "_" and name[-2:] != "__") or name in _ASSIGNMENTS):
+        elif args and name[-1:] == "_" and _changes_values(func, name):
             self.steps.in_place(args[0], name.startswith(_CLAMPS))
         elif name in ("cross_entropy", "nll_loss") and len(args) > 1 and args[0].requires_grad:
             args = (args[0], recorder.injector.labels(args[1], kwargs.get("ignore_index", -100)), *args[2:])
@@ -234,4 +240,4 @@ def _patch_data() -> None:
                 nonfinite = sum(summaries.count_nonfinite(tensor) for tensor in losses.tensors_in(obj, depth=5))
                 run.recorder.close_windows()
             run.recorder.injector.saved(f)
-            run.recorder.channel.send("checkpoint", saved=True, nonfinite=nonfinite)
+            run.recorder.channel.send("checkpoint", saved=True, nonfinite=nonfinite, source=sites.here())

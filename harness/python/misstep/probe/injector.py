@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import signal
@@ -100,35 +101,31 @@ class Injector:
         return first + math.nan if first is output else (first + math.nan, *output[1:])
 
     def loss(self, loss: torch.Tensor, scale: float) -> torch.Tensor:
-        for index, fault in self._waiting("nan_loss", "inf_loss", "grad_overflow"):
-            self._fire(index) if fault["kind"] != "grad_overflow" else self._overflow(index, loss, scale)
-            loss = (
-                loss * math.nan if fault["kind"] == "nan_loss" else loss + (math.inf if "inf" in fault["kind"] else 0)
-            )
+        """Call it at the batch's first pass through its loss."""
+        for index, fault in self._waiting("grad_overflow"):
+            factor = 2.0**40 / max(scale, 1e-20) if fault["factor"] is None else float(fault["factor"])
+            loss.register_hook(functools.partial(self._overflow, index, factor))  # type: ignore[no-untyped-call]
+            loss = loss + 0  # The gradient that enters the loss is measured here, before the fault.
+        for index, fault in self._waiting("nan_loss", "inf_loss"):
+            self._fire(index)
+            loss = loss * math.nan if fault["kind"] == "nan_loss" else loss + math.inf
         return loss
 
-    def _overflow(self, index: int, loss: torch.Tensor, scale: float) -> None:
-        factor = self._due[index]["factor"]
-        batch = self._batch
-
-        def multiply(gradient: torch.Tensor) -> torch.Tensor:
-            if batch == self._batch:
-                self._fire(index)
-            return gradient * (2.0**40 / max(scale, 1e-20) if factor is None else float(factor))
-
-        if self._due[index].get("armed") != batch:
-            self._due[index]["armed"] = batch
-            loss.register_hook(multiply)  # type: ignore[no-untyped-call]
+    def _overflow(self, index: int, factor: float, gradient: torch.Tensor) -> torch.Tensor:
+        if index in self._due:
+            self._fire(index)
+        return gradient * factor
 
     def gradient(self, gradient: torch.Tensor, after_reduce: bool) -> torch.Tensor | None:
         """A copy with one bad element, if one is due."""
-        if gradient.layout != torch.strided or gradient.numel() == 0:
+        if not self._due or (gradient._values() if gradient.is_sparse else gradient).numel() == 0:
             return None
         for index, fault in self._waiting("nan_grad", "inf_grad"):
             if fault["after_reduce"] == after_reduce:
                 self._fire(index)
                 spoilt = gradient.clone()
-                spoilt[(0,) * spoilt.dim()] = math.nan if fault["kind"] == "nan_grad" else math.inf
+                values = spoilt._values() if spoilt.is_sparse else spoilt
+                values[(0,) * values.dim()] = math.nan if fault["kind"] == "nan_grad" else math.inf
                 return spoilt
         return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -28,7 +27,8 @@ class Lane:
         self.index = index
         self.parameters: list[torch.Tensor] = []
         self.identities: set[int] = set()
-        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        # Held, because the last window is closed after the script's `main` has let go of them.
+        self.optimizers: list[torch.optim.Optimizer] = []
         self.by_hand = False  # The script moves these weights itself.
         self.updates = 0
         self._bad_updates = 0
@@ -54,8 +54,7 @@ class Lane:
 
     @property
     def lr(self) -> float:
-        groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
-        return max((float(group.get("lr") or 0) for group in groups), default=0.0)
+        return float(self.optimizers[-1].param_groups[0].get("lr") or 0) if self.optimizers else 0.0
 
     @property
     def progress(self) -> int:

@@ -12,7 +12,7 @@ from misstep.probe import summaries
 class Models:
     def __init__(self) -> None:
         self._roots: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
-        self._buffered: dict[int, weakref.ref[torch.nn.Module]] = {}
+        self._buffered: dict[int, torch.nn.Module] = {}
         self._finite_at_first: dict[tuple[int, str], bool] = {}
         self.mixes_samples = False
 
@@ -23,7 +23,7 @@ class Models:
         for module in root.modules():
             self.mixes_samples |= isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
             if module._buffers:
-                self._buffered[id(module)] = weakref.ref(module)
+                self._buffered[id(module)] = module
         self.buffers()
 
     def name_of(self, module: torch.nn.Module) -> str:
@@ -36,10 +36,8 @@ class Models:
     def buffers(self) -> list[tuple[int, torch.Tensor]]:
         """Those that a checkpoint would hold, but for masks and the like, which are non-finite from the start."""
         found = []
-        for identity, reference in self._buffered.items():
-            module = reference()
-            for name, buffer in module._buffers.items() if module is not None else ():
-                assert module is not None
+        for identity, module in self._buffered.items():
+            for name, buffer in module._buffers.items():
                 if buffer is None or name in module._non_persistent_buffers_set or torch.nn.parameter.is_lazy(buffer):
                     continue
                 if (identity, name) not in self._finite_at_first:

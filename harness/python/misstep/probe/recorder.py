@@ -87,7 +87,7 @@ class Recorder:
         batch = self.batch
         if term is not None and batch is not None and term.site in self.batches.known.anchors:
             with torch._C.DisableTorchFunction():
-                result = self.injector.loss(result, self.scale)
+                result = result if batch.hits else self.injector.loss(result, self.scale)
             term.value = float(result.detach())
             batch.hits += 1
             batch.term, batch.last_place, batch.tested = batch.term or term, term.stack, False
@@ -104,6 +104,8 @@ class Recorder:
         if self.batch is not None:
             self.batch.tested = True
             self.batch.troubled |= self.injector.troubled
+            if self.batch.hits or self.batch.troubled:
+                self.batches.end_forward()
 
     def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
         """Gives the term that stands for this pass's loss."""
@@ -159,14 +161,14 @@ class Recorder:
             parameters = parameters_of(optimizer)
             lane = next((lane for lane in self.lanes if any(id(p) in lane.identities for p in parameters)), None)
             lane = lane or self._new_lane()
-            lane.optimizers.add(optimizer)
+            lane.optimizers += [optimizer] * (optimizer not in lane.optimizers)
             lane.by_hand = False
             lane.extend(parameters)
         if roots and not self.lanes:
             lane = self._new_lane()
             lane.by_hand = True
             lane.extend(leaf for leaf in losses.leaves_under(roots))
-        self.lanes = [lane for lane in self.lanes if lane.parameters and (lane.optimizers or lane.by_hand)]
+        self.lanes = [lane for lane in self.lanes if lane.parameters]
 
     def lane_of(self, optimizer: torch.optim.Optimizer) -> Lane | None:
         if self.batch is None:
@@ -188,7 +190,7 @@ class Recorder:
                     parameters=sum(parameter.numel() for parameter in lane.parameters),
                     mixes_samples=self.models.mixes_samples,
                     precision=precision_of(parameter.dtype for parameter in lane.parameters),
-                    optimizer=min((type(optimizer).__name__ for optimizer in lane.optimizers), default=None),
+                    optimizer=type(lane.optimizers[-1]).__name__ if lane.optimizers else None,
                     state=lane.state(),
                 )
 
@@ -267,4 +269,5 @@ class Recorder:
             self.injector.allocate(phase, total_bytes)
         except torch.cuda.OutOfMemoryError:
             self.batch.failed = self.batch.troubled = True
+            self.batches.end_forward()
             raise

@@ -7,7 +7,6 @@ ended. If it hangs up first, the case is killed.
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import json
@@ -23,7 +22,8 @@ import types
 from typing import Any, NoReturn
 
 from misstep import probe
-from misstep.probe import ending, preload
+from misstep.imports import after_import
+from misstep.probe import ending, preload, spawning
 from misstep.probe.plan import Plan
 
 _LISTENER = 3  # The engine has opened it, so that it can connect before the imports are done.
@@ -98,12 +98,7 @@ def _kill(group: int) -> None:
 
 
 def _fork() -> int:
-    # If an import has run a tensor operation, GNU OpenMP has threads, and would wait for them in the child for ever.
-    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
-        libraries = {line.split(maxsplit=5)[-1].strip() for line in maps if "libgomp" in line}
-    for library in libraries:
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(library).omp_pause_resource_all(1)
+    spawning.prepare_to_fork()
     ending.flush()
     gc.freeze()
     pid = os.fork()
@@ -122,8 +117,10 @@ def _run_case(request: dict[str, Any], is_module: bool) -> NoReturn:
     sys.argv += request["arguments"]
     plan = Plan.load(os.environ["MISSTEP_RUN"])
     if plan.learned is None:
-        journal, pid = preload.Journal(), os.getpid()
-        ending.before_finish(lambda: plan.mark("imports", journal.to_json()) if os.getpid() == pid else None)
+        journal = preload.Journal()
+        ending.before_finish(lambda: plan.mark("imports", journal.to_json()))
+    seed = int(os.environ["MISSTEP_SEED"])
+    after_import("torch", lambda torch: spawning.fork_instead(torch, seed))
     probe.begin_run()
     error: BaseException | None = None
     try:

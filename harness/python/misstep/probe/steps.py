@@ -58,7 +58,10 @@ class Steps:
         begun = self._begun
         result = step()
         if self._begun == begun:
-            self._begin(optimizer, refused=True)
+            lane = self._begin(optimizer, refused=True)
+            if lane is not None:
+                with unobserved():
+                    lane.end_step()
         return result
 
     def clip(self, clip: Callable[[], Any], parameters: list[torch.Tensor], limit: float, by_norm: bool) -> Any:

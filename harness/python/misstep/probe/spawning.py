@@ -1,0 +1,49 @@
+"""Forks the ranks that a script starts with `torch.multiprocessing.spawn`, which would each import PyTorch anew."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import multiprocessing.spawn
+import os
+import random
+import sys
+from typing import Any
+
+from misstep.probe.patching import Function, arguments_of, around
+
+
+def prepare_to_fork() -> None:
+    """After a tensor operation GNU OpenMP has threads, and would wait for them in the child for ever."""
+    with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
+        libraries = {line.split(maxsplit=5)[-1].strip() for line in maps if "libgomp" in line}
+    for library in libraries:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(library).omp_pause_resource_all(1)
+
+
+def fork_instead(torch: Any, seed: int) -> None:
+    @around(sys.modules["torch.multiprocessing.spawn"], "start_processes", torch.multiprocessing)
+    def start(original: Function, *args: Any, **kwargs: Any) -> Any:
+        bound = arguments_of(original, args, kwargs)
+        given = bound.arguments
+        if given["start_method"] == "spawn" and not torch.cuda.is_initialized():
+            given.update(start_method="fork", fn=functools.partial(_as_if_spawned, given["fn"], seed))
+            prepare_to_fork()
+        return original(*bound.args, **bound.kwargs)
+
+
+def _as_if_spawned(function: Function, seed: int, index: int, *args: Any) -> Any:
+    """A spawned process has generators of its own, and runs the script's top level again."""
+    seed = (seed + 7919 * (index + 1)) % 2**32
+    random.seed(seed)
+    sys.modules["torch"].default_generator.manual_seed(seed)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(seed)
+    main = sys.modules["__main__"]
+    if getattr(main, getattr(function, "__name__", ""), None) is function and main.__spec__ is None:
+        path, main.__file__ = os.path.abspath(main.__file__ or ""), None
+        multiprocessing.spawn.import_main_path(path)
+        function = getattr(sys.modules["__main__"], function.__name__)
+    return function(index, *args)

@@ -1,0 +1,73 @@
+"""Sound loops get no error, and each bug is found at its line. CI tries a few of each, and the full run all."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
+FOUNDING = Path(__file__).resolve().parents[3] / "scenarios/scripts"
+EXPECTED = json.loads((SCRIPTS / "buggy/expected.json").read_text())
+# These are also the ones that are tried on the oldest and the newest PyTorch.
+QUICK = {
+    "checkpoint_reentrant",
+    "ddp_cuda_fp16",
+    "fused_optimizer_fp16",
+    "oom_handler",
+    "two_optimizers_gan",
+    "clip_before_unscale",
+    "ddp_one_rank_skips",
+    "graph_kept_by_continue",
+    "leaking_tail",
+    "norm_gradient_at_zero",
+    "zero_grad_inside_window",
+}
+# The optimizer gets copies of the gradients, which the ledger cannot follow.
+INCONCLUSIVE = {"fp16_master_weights"}
+
+
+def scripts_in(folder):
+    return [
+        pytest.param(path, id=path.stem, marks=pytest.mark.any_torch if path.stem in QUICK else pytest.mark.full)
+        for path in sorted((SCRIPTS / folder).glob("*.py"))
+    ]
+
+
+def run_on(misstep, python, path, *options):
+    ranks = ("--ranks", 2) if path.stem.startswith("ddp_") or path.parent.name.startswith("ddp-") else ()
+    return misstep("test", *ranks, *options, "--", python, path)
+
+
+def errors_in(done):
+    return {finding["property"] for finding in done.report["findings"] if finding["severity"] == "error"}
+
+
+@pytest.mark.parametrize("path", scripts_in("sound"))
+def test_a_sound_loop_gets_no_error(misstep, python, path):
+    done = run_on(misstep, python, path)
+    assert not errors_in(done), done.out
+    assert done.code == (3 if path.stem in INCONCLUSIVE else 0), done.out
+    assert sum(fault["fired"] > 0 for case in done.report["scenarios"] for fault in case["faults"]) >= 8
+
+
+@pytest.mark.parametrize("path", scripts_in("buggy"))
+def test_a_bug_is_found_at_its_line(misstep, python, path):
+    expected = EXPECTED[path.name]
+    resumes = ("--resume", "") if expected["property"] == "resume-identical" else ()
+    done = run_on(misstep, python, path, *resumes)
+    allowed = {expected["property"], *expected.get("also", [])}
+    assert errors_in(done) <= allowed, done.out
+    assert done.code == (expected["severity"] == "error"), done.out
+    found = [f for f in done.report["findings"] if f["property"] in allowed and f["severity"] == expected["severity"]]
+    lines = [path.read_text().splitlines()[int(finding["source"].rpartition(":")[2]) - 1] for finding in found]
+    assert any(text in line for line in lines for text in [expected["line"], *expected.get("or_lines", [])]), done.out
+    assert len({finding["property"] for finding in found}) == len(found), "one cause must be one finding"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("folder", sorted(FOUNDING.iterdir()), ids=lambda folder: folder.name)
+def test_a_founding_bug_is_found_and_its_twin_is_sound(misstep, python, folder):
+    expected = set(json.loads((folder / "train.json").read_text())["expect"]["violated"])
+    assert errors_in(run_on(misstep, python, folder / "train.py")) >= expected
+    twin = run_on(misstep, python, folder / "repaired.py")
+    assert twin.code == 0, twin.out
