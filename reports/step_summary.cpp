@@ -40,6 +40,7 @@ std::vector<std::string> comparison_blocks(const Report& report) {
   if (report.comparisons.size() > 1) return {markdown_table(grid_table(report)) + '\n'};
   const compare::Comparison& only = report.comparisons.front();
   std::vector<std::string> blocks;
+  blocks.reserve(only.pairs.size() + 2);
   for (std::size_t i = 0; i < only.pairs.size(); ++i) {
     blocks.push_back(
         fmt::format("**{}**: {}\n\n", name_of(only.pairs[i].verdict), markdown_text(describe_pair(only, i))));

@@ -63,7 +63,10 @@ function navigation(items) {
 /** A command's own part of the report, whatever its shape. */
 function valueTree(value) {
   if (value === null || typeof value !== "object") return String(value ?? "none");
-  if (Array.isArray(value)) return value.length === 0 ? "none" : el("ul", value.map((item) => el("li", valueTree(item))));
+  if (Array.isArray(value)) {
+    if (value.every((item) => typeof item !== "object")) return value.map(valueTree).join(", ") || "none";
+    return el("ul", value.map((item) => el("li", valueTree(item))));
+  }
   return el("dl.tree", Object.entries(value).map(([key, item]) => [el("dt", spaced(key)), el("dd", valueTree(item))]));
 }
 
@@ -84,7 +87,7 @@ function introduction(report) {
       panel(`Interrupted: ${counted(report.unfinished.length, "scenario")} did not finish`, false, valueTree(report.unfinished)),
     Object.entries(others).map(([key, value]) => {
       const title = spaced(key[0].toUpperCase() + key.slice(1));
-      return value !== null && panel(title, JSON.stringify(value).length < 600, valueTree(value));
+      return value !== null && panel(title, false, valueTree(value));
     }),
   ];
 }

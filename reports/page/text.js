@@ -74,7 +74,8 @@ function table(rows, cell = (text) => el("td", text)) {
 }
 
 function commandBox(command) {
-  const code = el("code", command);
+  // A line must not break at an option's hyphens.
+  const code = el("code", command.split(/( +)/).map((part, index) => (index % 2 === 0 ? el("span.word", part) : part)));
   const copy = async (event) => {
     const button = event.currentTarget;
     getSelection().selectAllChildren(code);

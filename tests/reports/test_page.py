@@ -186,7 +186,9 @@ def test_one_bad_batch_shows_among_a_hundred_thousand(browser, misstep):
     workload = {"samples": 100000, "batch_size": 1, "width": 2, "depth": 1}
     faults = [{"kind": "nan_loss", "batch": 77777}]
     misstep.run(
-        {"rerun": False, "workload": workload, "trainer": {"accumulation": 4}, "faults": faults}, "--html", "p.html"
+        {"rerun": False, "timeout": 800, "workload": workload, "trainer": {"accumulation": 4}, "faults": faults},
+        "--html",
+        "p.html",
     )
     assert (misstep.folder / "p.html").stat().st_size < 6e6
     browser.open(misstep.folder / "p.html")

@@ -27,7 +27,9 @@ def closed(schema):
     if not isinstance(schema, dict):
         return schema
     inner = {key: value if key == "if" else closed(value) for key, value in schema.items()}
-    describes_object = schema.get("type") in ("object", ["object", "null"]) and "properties" in schema and "if" not in schema
+    describes_object = (
+        schema.get("type") in ("object", ["object", "null"]) and "properties" in schema and "if" not in schema
+    )
     return {"additionalProperties": False, **inner} if describes_object and "allOf" not in schema else inner
 
 
@@ -57,9 +59,7 @@ def test_the_shipped_scenarios_fit():
     scenario = validator("scenario")
     files = [*(ROOT / "scenarios").rglob("*.json"), ROOT / "tests/formats/scenario-1.json"]
     assert len(files) > 100
-    assert {
-        str(file): error.message for file in files for error in scenario.iter_errors(read_scenario(file))
-    } == {}
+    assert {str(file): error.message for file in files for error in scenario.iter_errors(read_scenario(file))} == {}
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,7 @@ def test_the_reports_of_the_built_in_trainer_fit(misstep):
     report.validate(first)
     for command in (("check", "kept/buggy.jsonl"), ("compare", *files[:2]), ("explore", "buggy.json", "--cases", "2")):
         report.validate(misstep(*command).report)
+    report.validate(misstep("replay", misstep.write("first.json", first)).report)
     first["scenarios"][0]["windows"][0]["applied"] = "yes"
     assert not report.is_valid(first)
 

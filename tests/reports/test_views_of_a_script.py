@@ -47,3 +47,16 @@ def test_the_page_opens_with_the_loop_and_each_cause(tested, browser):  # noqa: 
     assert browser.texts(".finding .line b") == [finding["property"] for finding in result.report["findings"]]
     browser.click(".finding a")
     assert browser.texts("h2 span") == ["failed", "nan_loss@4"]
+
+
+@pytest.mark.full
+def test_a_capsules_replay_has_a_page_and_fits_the_schema(misstep, browser):  # noqa: F811
+    script = "import torch\nm = torch.nn.Linear(2, 1)\no = torch.optim.SGD(m.parameters(), lr=0.1)\n"
+    script += "for x in (1.0, 1.0, 0.0):\n    m(torch.tensor([x, 1.0]).log()).sum().backward()\n    o.step()\n"
+    misstep("watch", "--out", "capsules", "--", sys.executable, misstep.write("train.py", script))
+    (capsule,) = (misstep.folder / "capsules").iterdir()
+    result = misstep("replay", capsule, "--html", "page.html")
+    validator("report").validate(result.report)
+    browser.open(misstep.folder / "page.html")
+    assert browser.texts("h2 span") == [result.only["status"], result.only["name"]]
+    assert browser.texts(".panel summary") == ["Capsule", "Diagnosis"]

@@ -235,7 +235,7 @@ class Judge {
                                             share(gap), name_of(precision_), share(allowed));
     if (!causes.empty()) return differ(causes.front().name, causes.front().text + "; " + figures);
     const bool may_be_drift = weights_apart_ > 0 && gap <= tolerance::kDoubtful * drift;
-    const Parting parting =
+    Parting parting =
         may_be_drift
             ? doubt("drift", fmt::format("rounding has put the weights {} apart in {}, which may or may not be "
                                          "why the gradients are {} apart; compare a shorter run",

@@ -118,7 +118,8 @@ std::optional<Cause> other_weights(const Side& a, const Intake& in_a, const Side
     apart += static_cast<double>(units) * std::pow(left.back().first - right.back().first, 2);
     whole += static_cast<double>(units) * std::pow(std::max(left.back().first, right.back().first), 2);
     for (auto* weights : {&left, &right}) {
-      if ((weights->back().second -= units) == 0) weights->pop_back();
+      weights->back().second -= units;
+      if (weights->back().second == 0) weights->pop_back();
     }
   }
   if (std::sqrt(apart) <= tolerance * std::sqrt(whole)) return std::nullopt;

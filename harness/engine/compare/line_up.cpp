@@ -82,7 +82,7 @@ Heat heat_of(std::vector<Contender> contenders) {
 }  // namespace
 
 std::vector<std::string> parse_presets(const std::string& list) {
-  const std::vector<std::string> known = names_in(presets());
+  std::vector<std::string> known = names_in(presets());
   if (list == "all") return known;
   const Place place{"--presets " + shell_word(list)};
   std::vector<std::string> chosen;

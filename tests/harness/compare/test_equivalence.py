@@ -60,6 +60,14 @@ def test_what_changes_no_update_is_equivalent(misstep):
     assert [name for name, pair in pairs.items() if "bit for bit" not in pair["reason"]] == ["split", "scaled"]
 
 
+def test_adam_may_follow_noise_where_the_true_gradient_is_zero(misstep):
+    # The bias before BatchNorm has no gradient, and clipping undoes a missing division by 3, but for rounding.
+    base = {"workload": {"batch_norm": True, "samples": 1200}, "trainer": {"accumulation": 3, "clip_norm": 0.2}}
+    code, pairs = compare(misstep, base, {"mean": {}, "summed": {"defect": "missing-division"}})
+    assert code == 0, pairs
+    assert "bit for bit" not in pairs["summed"]["reason"]
+
+
 def test_twice_the_gradient_at_half_the_rate_is_the_same_only_under_sgd(misstep):
     summed = {"defect": "missing-division", "trainer": {"optimizer": {"lr": 0.005}}}
     for optimizer, code in (({"name": "sgd", "momentum": 0.9}, 0), ({"name": "adamw"}, 1)):
