@@ -208,6 +208,7 @@ bool restart_at_new_scale(Planner& plan) {
     window = plan.first_resumable() + between(0, 1);
     plan.add_in(grad_overflow, window);
   }
+  while (plan.terrain.program && window < plan.windows() && !plan.terrain.windows[window].saves) ++window;
   return add_restart(plan, window + 1) && plan.terrain.scale;
 }
 

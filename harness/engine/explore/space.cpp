@@ -68,7 +68,7 @@ bool Space::is_open(std::string_view path, Reach reach) const {
 
 bool Space::has_foreign_preset() const {
   const Node* preset = document_.find("trainer.preset");
-  return preset != nullptr && folded(std::get<std::string>(preset->value)) != "safe";
+  return preset != nullptr && preset->is<std::string>() && folded(std::get<std::string>(preset->value)) != "safe";
 }
 
 Node Space::document_of(const Case& point) const {

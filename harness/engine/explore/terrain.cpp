@@ -24,11 +24,19 @@ void learn_patience(const Policy& policy, Terrain& terrain) {
 
 bool Terrain::admits(std::span<const Fault> faults) const {
   if (!program) return true;
-  const bool restarts = std::ranges::count(faults, FaultKind::restart, &Fault::kind) > 0;
+  const auto killing = std::ranges::find(faults, FaultKind::restart, &Fault::kind);
+  const bool restarts = killing != faults.end();
+  std::int64_t last_saved = -1;
+  for (const Span& window : windows) {
+    if (restarts && window.saves && window.last < killing->batch.highest()) last_saved = window.last;
+  }
   return std::ranges::all_of(faults, [&](const Fault& fault) {
     using enum FaultKind;
     const std::int64_t first = fault.batch.listed.empty() ? fault.batch.from : std::ranges::min(fault.batch.listed);
     if (restarts && (!resumes_from || first < *resumes_from)) return false;
+    // A resumed program numbers its batches anew, so it cannot meet a fault where the unbroken run does.
+    const bool is_endless = fault.batch.listed.empty() && !fault.batch.to;
+    if (restarts && &fault != &*killing && (is_endless || fault.batch.highest() > last_saved)) return false;
     // No DDP module can go on from a backward pass that failed halfway.
     if (ranks > 1 && (fault.kind == memory_limit || fault.phase == Phase::backward)) return false;
     constexpr std::array kUnanswerable{rank_drift, rank_short, rank_kill, degenerate_batch};
