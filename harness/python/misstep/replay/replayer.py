@@ -32,7 +32,10 @@ from misstep.watch.launch import script_digest
 
 def _is_at(call: Call, anchor: dict[str, Any]) -> bool:
     here = anchor_of(call)
-    if not torch.is_grad_enabled() or any(here[key] != anchor[key] for key in ("model", "framework", "functions")):
+    if not torch.is_grad_enabled() or any(here[key] != anchor[key] for key in ("model", "framework")):
+        return False
+    # A rank that `multiprocessing` started had no outer frames, and here it runs below those that started it.
+    if here["functions"][: len(anchor["functions"])] != anchor["functions"]:
         return False
     frame = next(script_frames(call.caller), None)
     lines = linecache.getlines(frame.f_code.co_filename) if frame else []

@@ -45,7 +45,7 @@ def anchor_of(call: Call) -> dict[str, Any]:
     return {
         "model": type(call.model).__name__,
         "framework": call.counters is not None,
-        "functions": [frame.f_code.co_name for frame in frames],
+        "functions": [frame.f_code.co_name for frame in frames if frame.f_code.co_name != "<module>"],
         "line": linecache.getline(frames[0].f_code.co_filename, frames[0].f_lineno).strip() if frames else "",
     }
 
