@@ -219,13 +219,8 @@ Action replay_command(Arguments& arguments) {
   arguments.repeatable("--filter", "GLOB", options->filters, "Replay a report's runs of this name, failed or not");
   arguments.number("--timeout", options->timeout, 1, 1'000'000, "The seconds that a replay may take (default: 600)");
   options->output.declare(arguments);
-  // It is optional, and the parser asks for one only while this is empty.
-  options->command = {""};
-  arguments.trailing_command(options->command);
-  return [options] {
-    if (options->command == std::vector<std::string>{""}) options->command.clear();
-    return replay(*options);
-  };
+  arguments.optional_trailing_command(options->command);
+  return [options] { return replay(*options); };
 }
 
 }  // namespace misstep::cli

@@ -44,6 +44,8 @@ Diagnosis parse_diagnosis(std::string_view text, const Capsule& capsule) {
   Diagnosis diagnosis{.error = get<std::string>(answer, "error"),
                       .code = get<std::string>(answer, "code"),
                       .inherited = get<bool>(answer, "inherited").value_or(false),
+                      .fed_by = get<std::string>(answer, "fed_by"),
+                      .ranks_missing = get_list<std::int64_t>(answer, "ranks_missing"),
                       .spoiled_weight = get<std::string>(answer, "spoiled_weight"),
                       .samples_confirmed = get<bool>(answer, "samples_confirmed"),
                       .batch_size = get<std::int64_t>(answer, "batch_size").value_or(0),
@@ -51,7 +53,8 @@ Diagnosis parse_diagnosis(std::string_view text, const Capsule& capsule) {
                       .bf16_survives = get<bool>(member(answer, "survives"), "bf16"),
                       .loss = get<double>(answer, "loss"),
                       .script_changed = get<bool>(answer, "script_changed").value_or(false),
-                      .torch = get<std::string>(answer, "torch").value_or("")};
+                      .torch = get<std::string>(answer, "torch").value_or(""),
+                      .device = get<std::string>(answer, "device").value_or("")};
   if (diagnosis.error || !get<bool>(answer, "reproduced").value_or(false)) return diagnosis;
   diagnosis.first = {.rank = get<int>(answer, "rank").value_or(capsule.rank),
                      .batch = get<std::int64_t>(answer, "batch").value_or(capsule.batch),
@@ -72,6 +75,8 @@ std::string Diagnosis::json() const {
     json.field("error", error);
     json.field("code", code);
     json.field("inherited", inherited);
+    json.field("fed_by", fed_by);
+    json.field("ranks_missing", ranks_missing);
     json.field("spoiled_weight", spoiled_weight);
     json.key("inputs").array(inputs, [&](const Range& range) { write_range(json, range); });
     output ? write_range(json.key("output"), *output) : json.field("output", std::nullopt);
@@ -95,6 +100,7 @@ Result result_of(const Scenario& scenario, const Capsule& capsule, const Diagnos
   result.outcome = Outcome::completed;
   result.batches_run = 1;
   result.precision = capsule.precision;
+  if (!diagnosis.device.empty()) result.device = diagnosis.device;
   result.first_nonfinite = diagnosis.first;
   std::ranges::find(result.properties, kProperty, &PropertyResult::name)->verdict =
       diagnosis.first ? Verdict::violated : Verdict::inconclusive;

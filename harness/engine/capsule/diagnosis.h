@@ -28,6 +28,8 @@ struct Diagnosis {
   std::optional<FirstNonFinite> first;  ///< Set if the value came back.
   std::optional<std::string> code;
   bool inherited = false;
+  std::optional<std::string> fed_by;
+  std::vector<std::int64_t> ranks_missing;
   std::optional<std::string> spoiled_weight;
   std::vector<Range> inputs;
   std::optional<Range> output;
@@ -39,6 +41,7 @@ struct Diagnosis {
   std::optional<double> loss;
   bool script_changed = false;
   std::string torch;
+  std::string device;
 
   [[nodiscard]] std::string json() const;
 };

@@ -9,7 +9,7 @@
 #include <ctime>
 
 #include "harness/engine/capsule/json_input.h"
-#include "harness/support/installation.h"
+#include "harness/engine/script/environment.h"
 #include "harness/support/text.h"
 
 namespace misstep::capsule {
@@ -47,14 +47,9 @@ std::string bytes_from_latin1(const std::string& text) {
 
 }  // namespace
 
-Variables python_entry(const std::string& entry) {
-  const std::string others = inherited("PYTHONPATH");
-  return {{"MISSTEP_ENTRY", entry},
-          {"PYTHONPATH", python_boot_folder().string() + (others.empty() ? "" : ":" + others)}};
-}
-
 Variables watch_variables(const std::filesystem::path& folder) {
-  Variables variables = python_entry("misstep.watch");
+  const engine::script::Variables entry = engine::script::python_entry("misstep.watch");
+  Variables variables(entry.begin(), entry.end());
   variables["MISSTEP_WATCH"] = std::filesystem::absolute(folder).lexically_normal().string();
   const std::time_t now = std::time(nullptr);
   std::tm local{};

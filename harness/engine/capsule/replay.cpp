@@ -7,7 +7,7 @@
 #include <fstream>
 
 #include "harness/engine/capsule/launch.h"
-#include "harness/support/installation.h"
+#include "harness/engine/script/environment.h"
 #include "harness/support/text.h"
 
 namespace misstep::capsule {
@@ -69,14 +69,16 @@ Command Replay::guarded(const std::string& shadow) const {
   const auto recorded_path = variables.extract("PYTHONPATH");
   // What the user sets now comes before what the script read then.
   std::erase_if(variables, [](const auto& variable) { return std::getenv(variable.first.c_str()) != nullptr; });
+  const auto set = [&](const engine::script::Variables& more) {
+    for (const auto& [name, value] : more) variables[name] = value;
+  };
   if (capsule_.producer == Producer::python) {
-    for (const auto& [name, value] : python_entry("misstep.replay")) variables[name] = value;
+    set(engine::script::python_entry("misstep.replay"));
     if (recorded_path) *variables["PYTHONPATH"] += ":" + recorded_path.mapped().value_or("");
   }
   std::filesystem::create_directory(scratch_.path() / shadow);
-  variables["LD_PRELOAD"] = (installation_prefix() / "lib/misstep/libmisstep-guard.so").string();
-  variables["MISSTEP_SHADOW"] = (scratch_.path() / shadow).string();
-  variables["MISSTEP_UNGUARDED"] = answer().parent_path().string();
+  set(engine::script::file_guard(scratch_.path() / shadow, answer().parent_path()));
+  set(engine::script::without_trackers(answer().parent_path()));
   for (const char* name : {"MISSTEP_WATCH", "MISSTEP_REPLAY_BREAK", "RANK", "LOCAL_RANK", "WORLD_SIZE"}) {
     variables[name] = std::nullopt;
   }

@@ -82,6 +82,7 @@ std::string tell_reproduced(const Diagnosis& diagnosis) {
   for (std::size_t i = 0; i < diagnosis.inputs.size(); ++i) {
     text += row(i == 0 ? "inputs:" : "", describe_range(diagnosis.inputs[i]), /*wrap=*/false);
   }
+  if (diagnosis.fed_by) text += row("fed by:", *diagnosis.fed_by);
   if (diagnosis.output) text += row("output:", describe_range(*diagnosis.output), /*wrap=*/false);
   if (diagnosis.samples) text += row("sample:", describe_samples(diagnosis, *diagnosis.samples));
   if (diagnosis.fp32_survives || diagnosis.bf16_survives) text += row("precision:", describe_survival(diagnosis));
@@ -124,6 +125,13 @@ std::string tell(const Capsule& capsule, const Diagnosis& diagnosis) {
   if (diagnosis.script_changed) text += row("note:", "the script has changed since the capsule was saved");
   if (!diagnosis.torch.empty() && diagnosis.torch != capsule.torch)
     text += row("note:", "replayed on PyTorch " + diagnosis.torch);
+  if (capsule.device == "cuda" && diagnosis.device == "cpu") {
+    text += row("note:", "replayed on the CPU, whose random numbers and 16-bit arithmetic are not a GPU's");
+  }
+  if (!diagnosis.ranks_missing.empty()) {
+    text += row("note:", fmt::format("the capsules of these ranks are not beside this one: {}",
+                                     fmt::join(diagnosis.ranks_missing, ", ")));
+  }
   if (!diagnosis.error) return text + (diagnosis.first ? tell_reproduced(diagnosis) : tell_absence(diagnosis));
   text += row("problem:", "it cannot be replayed: " + *diagnosis.error);
   std::istringstream lines(diagnosis.program_output);

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 
 from misstep.capsule import Capsule
 from misstep.imports import after_import
+from misstep.probe import trackers
 from misstep.replay import alone
 from misstep.replay.plan import Plan, write_answer
 
@@ -27,12 +29,15 @@ def _start() -> None:
         plan.write_answer()
         os._exit(0)
     rank = plan.ranks[trial.host]
+    trackers.turn_off()
     alone.become_rank(rank, plan.summary["ranks"])
 
     def attach(_: object) -> None:
         from misstep.replay.replayer import Replayer
         from misstep.watch.hooks import Hooks
 
+        if plan.summary["device"] == "cuda":
+            importlib.import_module("misstep.replay.without_gpu").install()
         Hooks(Replayer(plan, trial, restart)).install()
 
     after_import("torch", attach)

@@ -120,7 +120,7 @@ class Plan:
                 answer["survives"][precision] = survived
             if found.get("batch_size", 0) > 1 and found.get("phase") != "update":
                 answer.update((yield from self._find_samples(replace(trial, size=found["batch_size"]), found)))
-            if found.get("inherited"):
+            if found.get("inherited") and not rank["batches"][trial.batch]["anchor"]["framework"]:
                 earlier = yield replace(trial, preparation=True)
                 if earlier.get("op"):
                     # The other precisions were tried on data that was already bad.

@@ -51,9 +51,12 @@ def _only_assigns(statement: ast.stmt) -> bool:
     return isinstance(statement, _ASSIGNS)
 
 
-def _values_on_the_way(frame: FrameType, fetched: Any) -> Iterator[Any]:
+def _values_on_the_way(frame: FrameType, fetched: Any, is_innermost: bool) -> Iterator[Any]:
     file = frame.f_code.co_filename
     owner, statements = _path_to(frame.f_lineno, ast.parse("".join(linecache.getlines(file))))
+    if isinstance(owner, ast.Module) or not (is_innermost or isinstance(owner, (ast.For, ast.While))):
+        # These lines set the run up, and prepare no batch.
+        return
     saved = {**frame.f_globals, **frame.f_locals}
     variables = dict(saved)
 
@@ -77,7 +80,9 @@ def _values_on_the_way(frame: FrameType, fetched: Any) -> Iterator[Any]:
             if is_final and name in saved and not any(map(kinds_in, tensors_in(saved[name]))):
                 variables[name] = saved[name]
 
-    calls = [node for statement in statements[-1:] for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    # Further out, an argument may be the very call that is running now.
+    last = statements[-1:] if is_innermost else []
+    calls = [node for statement in last for node in ast.walk(statement) if isinstance(node, ast.Call)]
     for call in reversed(calls):
         for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
             if not isinstance(argument, ast.Starred):
@@ -90,8 +95,8 @@ def remake_bad_input(call: Call, fetched: Any, tracer: Tracer) -> list[torch.Ten
     patterns = [
         tensor.isfinite().flatten().cpu() for tensor in tensors_in([call.args, call.kwargs]) if kinds_in(tensor)
     ]
-    for frame in script_frames(call.caller):
-        for value in _values_on_the_way(frame, fetched):
+    for depth, frame in zip(range(2), script_frames(call.caller)):
+        for value in _values_on_the_way(frame, fetched, depth == 0):
             for tensor in tensors_in(value):
                 origin = tracer.origin_of(tensor)
                 if origin is None or origin.inherited:

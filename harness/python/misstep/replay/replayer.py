@@ -145,6 +145,7 @@ class Replayer:
             run.tracer.blame(tensor)
         result: Result = {"bad": bool(spoiled), "loss": run.loss, "torch": str(torch.__version__)}
         result["script_changed"] = self._digest != self._plan.summary["script_sha256"]
+        result["device"] = "cuda" if any(weight.is_cuda for weight in run.restorer.weights) else "cpu"
         origin = run.tracer.first
         if spoiled:
             result.update(phase=phase, forked=self._forked, batch_size=run.samples.batch_size(), guesses=[])
@@ -182,8 +183,9 @@ class Replayer:
             run.loss = sum(loss.item() for loss in scalars)
         if not math.isfinite(run.loss or 0):
             self._judge(run, scalars, "forward")
-        # The loss has not come back, and at this scale an overflow of the gradients may be routine.
-        if run.is_scaled and self._plan.summary["trigger"] == "loss" and self._trial.precision is None:
+        # The bad loss is gone, and in fp16 an overflow of the gradients may be routine.
+        in_fp16 = (self._trial.precision or self._plan.summary["precision"]) == "fp16"
+        if in_fp16 and self._plan.summary["trigger"] == "loss":
             self._judge(run, [], "forward")
 
     def _judge_gradients(self, run: _Run, is_last_chance: bool) -> None:

@@ -63,7 +63,7 @@ def _metadata(incident: Incident, contents: Contents, ranks: list[dict[str, Any]
         "norms": [norm for _, norm in incident.norms],
         "norm_batches": [batch for batch, _ in incident.norms],
         "launch": launch.record(),
-        "script": launch.script,
+        "script": launch.script and os.path.relpath(launch.script, launch.folder or None),
         "script_sha256": launch.digest,
     }
     ranks.sort(key=lambda entry: entry["rank"])
