@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <iostream>
 #include <memory>
+#include <ranges>
 
 #include "harness/cli/commands.h"
 #include "harness/engine/capsule/launch.h"
@@ -28,10 +29,22 @@ void warn_if_unwritable(const std::filesystem::path& folder) {
             << printable(existing.string()) << (is_folder ? " cannot be written" : " is not a folder") << '\n';
 }
 
+/// These options make Python ignore PYTHONPATH or `sitecustomize`, which is the way in.
+void warn_if_isolated(const std::vector<std::string>& command) {
+  if (!std::filesystem::path(command[0]).filename().string().starts_with("python")) return;
+  for (const std::string& word : command | std::views::drop(1)) {
+    if (!word.starts_with('-') || word == "-c" || word == "-m") return;
+    if (word == "-I" || word == "-E" || word == "-S") {
+      std::cerr << "misstep: warning: a Python that is started with " << word << " cannot be watched\n";
+    }
+  }
+}
+
 int watch(const WatchOptions& options) {
   const std::filesystem::path folder = options.out.value_or("misstep-out");
   if (folder.empty()) throw InputError({"--out ''"}, "the path is empty");
   warn_if_unwritable(folder);
+  warn_if_isolated(options.command);
   // With no process in between, the terminal, the signals and the exit code are the command's own.
   capsule::become({.words = options.command, .variables = capsule::watch_variables(folder)});
 }

@@ -92,6 +92,7 @@ def test_a_repaired_script_is_seen_not_to_fail(accumulated, project):
 # The operation, a part of its line, and the guilty samples.
 LOOPS = {
     "skipping": ("aten::log", ".log()", [3]),
+    "skipping_an_infinity": ("aten::log", ".log()", [3]),
     "prepared_in_the_loop": ("aten::div", "x / length", [3]),
     "prepared_in_the_call": ("aten::log", "x.abs().log()", [3]),
     "large": ("aten::div in SqrtBackward0", ".sqrt()", [3]),

@@ -119,6 +119,11 @@ HARMFUL = {
     "times NaN": (lambda x: x.sum() * math.nan, "forward", "aten::mul"),
     "plus infinity": (lambda x: x.sum() + math.inf, "forward", "aten::add"),
     "minus infinity": (lambda x: x.sum() - torch.tensor(math.inf), "forward", "aten::sub"),
+    "after an overflow for the log": (
+        lambda x: ((x.square().sum() * 100).exp(), (x * 0).square().sum().sqrt())[1],
+        "backward",
+        "aten::div in SqrtBackward0",
+    ),
     "after a harmless one": (
         lambda x: ((x + CAUSAL.float().log()).softmax(1) * 1000).exp().sum(),
         "forward",

@@ -46,6 +46,12 @@ def test_a_folder_that_cannot_be_made_is_a_warning_at_the_start(misstep):
     assert "is not a folder" in result.err
 
 
+def test_an_isolated_python_is_a_warning_too(misstep):
+    result = misstep("watch", "--", sys.executable, "-I", "-c", "print('ran')")
+    assert (result.code, result.out) == (0, "ran\n")
+    assert "-I cannot be watched" in result.err
+
+
 def test_the_run_goes_on_with_the_same_bits(accumulated):
     assert (accumulated.run.code, accumulated.run.out) == (0, unwatched(accumulated, "loops.py", "accumulating").stdout)
     assert f"misstep replay {accumulated.capsule}" in accumulated.run.err

@@ -23,7 +23,7 @@ from misstep.replay.restore import Restorer
 from misstep.replay.samples import Samples
 from misstep.trace import Tracer
 from misstep.trace.places import user_frame
-from misstep.trace.values import kinds_in
+from misstep.trace.values import NAN, kinds_in
 from misstep.watch.batches import anchor_of
 from misstep.watch.graph import computed_along, computed_in, is_spoiled
 from misstep.watch.hooks import Call
@@ -158,10 +158,13 @@ class Replayer:
             result.update(source=run.rank["update"]["source"], code=None)
         self._finish(result)
 
-    def on_read(self, caller: FrameType) -> None:
+    def on_read(self, caller: FrameType, is_test: bool) -> None:
         run = self._run
-        if run is not None and run.rank["stage"] == "test":
-            spoiled = [tensor for tensor in computed_in(caller) if is_spoiled(tensor)]
+        by_tracer = caller.f_globals.get("__name__", "").startswith("misstep.")
+        if run is not None and run.rank["stage"] == "test" and not by_tracer:
+            spoiled = sorted(filter(is_spoiled, computed_in(caller)), key=torch.numel)
+            if self._plan.summary["losses"][-1] == "nan" and not is_test:
+                spoiled = [tensor for tensor in spoiled if kinds_in(tensor) & NAN]
             if spoiled:
                 self._judge(run, spoiled, "forward")
 

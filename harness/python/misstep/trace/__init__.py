@@ -117,8 +117,9 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, details: bool = False, before_operation: Callable[[int], None] | None = None) -> None:
         super().__init__()
-        #: The operation to blame, once its value has reached a loss, a gradient or a weight.
-        self.first: Origin | None = None
+        self._certain: Origin | None = None
+        # A single number in a graph is a loss that the script may be about to skip, or only a perplexity for the log.
+        self._likely: Origin | None = None
         self._details = details
         self._before_operation = before_operation
         self._operations: dict[Any, _Operation] = {}
@@ -127,6 +128,15 @@ class Tracer(TorchDispatchMode):
         self._last_node = -1
         self._hooks: list[RemovableHandle] = []
         self._in_step = False
+
+    @property
+    def first(self) -> Origin | None:
+        """The operation to blame, once its value has reached a loss, a gradient or a weight."""
+        return self._certain or self._likely
+
+    @first.setter
+    def first(self, origin: Origin | None) -> None:
+        self._certain, self._likely = origin, None
 
     def start(self) -> None:
         if not self._hooks:
@@ -144,7 +154,7 @@ class Tracer(TorchDispatchMode):
 
     def blame(self, tensor: torch.Tensor) -> None:
         """Takes the tensor for one that has to be finite."""
-        self.first = self.first or self.origin_of(tensor)
+        self._certain = self._certain or self.origin_of(tensor)
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         mark = _mark_of(tensor)
@@ -152,7 +162,7 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.first is not None or not hasattr(func, "_schema"):
+        if self._certain is not None or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
         operation = self._operations.get(func) or self._operations.setdefault(func, _classify(func))
         # An optimizer passes over its state many times, and whatever goes wrong there ends in a weight.
@@ -208,9 +218,11 @@ class Tracer(TorchDispatchMode):
                 masked = kinds != MINUS and any(kinds_in(value) & MINUS for value in shown)
                 origin.indices = bad_indices(output, masked)
             is_loss = output.dim() == 0 and node is None and torch.is_grad_enabled() and not origin.passive
-            if is_weight or (is_loss and any(getattr(value, "requires_grad", False) for value in inputs)):
-                self.first = origin
+            if is_weight:
+                self._certain = origin
                 return
+            if is_loss and any(getattr(value, "requires_grad", False) for value in inputs):
+                self._likely = self._likely or origin
 
     def _explain(self, operation: _Operation, node: Any, inputs: list[Any], output: Any, kinds: int) -> _Mark | None:
         """Where the output's non-finite values come from. None if they are what `empty` left."""

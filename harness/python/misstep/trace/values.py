@@ -22,6 +22,8 @@ def flatten(values: Iterable[Any]) -> Iterator[Any]:
 
 def dense(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor's numbers, or None if they cannot be read."""
+    # Arithmetic on a distributed tensor would start a collective that no other rank joins.
+    tensor = getattr(tensor, "_local_tensor", tensor)
     if tensor.is_sparse:
         return tensor._values()
     return tensor if tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested) else None

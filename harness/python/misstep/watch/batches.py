@@ -39,6 +39,10 @@ _MAX_WINDOW_BYTES = 64 << 20
 Site = tuple[CodeType, int, bool]
 
 
+def _site_of(call: Call) -> Site:
+    return call.caller.f_code, call.caller.f_lasti, call.model.training
+
+
 def anchor_of(call: Call) -> dict[str, Any]:
     """What tells this call from others, also in another run and after the script was edited elsewhere."""
     frames = list(script_frames(call.caller))
@@ -103,8 +107,12 @@ class Batches:
         self._round: list[Site] = []
         self._followers: set[Site] | None = None
 
+    def may_begin_at(self, call: Call) -> bool:
+        site = _site_of(call)
+        return site in self._beginnings or any(batch.site == site for batch in self.candidates)
+
     def on_call(self, call: Call) -> None:
-        site = (call.caller.f_code, call.caller.f_lasti, call.model.training)
+        site = _site_of(call)
         if self.candidates and call.counters is None:
             again = self.was_read and site in self._beginnings
             goes_on = self._in_framework_step or (site in self._continuations and not again)

@@ -50,7 +50,14 @@ class GradientCheck:
     def _gradients(self) -> Iterator[list[tuple[torch.Tensor, Extent]]]:
         for parameters in self._devices:
             found = [(getattr(parameter(), "grad", None), extent) for parameter, extent in parameters]
-            yield [(gradient, extent) for gradient, extent in found if gradient is not None]
+            ordinary = [
+                (gradient, extent)
+                if type(gradient) is torch.Tensor and gradient.layout is torch.strided
+                else (dense(gradient), Extent.WHOLE)
+                for gradient, extent in found
+                if gradient is not None
+            ]
+            yield [(gradient, extent) for gradient, extent in ordinary if gradient is not None]
 
     def whole_is_affordable(self) -> bool:
         return self.is_small or time.monotonic() >= self._next_whole
@@ -60,8 +67,7 @@ class GradientCheck:
         began = time.monotonic()
         total = 0.0
         for gradients in self._gradients():
-            numbers = [dense(gradient.detach()) for gradient, _ in gradients]
-            squares = [_square_sum(values) for values in numbers if values is not None]
+            squares = [_square_sum(gradient.detach()) for gradient, _ in gradients]
             total += torch.stack(squares).sum().item() if squares else 0
         ended = time.monotonic()
         self._next_whole = ended + (ended - began) / _TIME_SHARE
@@ -71,8 +77,6 @@ class GradientCheck:
         for gradients in self._gradients():
             parts: list[torch.Tensor] = []
             for gradient, extent in gradients:
-                if gradient.layout is not torch.strided:
-                    return False
                 if extent is Extent.ROW:
                     parts.append(gradient[0])
                 elif extent is Extent.CROSS:

@@ -35,8 +35,8 @@ class Listener(Protocol):
     def on_fetch(self, batch: Any) -> None:
         """A data loader has given the script a batch."""
 
-    def on_read(self, caller: FrameType) -> None:
-        """The script has turned a tensor into a Python value, as it must to test its loss."""
+    def on_read(self, caller: FrameType, is_test: bool) -> None:
+        """The script has turned a tensor into a Python value, as it must to test its loss. `is_test`: into a bool."""
 
     def on_scale(self, scaler: Any, loss: Any) -> None: ...
     def before_backward(self, losses: list[torch.Tensor], caller: FrameType) -> None: ...
@@ -202,8 +202,8 @@ class Hooks:
 
         @functools.wraps(original)
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            if not self._inside and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-                self._tell(self._listener.on_read, sys._getframe(1))
+            if not self._inside and not torch.compiler.is_compiling():
+                self._tell(self._listener.on_read, sys._getframe(1), name == "__bool__")
             return original(tensor, *args, **kwargs)
 
         setattr(torch.Tensor, name, read)

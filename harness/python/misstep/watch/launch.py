@@ -63,7 +63,7 @@ class Launch:
         own = {file for file in files if file and file.startswith(self.folder) and "-packages" not in file}
         names = set(_PATHS)
         for path in (*own, self.script):
-            with contextlib.suppress(OSError, TypeError), open(path, errors="replace") as file:  # type: ignore[arg-type]
+            with contextlib.suppress(OSError, TypeError), open(path, errors="replace") as file:
                 names.update(re.findall(r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""", file.read()))
         kept = {name: self._environment[name] for name in names & self._environment.keys() if not _SECRET.search(name)}
         kept["PYTHONPATH"] = kept.get("PYTHONPATH", "").partition(":")[2]

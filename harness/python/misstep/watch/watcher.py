@@ -75,7 +75,7 @@ class Watcher:
             self._window_ended = False
             self._batches.window.clear()
             self._batch = None
-        if self._found_tested_nan():
+        if self._tested and self._batches.may_begin_at(call) and self._found_tested_nan():
             return
         self._batches.on_call(call)
         if not self._batches.was_read:
@@ -84,24 +84,25 @@ class Watcher:
     def on_fetch(self, batch: Any) -> None:
         self._batches.fetched = snapshot(batch)
 
-    def on_read(self, caller: FrameType) -> None:
+    def on_read(self, caller: FrameType, is_test: bool) -> None:
         if not self._batches.candidates or self._reads >= _READS_LOOKED_AT:
             return
         self._batches.was_read = True
         self._reads += 1
         computed = computed_in(caller)
         for tensor in computed:
-            if tensor.numel() == 1 and is_spoiled(tensor):
+            # An infinity that is only read may be a perplexity for the log.
+            if tensor.numel() == 1 and is_spoiled(tensor) and (is_test or math.isnan(tensor.item())):
                 return self._found_loss([tensor], tensor.item(), "test")
-        # A pass over these costs time, which is spent only if no backward pass follows.
-        self._tested = [tensor.detach() for tensor in computed if tensor.numel() > 1]
+        # The rest counts, and is worth a pass, only if the script then gives the batch up.
+        self._tested = [tensor.detach() for tensor in computed] or self._tested
 
     def _found_tested_nan(self) -> bool:
         tested, self._tested = self._tested, []
-        found = any(map(is_spoiled, tested))
-        if found:
-            self._found_loss([], math.nan, "test")
-        return found
+        spoiled = min(filter(is_spoiled, tested), key=torch.numel, default=None)
+        if spoiled is not None:
+            self._found_loss([], spoiled.max().item(), "test")
+        return spoiled is not None
 
     def on_scale(self, scaler: Any, loss: Any) -> None:
         self._scaler = scaler

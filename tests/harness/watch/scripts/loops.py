@@ -1,6 +1,7 @@
 """Plain loops of many shapes, chosen by name. Each prints a digest of its weights and of its random state."""
 
 import hashlib
+import math
 import os
 import random
 import sys
@@ -98,6 +99,8 @@ def scaled(hazard=None, first_bad=STEPS, steps=STEPS):
         x, y = batch(BAD if step >= first_bad else step)
         with torch.autocast("cpu", torch.float16):
             loss = F.cross_entropy(net(x), y)
+        perplexity = (loss * 100).exp()
+        assert perplexity.item() != 0
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -112,6 +115,17 @@ def scaled_with_a_bad_loss():
 
 def scaled_with_bad_gradients():
     scaled(Length(), first_bad=BAD, steps=30)
+
+
+def skipping_an_infinity():
+    net = network(nn.ReLU())
+    optimizer = torch.optim.SGD(net.parameters(), 1e-3)
+    for step in range(STEPS):
+        x, y = batch(step)
+        loss = -(net(x).sigmoid().mean(1) * x.abs().sum(1)).log().mean()
+        if math.isfinite(loss.item()):
+            loss.backward()
+            optimizer.step()
 
 
 def annealed():
