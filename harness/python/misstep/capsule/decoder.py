@@ -50,7 +50,7 @@ class Decoder:
     def restore_weight(self, node: Node, parameter: torch.Tensor, name: str) -> None:
         saved = self._capsule.tensor(node["tensor"])
         if torch.nn.parameter.is_lazy(parameter):
-            parameter.materialize(saved.shape)  # type: ignore[attr-defined]
+            parameter.materialize(saved.shape)
         if saved.shape != parameter.shape:
             raise Mismatch(f"{name} has the shape {list(parameter.shape)}, and had {list(saved.shape)}")
         parameter.grad = None

@@ -123,7 +123,7 @@ class Hooks:
             finally:
                 self._inside = False
 
-        torch.nn.Module.__call__ = call_module
+        torch.nn.Module.__call__ = call_module  # type: ignore[method-assign]
 
     def _wrap_training_step(self, module: Any, owner: str, find: Callable[[Any], Any]) -> None:
         original = getattr(getattr(module, owner, None), "training_step", None)

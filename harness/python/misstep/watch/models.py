@@ -49,7 +49,7 @@ class ModelWatch:
                 first = self.first.get(name, {})
                 # Text and flags that have not changed yet are settings, of which a large model has thousands.
                 self._attributes += [
-                    (vars(module), key)
+                    (module.__dict__, key)
                     for key, value in attributes_of(module).items()
                     if not (isinstance(value, (str, dict)) and first.get(key) == value) and key != "training"
                 ]
@@ -80,5 +80,5 @@ def state_of(model: torch.nn.Module) -> ModelWatch:
     watch = _watches.get(id(model))
     if watch is None:
         watch = _watches[id(model)] = ModelWatch(model)
-        weakref.finalize(model, _watches.pop, id(model), None).atexit = False
+        weakref.finalize(model, _watches.pop, id(model), None)
     return watch

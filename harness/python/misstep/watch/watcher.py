@@ -132,7 +132,9 @@ class Watcher:
     def _plan(self, check: GradientCheck, graph: Graph) -> None:
         leaves = list(graph.leaves())
         models = self._batch.models if self._batch else {}
-        parameters = [parameter for state in models.values() for parameter in state.model.parameters()]
+        parameters: list[torch.Tensor] = [
+            parameter for state in models.values() for parameter in state.model.parameters()
+        ]
         parameters += [leaf for leaf, _ in leaves]
         check.plan(parameters, {id(leaf): extent for leaf, extent in leaves}, list(models))
         self._precision = graph.precision()
