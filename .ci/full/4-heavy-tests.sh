@@ -23,6 +23,10 @@ install_frameworks() {
   fi
   "$python" -m pip install --quiet lightning==2.6.6 accelerate==1.13.0 transformers==5.17.0 speechbrain==1.1.0 \
     'torchaudio==2.10.*'
+  # Only their loss scalers are used. They are kept apart, as Accelerate would import a DeepSpeed that it found.
+  [ -d .deps-frameworks/scalers ] || DS_BUILD_OPS=0 DS_ACCELERATOR=cpu "$python" -m pip install --quiet --no-deps \
+    --no-build-isolation --target .deps-frameworks/scalers deepspeed==0.19.6 megatron-core==0.21.0 ||
+    echo "DeepSpeed and Megatron did not install, so the tests of their scalers will be skipped."
 }
 
 # Only a CI machine is ours to install system packages on. Elsewhere the browser's tests say that they were skipped.

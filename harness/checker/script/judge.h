@@ -11,7 +11,7 @@ struct References {
   const Study* rerun = nullptr;     ///< Clean too, with other seeds wherever the program sets none.
   const Study* rescaled = nullptr;  ///< Clean too, at a quarter of the loss scale.
   const Study* resumed = nullptr;   ///< After the run's `restart`.
-  const Study* unbroken = nullptr;  ///< With the run's faults, but for the `restart`.
+  const Study* unbroken = nullptr;  ///< With those of the run's faults that came before its checkpoint.
 };
 
 /// Judges a run of a user's program.

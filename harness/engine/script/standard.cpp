@@ -43,7 +43,7 @@ void add_restarts(const Loop& loop, Cases& cases) {
   if (loop.saves.size() > 1 && loop.saves.back() > first_save) cases.add("restart:save", first_save + 1);
   // The scale must have moved before it is saved.
   if (loop.has_scaler && later_save > 0 && later_save + 1 < loop.batches) {
-    cases.add("grad_overflow", std::min(loop.steady, later_save - 1), fmt::format("+restart@{}", later_save + 1));
+    cases.add("inf_grad", std::min(loop.steady, later_save - 1), fmt::format("+restart@{}", later_save + 1));
   }
 }
 

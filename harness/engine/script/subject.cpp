@@ -31,6 +31,36 @@ Scenario without_faults(Scenario scenario) {
   return scenario;
 }
 
+/// The last batch of a killed run whose work was in the checkpoint that the next resumed from.
+std::int64_t last_batch_kept(const Study& killed, const Study& resumed) {
+  if (killed.main() == nullptr || resumed.main() == nullptr) return -1;
+  std::int64_t last = -1;
+  for (const checker::script::Span& span : killed.main()->spans) {
+    const bool has_those_weights =
+        span.update != nullptr && span.update->end &&
+        span.update->end->state.weights.digest == resumed.main()->lane->start.state.weights.digest;
+    const std::vector<std::int64_t>& saves = killed.trace.ranks[0].saves;
+    if (has_those_weights && (saves.empty() || span.last <= saves.back())) last = span.last;
+  }
+  // Batches that were skipped without a step leave no state to go by.
+  const auto save = std::ranges::lower_bound(killed.trace.ranks[0].saves, last);
+  return last >= 0 && save != killed.trace.ranks[0].saves.end() ? *save : last;
+}
+
+/// A resumed program does not say which batch it is at, so no fault fires in it, and those that it rolled back are
+/// undone.
+std::vector<Fault> faults_up_to(std::vector<Fault> faults, std::int64_t last) {
+  std::erase_if(faults, [&](const Fault& fault) {
+    return is_restart(fault) ||
+           (fault.batch.listed.empty() ? fault.batch.from : std::ranges::min(fault.batch.listed)) > last;
+  });
+  for (Fault& fault : faults) {
+    std::erase_if(fault.batch.listed, [&](std::int64_t batch) { return batch > last; });
+    fault.batch.to = std::min(fault.batch.to.value_or(last), last);
+  }
+  return faults;
+}
+
 const Study* study_of(const std::unique_ptr<Execution>& run) { return run ? run->study.get() : nullptr; }
 
 }  // namespace
@@ -191,14 +221,14 @@ Result Subject::run(Scenario scenario, Reach reach, const std::optional<std::fil
   std::unique_ptr<Execution> resumed;
   std::unique_ptr<Execution> unbroken;
   if (run.study->trace.fired(FaultKind::restart)) {
-    Scenario other = scenario;
-    std::erase_if(other.faults, is_restart);
-    if (!other.faults.empty()) unbroken = execute(other, plan);
-    other.faults.clear();
-    plan.resumes = run.folder();
+    Plan second_life = plan;
+    second_life.resumes = run.folder();
     // A real restart draws new seeds too.
-    plan.seed += 2;
-    resumed = execute(other, plan);
+    second_life.seed += 2;
+    resumed = execute(without_faults(scenario), second_life);
+    Scenario lasting = scenario;
+    lasting.faults = faults_up_to(scenario.faults, last_batch_kept(*run.study, *resumed->study));
+    if (!lasting.faults.empty()) unbroken = execute(lasting, plan);
     references.resumed = study_of(resumed);
     references.unbroken = study_of(unbroken);
   }

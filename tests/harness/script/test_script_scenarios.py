@@ -133,3 +133,9 @@ def test_a_restart_finds_what_a_checkpoint_lacks(misstep, python, script, edits,
     )
     assert words is None or words in done.report["findings"][0]["message"]
     assert not (misstep.folder / "last.pt").exists()
+
+
+def test_a_fault_that_a_restart_rolls_back_is_not_held_against_it(misstep, python, script):
+    faults = [{"kind": "nan_grad", "batch": [3, 7, 17]}, {"kind": "restart", "batch": 9}]
+    done = misstep.run({"command": [python, script(RESUMING)], "resume": ["--resume"], "faults": faults})
+    assert (done.code, done.only["properties"]["resume-identical"]) == (0, "held"), done.out

@@ -90,9 +90,9 @@ void check_resume(const Case& c, const Study& resumed, bool repeatable) {
     return c.verdicts.inconclusive(kResume, "two unbroken runs differ already, so there is nothing to compare with");
   if (resumed.main() == nullptr) return c.verdicts.inconclusive(kResume, "the resumed script ran no batch");
   c.verdicts.exercised(kResume);
-  // Faults fire only before the restart, so a checkpoint from before them leads to the clean run.
+
   const std::string how = departure(c.references.unbroken != nullptr ? *c.references.unbroken : c.clean, resumed);
-  if (how.empty() || departure(c.clean, resumed).empty()) return;
+  if (how.empty()) return;
   c.error(kResumeDiffers, where,
           trace.ranks[0].saves.empty() ? resumed.main()->loss_source(0) : trace.ranks[0].save_source,
           fmt::format("killed at batch {}, the run does not go on as an unbroken one: {}", *where.batch, how));

@@ -9,7 +9,8 @@ from misstep.probe.channel import Channel
 from misstep.probe.plan import Plan
 
 _MOST_BATCHES_WITHOUT_UPDATES = 5000
-_EXTENSION = 4096
+_EXTRA_BATCHES = 600  # More than a clean run has, so a script that ended there ends here too.
+_EXTRA_SECONDS = 10
 
 
 class Horizon:
@@ -20,6 +21,7 @@ class Horizon:
         self._round = 0
         self._arrived = False
         self._batches = plan.batches
+        self._seconds = plan.seconds
 
     def reached(self, batch: int, updates: int) -> bool:
         """Call it before each batch."""
@@ -29,7 +31,7 @@ class Horizon:
         pause, self._last_batch = now - self._last_batch, now
         plan = self._plan
         enough = batch >= self._batches and (updates >= plan.updates or batch >= _MOST_BATCHES_WITHOUT_UPDATES)
-        late = now - self._began > plan.seconds and batch >= plan.least_batches and updates >= plan.updates
+        late = now - self._began > self._seconds and batch >= plan.least_batches and updates >= plan.updates
         if self._channel.ranks == 1:
             return enough or late
         if not (enough or late or self._arrived):
@@ -46,7 +48,7 @@ class Horizon:
         # whether that is a hang, so the run goes on toward it.
         if self._round == 0 and os.path.exists(plan.path("extended")):
             self._round, self._arrived, self._began = 1, False, now
-            self._batches += _EXTENSION
+            self._batches, self._seconds = self._batches + _EXTRA_BATCHES, _EXTRA_SECONDS
             return False
         return self._all_arrived()
 

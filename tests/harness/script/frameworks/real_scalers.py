@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 NOT_INSTALLED = 77
+sys.path.append(str(Path(sys.prefix, "scalers")))
 
 
 def load(package, file, stand_ins):
