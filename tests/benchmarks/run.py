@@ -4,6 +4,7 @@ Every ratio compares things that ran in turn within this one run, so that the ma
 """
 
 import argparse
+import importlib
 import json
 import os
 import subprocess
@@ -15,6 +16,8 @@ from statistics import median
 
 PYTHON_LOOP = Path(__file__).with_name("python_loop.py")
 ROUNDS = 5
+# Each is a file beside this one, with a function `measure`.
+MODULES = ["scripts", "watch", "native_watch", "explore", "page"]
 
 # Both have 3.2M parameters.
 LM = {"model": "lm", "width": 256, "depth": 4, "length": 64, "batch_size": 8}
@@ -158,7 +161,7 @@ class Benchmarks:
 
 
 def main():
-    names = ["update", "overhead", "step", "rate", "checker"]
+    names = ["update", "overhead", "step", "rate", "checker", *MODULES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -172,7 +175,11 @@ def main():
         benchmarks = Benchmarks(arguments.build.resolve(), arguments.device, Path(scratch))
         for name in arguments.only or names:
             print(f"{name}:", flush=True)
-            found = getattr(benchmarks, name)()
+            found = (
+                importlib.import_module(name).measure(benchmarks.build)
+                if name in MODULES
+                else getattr(benchmarks, name)()
+            )
             for key, value in found.items():
                 if isinstance(value, float):
                     print(f"  {key:28} {value:.3f}", flush=True)

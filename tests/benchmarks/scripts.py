@@ -34,7 +34,9 @@ def measure(build):
     figures = {}
     for key, model, accumulation in (("", "lm", 4), ("_lm_every_batch", "lm", 1), ("_mlp", "mlp", 4)):
         probed = [misstep, "test", "--case", "clean", "--"]
-        figures["probe_overhead" + key] = window_seconds(probed, model, accumulation) / window_seconds([], model, accumulation)
+        figures["probe_overhead" + key] = window_seconds(probed, model, accumulation) / window_seconds(
+            [], model, accumulation
+        )
     forked, cases = standard_set(misstep)
     fresh, _ = standard_set(misstep, "--fresh")
     return figures | {"standard_cases": cases, "standard_set_seconds": forked, "fork_speedup": fresh / forked}
