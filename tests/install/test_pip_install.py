@@ -37,7 +37,7 @@ def test_a_wheel_built_beside_pytorch_has_the_trainer(machine, pytorch, wheel):
 def test_another_pytorch_gets_a_message(machine, pytorch, wheel):
     user = machine.virtual_environment("other-torch", pytorch["2.6.0"])
     machine.run(user / "pip", "install", wheel)
-    said = machine.run(user / "misstep", "run", "clean.json", code=3)
+    said = " ".join(machine.run(user / "misstep", "run", "clean.json", code=3).split())
     assert "built for PyTorch 2.16.0" in said and "holds PyTorch 2.6.0" in said
     assert "symbol" not in said
 
@@ -50,7 +50,7 @@ def test_a_git_url_without_pytorch_tests_scripts(machine, pytorch):
     shutil.rmtree(source)
 
     (machine.folder / "clean.json").write_text("{}")
-    said = machine.run(user / "misstep", "run", "clean.json", code=3)
+    said = " ".join(machine.run(user / "misstep", "run", "clean.json", code=3).split())
     assert "no built-in trainer" in said and "pip install" in said
     python = machine.virtual_environment("scripts-own", pytorch["2.6.0"]) / "python"
     assert "memory-released" in machine.run(user / "misstep", "test", "--", python, "train.py", code=1, cwd=scripts)
