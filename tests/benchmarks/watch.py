@@ -36,12 +36,14 @@ class Loop:
 
 def overheads(build, model, steps):
     """The two loops take turns, so that both meet the same machine. Times are CPU times."""
-    importable = {**os.environ, "PYTHONPATH": str(build / "share/misstep/python")}
+    # Left alone, malloc returns memory at random, and a step's thousands of page faults drown a few per cent.
+    steady = {**os.environ, "MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+    importable = {**steady, "PYTHONPATH": str(build / "share/misstep/python")}
     plain_times, watched_times = [], []
     traced, anomaly = [], []
     for _ in range(PAIRS):
         plain = Loop(sys.executable, LOOP, model, env=importable)
-        watched = Loop(build / "bin/misstep", "watch", "--", sys.executable, LOOP, model)
+        watched = Loop(build / "bin/misstep", "watch", "--", sys.executable, LOOP, model, env=steady)
         for _ in range(20):
             plain_times.append(plain.seconds_per_step("plain", steps))
             watched_times.append(watched.seconds_per_step("plain", steps))

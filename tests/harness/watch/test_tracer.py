@@ -182,3 +182,11 @@ def test_an_update_that_divides_by_zero_is_named(trace):
     optimizer = torch.optim.Adam([weight])
     first = trace(lambda x: optimizer.step())
     assert (first.phase, first.op) == ("update", "aten::addcdiv_")
+
+
+def test_an_fp32_update_is_named_as_a_whole_and_tracing_goes_on_after_a_good_one(trace):
+    weight = nn.Parameter(torch.ones(8))
+    weight.grad = torch.full((8,), 1e30)
+    assert trace(lambda x: torch.optim.SGD([weight], 1e-30).step() or x.sum() / 0).op == "aten::div"
+    first = trace(lambda x: torch.optim.SGD([weight], 1e30).step())
+    assert (first.phase, first.op, first.inherited) == ("update", "SGD.step", False)

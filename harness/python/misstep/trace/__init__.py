@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
 from misstep.trace.places import Place, called_by_optimizer, current_place, in_update, module_name, source_text
@@ -128,6 +128,7 @@ class Tracer(TorchDispatchMode):
         self._last_node = -1
         self._hooks: list[RemovableHandle] = []
         self._in_step = False
+        self._resting = False
 
     @property
     def first(self) -> Origin | None:
@@ -141,8 +142,8 @@ class Tracer(TorchDispatchMode):
     def start(self) -> None:
         if not self._hooks:
             self._hooks = [
-                register_optimizer_step_pre_hook(lambda *_: setattr(self, "_in_step", True)),
-                register_optimizer_step_post_hook(lambda *_: setattr(self, "_in_step", False)),
+                register_optimizer_step_pre_hook(self._before_step),
+                register_optimizer_step_post_hook(self._after_step),
             ]
             self.__enter__()  # type: ignore[no-untyped-call]
 
@@ -150,7 +151,35 @@ class Tracer(TorchDispatchMode):
         if self._hooks:
             while self._hooks:
                 self._hooks.pop().remove()
+            self._resume()
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._in_step = True
+        # A step is most of a small model's operations, and outside fp16 it seldom makes anything non-finite.
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        in_fp16 = any(weight.dtype is torch.float16 for group in optimizer.param_groups for weight in group["params"])
+        if not (self._details or has_closure or in_fp16) and _get_current_dispatch_mode() is self:
+            _pop_mode()
+            self._resting = True
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._in_step = False
+        if self._resting and self._certain is None:
+            with torch._C.DisableTorchFunction(), torch.no_grad():  # type: ignore[no-untyped-call]
+                weights = (weight for group in optimizer.param_groups for weight in group["params"])
+                spoiled = next(filter(kinds_in, weights), None)
+                if spoiled is not None:
+                    name = f"{type(optimizer).__name__}.step"
+                    own = Origin("update", name, None, current_place(), self._ordinal, kinds_in(spoiled))
+                    own.inherited = bool(kinds_in(spoiled.grad))
+                    self._certain = (self.origin_of(spoiled.grad) if own.inherited else None) or own
+        self._resume()
+
+    def _resume(self) -> None:
+        if self._resting:
+            self._resting = False
+            _push_mode(self)
 
     def blame(self, tensor: torch.Tensor) -> None:
         """Takes the tensor for one that has to be finite."""
