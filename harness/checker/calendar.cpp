@@ -13,17 +13,19 @@ Calendar::Calendar(const Scenario& scenario)
       per_epoch_(divide_up(scenario.workload.samples / scenario.trainer.ranks, scenario.workload.batch_size)),
       batches_(per_epoch_ * scenario.workload.epochs) {}
 
-bool Calendar::steps_after(std::int64_t batch) const {
-  const std::int64_t count = (tail_ == Tail::span ? batch : batch % per_epoch_) + 1;
-  return count % accumulation_ == 0 || (tail_ == Tail::step && count == per_epoch_);
-}
-
+// It takes no loop over the batches, because a history's header may declare a window of any length.
 DeclaredWindow Calendar::window_from(std::int64_t first) const {
-  for (std::int64_t batch = first; batch < batches_; ++batch) {
-    if (steps_after(batch)) return {first, batch, true};
-    if (tail_ == Tail::drop && epoch_of(batch + 1) != epoch_of(batch)) return {first, batch, false};
-  }
-  return {first, batches_ - 1, false};
+  const DeclaredWindow never_steps{first, batches_ - 1, false};
+  const auto steps_after = [&](std::int64_t last) {
+    return last < batches_ ? DeclaredWindow{first, last, true} : never_steps;
+  };
+  if (first >= batches_) return never_steps;
+  const std::int64_t count = tail_ == Tail::span ? first : first % per_epoch_;
+  const std::int64_t last = first + accumulation_ - 1 - count % accumulation_;
+  const std::int64_t end_of_epoch = last_in_epoch_of(first);
+  if (tail_ == Tail::span || last <= end_of_epoch) return steps_after(last);
+  if (tail_ != Tail::leak) return {first, end_of_epoch, tail_ == Tail::step};
+  return accumulation_ <= per_epoch_ ? steps_after(end_of_epoch + accumulation_) : never_steps;
 }
 
 std::int64_t Calendar::updates() const {

@@ -21,12 +21,13 @@ class Calendar {
   /// The window that starts at `first`. It is empty past the run's end.
   [[nodiscard]] DeclaredWindow window_from(std::int64_t first) const;
   [[nodiscard]] std::int64_t epoch_of(std::int64_t batch) const { return batch / per_epoch_; }
+  [[nodiscard]] std::int64_t last_in_epoch_of(std::int64_t batch) const {
+    return (epoch_of(batch) + 1) * per_epoch_ - 1;
+  }
   [[nodiscard]] std::int64_t batches() const { return batches_; }
   [[nodiscard]] std::int64_t updates() const;
 
  private:
-  [[nodiscard]] bool steps_after(std::int64_t batch) const;
-
   Tail tail_;
   std::int64_t accumulation_;
   std::int64_t per_epoch_;

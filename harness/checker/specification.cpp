@@ -87,12 +87,19 @@ void Specification::compare_batches(const Window& window, const RankWindow& rank
     const auto ends_data = [&](const history::FaultFired& fault) {
       return fault.kind == FaultKind::rank_short && fault.batch == number;
     };
-    if (data_ended_in_epoch == calendar_.epoch_of(number)) continue;
+    // A gap is crossed in one step, however many batches the header declares.
+    const std::int64_t end_of_gap =
+        seen != rank.batches.end() && seen->number() > number ? seen->number() - 1 : rulings.declared.last;
+    if (data_ended_in_epoch == calendar_.epoch_of(number)) {
+      number = std::min(end_of_gap, calendar_.last_in_epoch_of(number));
+      continue;
+    }
     if (seen == rank.batches.end() && (!rank.end || rank.stopped())) break;
     if (std::ranges::any_of(rank.faults, ends_data)) {
       data_ended_in_epoch = calendar_.epoch_of(number);
-    } else if (!rulings.missing_batch) {
-      rulings.missing_batch = {rank.rank, window.index, number};
+    } else {
+      if (!rulings.missing_batch) rulings.missing_batch = {rank.rank, window.index, number};
+      number = end_of_gap;
     }
   }
   if (seen != rank.batches.end() && !rulings.stray_batch) rulings.stray_batch = window.at(rank, *seen);
