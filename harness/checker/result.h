@@ -64,7 +64,6 @@ struct FirstNonFinite {
   bool injected = false;
   std::optional<std::string> op;
   std::optional<std::string> source;
-  std::optional<std::string> node;
 };
 
 /// A `restart` fault that fired.

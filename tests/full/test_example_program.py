@@ -89,7 +89,7 @@ def test_learns_alone_and_resumes_to_the_same_weights(program, text):
 
 
 def test_a_watched_run_is_the_same_and_its_capsule_replays(misstep, program, text):
-    text.write_text("window " * 400 + " " * 8000)
+    text.write_text("window " * 120 + " " * 8000)
     command = [program, text, "--padding", "32"]
     plain = run_together([*command, "--checkpoints", "plain"])
     watched = misstep("watch", "--out", "capsules", "--", *command)

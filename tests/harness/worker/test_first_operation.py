@@ -47,3 +47,12 @@ def test_tracing_changes_no_bit_of_the_run(misstep):
     # Both drop batch 2, and only the first is traced.
     traced, untraced = ending([degenerate("no_labels")]), ending([{"kind": "nan_loss", "batch": 2}])
     assert (traced, untraced[0]) == ((False, untraced[1]), True)
+
+
+def test_an_attention_overflow_is_blamed_on_the_product_and_not_on_the_mask_or_the_softmax(misstep):
+    trainer = {"precision": "fp16", "optimizer": {"lr": 8}, "scaler": {"initial": 1}}
+    assert origin(misstep, [], {"model": "lm", "guards": False, "width": 32}, trainer) == (
+        "forward",
+        "aten::bmm",
+        False,
+    )
