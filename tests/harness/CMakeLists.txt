@@ -21,3 +21,8 @@ misstep_test(misstep_training_test
 target_compile_definitions(misstep_training_test PRIVATE MISSTEP_FORMAT_SAMPLES="${PROJECT_SOURCE_DIR}/tests/formats")
 add_subdirectory(explore)
 add_subdirectory(fuzz)
+
+misstep_test(misstep_assertions_test SOURCES probe/assertions_test.cpp)
+target_compile_definitions(misstep_assertions_test PRIVATE
+  MISSTEP_EXECUTABLE="$<TARGET_FILE:misstep>" MISSTEP_OWN_LOOP="$<TARGET_FILE:misstep-own-loop>")
+add_dependencies(misstep_assertions_test misstep misstep-own-loop)
