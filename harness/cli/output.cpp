@@ -151,9 +151,12 @@ int Output::finish(const std::string& torch_version, double seconds) {
   return exit_code_of(report, options_.write(report));
 }
 
-void Output::print(const reports::Entry& entry) const {
+void Output::print(const reports::Entry& entry) {
   const Status status = entry.result.status;
-  const bool wants_story = status != Status::passed || options_.verbose || entries_.size() == 1;
+  // A cause that keeps every scenario from running, such as a missing trainer, is told once.
+  const bool is_repeat =
+      status == Status::error && std::exchange(last_error_, entry.result.problems) == entry.result.problems;
+  const bool wants_story = (status != Status::passed && !is_repeat) || options_.verbose || entries_.size() == 1;
   std::cout << reports::headline(entry, style_);
   if (wants_story && status != Status::skipped) std::cout << reports::story(entry, style_) << '\n';
   std::cout.flush();

@@ -52,7 +52,7 @@ class Output {
   int finish(const std::string& torch_version, double seconds);
 
  private:
-  void print(const reports::Entry& entry) const;
+  void print(const reports::Entry& entry);
   void show_progress() const;
   void clear_progress() const;
 
@@ -62,6 +62,7 @@ class Output {
   bool on_terminal_;
   std::mutex mutex_;
   std::vector<std::optional<reports::Entry>> entries_;
+  std::vector<std::string> last_error_;
   std::size_t printed_ = 0;
   std::size_t done_ = 0;
 };

@@ -94,6 +94,7 @@ struct Backward {
   std::optional<Summary> after;       ///< The accumulated gradient, which the pass may have reduced over the ranks.
   std::optional<std::string> site;    ///< Tells one loss of the program from another.
   std::optional<std::int64_t> terms;  ///< Of that loss.
+  Source cleared_at;                  ///< The last `zero_grad` since the pass before.
   Source source;
 };
 

@@ -78,6 +78,7 @@ void fields(auto& field, MaybeConst<Backward> auto& event) {
   field("after", event.after);
   field("site", event.site);
   field("terms", event.terms);
+  field("cleared_at", event.cleared_at);
   field("source", event.source);
 }
 

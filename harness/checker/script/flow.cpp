@@ -220,6 +220,7 @@ class Solver {
       };
       if (!unseen.empty() && link.content.shares.size() < kMostShares && !is_held(unseen.back())) {
         Clearing& clearing = flows_[rank].clearings.emplace_back(step.batch);
+        if (const auto* pass = std::get_if<Backward>(&step.what)) clearing.source = pass->cleared_at;
         for (; !unseen.empty() && !is_held(unseen.back()); unseen.pop_back()) {
           const std::int64_t batch = chain.lane->steps[unseen.back()].batch;
           clearing.steps.push_back(unseen.back());

@@ -34,6 +34,7 @@ struct Clearing {
   std::int64_t noticed_at = 0;
   std::vector<std::int64_t> batches;
   std::vector<std::size_t> steps;
+  history::Source source;
 };
 
 struct Flow {

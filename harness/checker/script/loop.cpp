@@ -53,6 +53,8 @@ std::string describe_weights(const Course& course) {
   const auto is_whole = [&](const Span& span) { return span.weighed() && span.size() == course.usual_size; };
   const auto whole = std::ranges::find_if(course.spans, is_whole);
   if (whole == course.spans.end()) return "not measured";
+  if (std::ssize(whole->weights) < whole->size())
+    return fmt::format("only {} of a window's batches reach its update", whole->weights.size());
   const bool even = std::ranges::all_of(course.spans, [&](const Span& span) {
     return !is_whole(span) || std::ranges::all_of(span.weights, [&](const auto& entry) {
       return nearly_equal(entry.second, span.weights.begin()->second, 0.01);

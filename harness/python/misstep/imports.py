@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
+_waiting: dict[str, list[Callable[[Any], object]]] = {}
 
 
 class _Loader:
@@ -47,7 +47,7 @@ class _Finder:
 _finder = _Finder()
 
 
-def after_import(name: str, callback: Callable[[Any], None]) -> None:
+def after_import(name: str, callback: Callable[[Any], object]) -> None:
     """Calls `callback` with the module once it is imported, or now if it is already."""
     if name in sys.modules:
         callback(sys.modules[name])

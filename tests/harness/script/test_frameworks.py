@@ -87,14 +87,13 @@ def test_skipping_a_windows_last_batch(test_on, framework, precision, totals):
     assert ("carried-window" in causes_in(done)) == (totals[1] > 1)
 
 
-@pytest.mark.parametrize(
-    ("framework", "words"), [("lightning", "returning None"), ("accelerate", "waits in allreduce")]
-)
-def test_skipping_on_one_rank_hangs_or_raises(test_on, framework, words):
+@pytest.mark.parametrize(("framework", "words"), [("lightning", "returning None"), ("accelerate", "different weights")])
+def test_skipping_on_one_rank_raises_or_parts_the_ranks(test_on, framework, words):
     done = test_on(framework, "--skip --batches 20", "--ranks", 2, *only("clean", "nan_loss@7/rank1"))
     assert done.scenarios["clean"]["status"] == "passed", done.out
     assert [batch["weight"] for batch in done.scenarios["clean"]["windows"][0]["batches"]] == [0.125] * 8
-    assert words in done.scenarios["nan_loss@7/rank1"]["findings"][0]["message"], done.out
+    (error,) = [finding for finding in done.report["findings"] if finding["severity"] == "error"]
+    assert words in error["message"], done.out
 
 
 def test_a_pretrained_model_is_fine_tuned_with_the_trainer(misstep, frameworks_python):

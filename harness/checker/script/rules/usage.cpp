@@ -16,10 +16,16 @@ constexpr Cause kLost{kUsedOnce, "lost",
                       "clear the gradient once for each window, after its step, and not before each batch"};
 constexpr Cause kBadLossPolicy{kUsedOnce, "bad-loss-not-as-declared", "change the loop, or `bad_loss`"};
 
+/// Ranks that a fault has put out of step mix up their windows, which the rules on ranks report.
+bool may_be_out_of_step(const Case& c, const Span& span) {
+  const auto differs = [&](const RankTrace& rank) { return rank.collectives != c.run.trace.ranks[0].collectives; };
+  return !c.run.trace.before_faults(span.last) && std::ranges::any_of(c.run.trace.ranks, differs);
+}
+
 void check_twice(const Case& c, const Course& course) {
   std::map<std::size_t, const Span*> used_in;
   for (const Span& span : course.spans) {
-    if (!span.applied() || c.is_echo(span.last + 1) || span.content.broken_at) continue;
+    if (!span.applied() || c.is_echo(span.last + 1) || span.content.broken_at || may_be_out_of_step(c, span)) continue;
     if (span.content.measured) c.verdicts.exercised(kUsedOnce);
     for (const Share& share : span.content.shares) {
       if (share.rank != course.rank) continue;
@@ -54,7 +60,8 @@ void check_lost(const Case& c, const Course& course) {
     const std::int64_t last = clearing.batches.back();
     const Span* span = course.span_of(last);
     // After a fault, dropping the window so far is a policy like any other.
-    if (span == nullptr || span->update == nullptr || !span->quiet || c.is_echo(last)) continue;
+    if (span == nullptr || span->update == nullptr || !span->quiet || c.is_echo(last) || may_be_out_of_step(c, *span))
+      continue;
     if (c.run.trace.troubled(clearing.batches.front(), clearing.noticed_at)) continue;
     const history::Backward& pass = course.pass(clearing.steps.front());
     const bool fed_the_batch = span->weights.contains({course.rank, last}) || span->size() == 1;
@@ -67,7 +74,7 @@ void check_lost(const Case& c, const Course& course) {
              fmt::format("the tail is dropped: batch {}'s gradient was cleared when the next epoch began", last));
     } else if (all_lost || !span->content.shares.empty()) {
       c.error(
-          kLost, c.run.at(course.rank, last), pass.source.value_or(""),
+          kLost, c.run.at(course.rank, last), clearing.source.value_or(pass.source.value_or("")),
           fmt::format("batch {}'s gradient was lost: it was cleared before the step of window {}", last, span->index));
     }
   }

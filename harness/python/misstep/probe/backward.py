@@ -18,7 +18,7 @@ from misstep.probe.summaries import Sum
 
 def _drain_engine() -> None:
     """A failed pass leaves its tasks, and so its graph, in the engine's queue. That is not the script's doing."""
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         leaf = torch.zeros((), requires_grad=True, device="cpu")
         root: Any = leaf + 0
         root.grad_fn._set_sequence_nr(0)  # Last in line.
@@ -37,6 +37,7 @@ class BackwardPass:
             self._terms = len(terms)
             self._lanes = [(lane, lane.gradient(), lane.sketcher.begin()) for lane in recorder.lanes if recorder.batch]
         self._source = sites.here()
+        self._cleared_at, recorder.cleared_at = recorder.cleared_at, None
         for term, node in terms:
             if self._term is not None and term.site == self._term.site:
                 self._handles.append(node.register_prehook(self._seed_arrives))
@@ -116,6 +117,7 @@ class BackwardPass:
                 after=lane.gradient() if recorder.channel.ranks > 1 else None,
                 site=term and term.site,
                 terms=self._terms,
+                cleared_at=self._cleared_at,
                 source=self._source,
             )
             if own["nonfinite"]:

@@ -12,7 +12,7 @@ import torch
 from misstep.imports import after_import
 from misstep.probe import losses, redirect, sites
 from misstep.probe.patching import Function, arguments_of, around
-from misstep.probe.recorder import Recorder
+from misstep.probe.recorder import Recorder, without_function_modes
 
 # Where all ranks pass tensors of one type and size: the position of such an argument.
 _OPERATIONS = {
@@ -57,7 +57,7 @@ def install() -> None:
         ranks = given["world_size"] if given["world_size"] > 0 else int(os.environ.get("WORLD_SIZE", -1))
         if _recorder is not None and rank >= 0 and ranks > 0:
             # Cases run side by side, and would fight over a port that the script names.
-            store = torch.distributed.FileStore(_recorder.plan.path(f"store.{next(_groups)}"), ranks)
+            store = torch._C._distributed_c10d.FileStore(_recorder.plan.path(f"store.{next(_groups)}"), ranks)
             given.update(init_method=None, store=store, rank=rank, world_size=ranks)
             if ranks > 1:
                 _recorder.channel.rank, _recorder.channel.ranks = rank, ranks
@@ -87,7 +87,7 @@ def _intercept() -> None:
         group_at = next(i for i, argument in enumerate(operation._schema.arguments) if argument.name == "process_group")
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 size = torch.distributed.ProcessGroup.unbox(args[group_at]).size()
                 if _recorder is not None and size == _recorder.channel.ranks:
                     _announce(name.strip("_"), [] if position is None else list(losses.tensors_in(args[position])))

@@ -64,7 +64,7 @@ def _adapt_lightning(module: Any, connector: type) -> None:
         if not redirect.active or asked != "16-mixed" or plugin is not None:
             return original(self)
         redirect.note()
-        return module.MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu"))  # type: ignore[attr-defined]
+        return module.MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu"))
 
 
 def _adapt_accelerate(module: Any) -> None:
@@ -75,7 +75,7 @@ def _adapt_accelerate(module: Any) -> None:
         if redirect.active and self.state.mixed_precision == "fp16" and self.scaler is None:
             redirect.note()
             options = self.scaler_handler.to_kwargs() if self.scaler_handler is not None else {}
-            self.native_amp, self.scaler = True, torch.GradScaler("cpu", **options)  # type: ignore[attr-defined]
+            self.native_amp, self.scaler = True, torch.GradScaler("cpu", **options)
 
 
 def _adapt_accelerate_state(module: Any) -> None:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class _Run(TorchFunctionMode):
     """Sees every operation that the script calls, and none that those call in turn."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.recorder = Recorder(plan)
         self.steps = Steps(self.recorder)
         self.thread = threading.get_ident()
@@ -85,7 +86,7 @@ def install() -> None:
         patch()
 
 
-def _hook(owner: Any, name: str, *aliases: Any) -> Any:
+def _hook(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
     """Like `around`, for `replacement(run, original, ...)`, which is called only in the thread of an active run."""
 
     def patch(replacement: Function) -> None:
@@ -169,6 +170,13 @@ def _patch_optimizers() -> None:
 
     def step(run: _Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return run.steps.step(original, *args, **kwargs)
+
+    def zero_grad(run: _Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        run.recorder.cleared_at = sites.here()
+        return original(*args, **kwargs)
+
+    for owner in (torch.optim.Optimizer, torch.nn.Module):
+        _hook(owner, "zero_grad")(zero_grad)
 
     @_hook(torch.optim.Optimizer, "__init__")
     def construct(run: _Run, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -23,12 +23,14 @@ from misstep.probe.models import Models
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
 
+without_function_modes: Any = torch._C.DisableTorchFunction
+
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
     """For the probe's own arithmetic, which no mode, autocast or graph of the script's must see."""
     with (
-        torch._C.DisableTorchFunction(),
+        without_function_modes(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
@@ -49,6 +51,7 @@ class Recorder:
         self.lanes: list[Lane] = []
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.scaler: Any = None
+        self.cleared_at: str | None = None
         self.in_backward = False
         self.joins = False  # The script handles uneven inputs with `Join`.
         self._horizon = Horizon(plan, self.channel)
@@ -86,7 +89,7 @@ class Recorder:
                 self._begin_batch(opening)
         batch = self.batch
         if term is not None and batch is not None and term.site in self.batches.known.anchors:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 result = result if batch.hits else self.injector.loss(result, self.scale)
             term.value = float(result.detach())
             batch.hits += 1
