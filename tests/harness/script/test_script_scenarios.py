@@ -139,3 +139,20 @@ def test_a_fault_that_a_restart_rolls_back_is_not_held_against_it(misstep, pytho
     faults = [{"kind": "nan_grad", "batch": [3, 7, 17]}, {"kind": "restart", "batch": 9}]
     done = misstep.run({"command": [python, script(RESUMING)], "resume": ["--resume"], "faults": faults})
     assert (done.code, done.only["properties"]["resume-identical"]) == (0, "held"), done.out
+
+
+def test_state_is_still_seen_after_main_has_let_go_of_it(misstep, python, script):
+    name = script("""
+        def main():
+            net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 4))
+            adam, scaler = torch.optim.Adam(net.parameters()), torch.amp.GradScaler("cpu")
+            for _ in range(4):
+                x, y = draw()
+                adam.zero_grad()
+                scaler.scale(nn.functional.cross_entropy(net(x), y)).backward()
+                scaler.step(adam)
+                scaler.update()
+        main()
+    """)
+    done = misstep.run({"command": [python, name], "faults": [{"kind": "nan_activation", "batch": 3}]})
+    assert [finding["cause"] for finding in done.only["findings"]] == ["buffers"]

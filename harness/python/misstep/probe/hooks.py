@@ -30,6 +30,12 @@ def _changes_values(func: Any, name: str) -> bool:
     return name in _ASSIGNMENTS or (name[-1:] == "_" and name[-2:] != "__" and name != "requires_grad_")
 
 
+def _builds_graph(recorder: Recorder) -> bool:
+    """Under a transform of torch.func no value can be read."""
+    plain = torch._C._functorch.peek_interpreter_stack() is None
+    return torch.is_grad_enabled() and plain and not recorder.in_backward and not recorder.channel.closed
+
+
 class _Run(TorchFunctionMode):
     """Sees every operation that the script calls, and none that those call in turn."""
 
@@ -58,7 +64,7 @@ class _Run(TorchFunctionMode):
 
     def made(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         is_scalar = isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1
-        if is_scalar and torch.is_grad_enabled() and not self.recorder.in_backward and not self.recorder.channel.closed:
+        if is_scalar and _builds_graph(self.recorder):
             return self.recorder.scalar_made(name, args, kwargs, result)
         return result
 
@@ -106,7 +112,9 @@ def _patch_modules() -> None:
     @_hook(torch.nn.Module, "_call_impl")
     def call(run: _Run, original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = run.recorder
-        if run.module_depth == 0 and torch.is_grad_enabled() and not recorder.in_backward:
+        if run.module_depth == 0 and not recorder.models.has_parameters(module):
+            return original(module, *args, **kwargs)  # A transform, a metric or a criterion begins no batch.
+        if run.module_depth == 0 and _builds_graph(recorder):
             swaps = recorder.module_called(module, list(losses.tensors_in((args, kwargs), depth=4)))
             recorder.origin.start_before(recorder.batch.number if recorder.batch else 0)
             if swaps:
@@ -235,7 +243,12 @@ def _patch_data() -> None:
     def draw(run: _Run, original: Function, iterator: Any) -> Any:
         if torch.is_grad_enabled() and run.recorder.injector.ends_data():
             raise StopIteration
-        item = original(iterator)
+        # A data set may call modules of its own, and runs ahead of the batches.
+        run.module_depth += 1
+        try:
+            item = original(iterator)
+        finally:
+            run.module_depth -= 1
         if torch.is_grad_enabled() and hasattr(iterator, "_misstep_pass"):
             run.recorder.epochs.drew(*iterator._misstep_pass)
         return item

@@ -92,7 +92,7 @@ class Injector:
             return output
         for index, fault in self._waiting("nan_activation"):
             name = "." + self._models.name_of(module)
-            if name.endswith("." + fault["module"]) if fault["module"] else next(module.parameters(), None) is not None:
+            if name.endswith("." + fault["module"]) if fault["module"] else self._models.has_parameters(module):
                 self.struck_module = module
                 self._fire(index)
         # Every call of the module in this batch is struck, so that activation checkpointing recomputes the same.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,11 +47,12 @@ class Term:
 
 def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
+        if not (value.is_nested or value.is_meta or value.is_quantized):
+            yield value
     elif depth > 0 and isinstance(value, (list, tuple)):
         for item in value:
             yield from tensors_in(item, depth - 1)
-    elif depth > 0 and hasattr(value, "keys") and hasattr(value, "values") and not isinstance(value, torch.nn.Module):
+    elif depth > 0 and isinstance(value, Mapping):
         yield from tensors_in(list(value.values()), depth)
 
 

@@ -16,6 +16,9 @@ class Models:
         self._finite_at_first: dict[tuple[int, str], bool] = {}
         self.mixes_samples = False
 
+    def has_parameters(self, module: torch.nn.Module) -> bool:
+        return next(module.parameters(), None) is not None
+
     def called(self, root: torch.nn.Module) -> None:
         if root in self._roots:
             return
