@@ -22,6 +22,7 @@ dependencies:
   - gtest=1.17.0
   - gmock=1.17.0
   - pytest=9.1
+  - pytest-xdist=3.8
   - scikit-learn=1.9
   - safetensors=0.8.0
   - jsonschema=4.26.0

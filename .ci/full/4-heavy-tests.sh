@@ -38,4 +38,4 @@ install_browser() {
 
 install_frameworks
 install_browser
-pytest -m full --ignore tests/install
+pytest -n "$JOBS" --dist worksteal -m full --ignore tests/install

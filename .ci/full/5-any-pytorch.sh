@@ -5,5 +5,5 @@ source "$(dirname "${BASH_SOURCE[0]}")/common.bash"
 for version in "$OLDEST_PYTORCH" "$NEWEST_PYTORCH"; do
   install_packages ".deps-pip-$version" "torch==$version" numpy
   echo "PyTorch $version:"
-  MISSTEP_TEST_PYTHON="$PWD/.deps-pip-$version/bin/python" pytest -m any_torch
+  MISSTEP_TEST_PYTHON="$PWD/.deps-pip-$version/bin/python" pytest -n "$JOBS" -m any_torch
 done

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 
 import pytest
 from chromium import Chromium
-from conftest import Misstep
+from executable import Misstep
 
 MARKUP = "</script><img src=x onerror=alert(1)><!-- & \"'</noscript></pre>"
 SUITE = {

@@ -3,7 +3,7 @@ import re
 import subprocess
 
 import pytest
-from conftest import ROOT
+from executable import ROOT
 from jsonschema import Draft202012Validator
 
 SCHEMAS = ROOT / "docs/schemas"

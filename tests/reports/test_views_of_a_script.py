@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from conftest import ROOT, Misstep
+from executable import ROOT, Misstep
 from test_github import on_github
 from test_page import browser, chromium  # noqa: F401
 from test_schemas import check_history, validator

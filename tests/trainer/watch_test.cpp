@@ -101,13 +101,15 @@ TEST_F(Watching, AnInnocentRanksCapsuleLeadsToTheGuiltyOnes) {
 }
 
 TEST_F(Watching, ADiskThatTakesNoMoreCostsOnlyTheCapsule) {
+  // First, because OpenMP writes a file of its own when it starts.
+  const at::Tensor unwatched = run(false, {}, "");
   rlimit before{};
   getrlimit(RLIMIT_FSIZE, &before);
   const rlimit small{1000, before.rlim_max};
   setrlimit(RLIMIT_FSIZE, &small);
   const at::Tensor watched = run(false, {}, folder_.path());
   setrlimit(RLIMIT_FSIZE, &before);
-  EXPECT_TRUE(at::equal(watched, run(false, {}, "")));
+  EXPECT_TRUE(at::equal(watched, unwatched));
   EXPECT_THAT(seen_.failures, ::testing::ElementsAre(::testing::HasSubstr("cannot be written")));
   EXPECT_TRUE(std::filesystem::is_empty(folder_.path()));
 }

@@ -164,7 +164,8 @@ class Solver {
     if (!content) content = enters_backward ? reduced(rank, index, input, rounding_) : local();
     if (!content) content = reduced(rank, index, input, kCompressedRounding);
     // The loop may have put back a copy from before a pass that it did not want.
-    for (std::size_t earlier = index; !content && earlier-- > 0 && index - earlier <= 4;) {
+    for (std::size_t back = 1; !content && back <= std::min<std::size_t>(index, 4); ++back) {
+      const std::size_t earlier = index - back;
       const auto factor = links[earlier].finite ? links[earlier].result.factor_to(*link.seen) : std::nullopt;
       if (factor) content = times(links[earlier].content, *factor);
     }

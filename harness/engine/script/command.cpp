@@ -1,5 +1,6 @@
 #include "harness/engine/script/command.h"
 
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -60,11 +61,12 @@ void read_torchrun(Words::const_iterator word, Words::const_iterator end, Comman
       // For `gpu` or `auto`: two ranks show what more would.
       int ranks = 2;
       std::from_chars(value.data(), value.data() + value.size(), ranks);
-      if (ranks < 1 || ranks > 64) throw InputError({name + " " + value}, "misstep runs from 1 to 64 ranks");
+      if (ranks < 1 || ranks > 64)
+        throw InputError({fmt::format("{} {}", name, value)}, "misstep runs from 1 to 64 ranks");
       command.ranks = ranks;
     }
     if (name == "--nnodes" && value != "1" && !value.starts_with("1:")) {
-      throw InputError({name + " " + value}, "misstep runs all ranks on this machine", "use --nnodes 1");
+      throw InputError({fmt::format("{} {}", name, value)}, "misstep runs all ranks on this machine", "use --nnodes 1");
     }
   }
   if (word == end) throw InputError({"torchrun"}, "it is given no script to run");
