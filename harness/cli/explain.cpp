@@ -67,6 +67,7 @@ void tell(const SuiteEntry& entry) {
   faults.reserve(scenario.faults.size());
   for (const Fault& fault : scenario.faults) faults.push_back(name_of(fault.kind));
   title(scenario.name, "scenario", scenario.about);
+  row("command:", fmt::format("{}", fmt::join(scenario.program.command, " ")));
   row("faults:", fmt::format("{}", fmt::join(faults, ", ")));
   row("defect:", scenario.defect.value_or(""));
   row("outcome:", scenario.expect.outcome ? name_of(*scenario.expect.outcome) : "completed or stopped");

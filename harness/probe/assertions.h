@@ -45,7 +45,7 @@ inline ::testing::AssertionResult misstep_passes(std::vector<std::string> argume
   }
 
   std::string printed;
-  std::rewind(log.get());
+  std::fseek(log.get(), 0, SEEK_SET);
   for (int c = 0; (c = std::fgetc(log.get())) != EOF;) printed += static_cast<char>(c);
   return ::testing::AssertionResult(status == 0) << printed;
 }

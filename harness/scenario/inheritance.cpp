@@ -136,7 +136,7 @@ std::vector<Variant> expand(Node document, const std::vector<Override>& override
     std::vector<Variant> wider;
     for (Variant& variant : variants) {
       for (std::size_t i = 0; i < labels.size(); ++i) {
-        Variant& added = i + 1 < labels.size() ? wider.emplace_back(variant) : wider.emplace_back(std::move(variant));
+        Variant& added = wider.emplace_back(i + 1 < labels.size() ? variant : std::exchange(variant, {}));
         set(added.document, axis.key, axis.key_place, axis.children[i]);
         added.label += (added.label.empty() ? "[" : ",") + labels[i];
       }
