@@ -53,6 +53,12 @@ def test_fault_on_one_rank_hangs_no_other(run_passing, fault, outcome):
     assert result["properties"]["no-deadlock"] == "held"
 
 
+@pytest.mark.parametrize("during", ["batch", "save"])
+def test_restart_ends_as_an_unbroken_run(run_passing, during):
+    result = run_passing(trainer=TRAINER, faults=[{"kind": "restart", "batch": 9, "during": during}])
+    assert result["properties"]["resume-identical"] == "held"
+
+
 def test_failed_backward_pass_leaves_a_partial_gradient_for_a_defect_to_keep(run_passing):
     result = run_passing(
         trainer={"accumulation": 4},
@@ -66,5 +72,5 @@ def test_failed_backward_pass_leaves_a_partial_gradient_for_a_defect_to_keep(run
 def test_every_kind_of_fault_is_tested(misstep):
     listing = misstep("list", "faults").out
     # test_gpu_memory.py has the limits.
-    tested = {case[0]["kind"] for case in ON_ONE_RANK + ON_ONE_OF_TWO_RANKS} | {"memory_limit"}
+    tested = {case[0]["kind"] for case in ON_ONE_RANK + ON_ONE_OF_TWO_RANKS} | {"memory_limit", "restart"}
     assert set(re.findall(r"^(\w+)  ", listing, re.MULTILINE)) == tested

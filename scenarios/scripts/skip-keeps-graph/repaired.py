@@ -54,7 +54,7 @@ def seq_train(loader, model, optimizer, scaler):
 
 def main():
     torch.manual_seed(0)
-    dataset = TensorDataset(torch.randn(48, 16, 24), torch.randint(1, GLOSSES, (48, 3)))
+    dataset = TensorDataset(torch.randn(48, 64, 24), torch.randint(1, GLOSSES, (48, 3)))
     loader = DataLoader(dataset, batch_size=4, shuffle=True)
     model = SLRModel().cuda()
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, weight_decay=1e-4)

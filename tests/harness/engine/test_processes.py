@@ -148,7 +148,7 @@ def test_one_rank_runs_again_alone_from_its_tape(misstep, tape):
     events = [json.loads(line) for line in (misstep.folder / entry["history"]).read_text().splitlines()[1:]]
     recorded = [e["state"]["weights"]["digest"] for e in events if e["rank"] == 1 and e["type"] == "window"]
     assert [line.split()[-1] for line in lines if " weights " in line] == recorded
-    assert "batch 2: non-finite in loss (forward)" in lines
+    assert "batch 2: non-finite in loss (forward): aten::div" in lines
 
 
 @pytest.mark.skipif(not shutil.which("gdb"), reason="gdb is not installed")

@@ -97,10 +97,18 @@ def test_the_libraries_that_save_models(guard):
         numpy.save("empty/a.npy", numpy.arange(3))
         numpy.load("empty/a.npy", mmap_mode="r+")[0] = 9
         print(numpy.load("empty/a.npy"))
-        for strategy in ("file_descriptor", "file_system"):
-            torch.multiprocessing.set_sharing_strategy(strategy)
-            print(list(torch.utils.data.DataLoader(torch.arange(8), batch_size=4, num_workers=1)))
+        print(list(torch.utils.data.DataLoader(torch.arange(8), batch_size=4, num_workers=1, timeout=60)))
         os.remove("runs/step-2/model.pt")
+    """)
+
+
+# PyTorch gives its shared-memory manager a second or two to answer, which a busy machine can exceed.
+@pytest.mark.full
+def test_workers_that_share_tensors_through_files(guard):
+    guard.same_as_unguarded("""
+        import torch
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        print(list(torch.utils.data.DataLoader(torch.arange(8), batch_size=4, num_workers=1, timeout=60)))
     """)
 
 

@@ -5,6 +5,7 @@ import math
 import os
 import random
 import sys
+import time
 import weakref
 
 import torch
@@ -265,6 +266,9 @@ def distributed(hazard):
         loss.backward()
         optimizer.step()
         dist.all_reduce(loss.detach())
+    # Gloo's thread aborts the process if it lets go of that last tensor while Python is shutting down.
+    dist.barrier()
+    time.sleep(0.3)
     dist.destroy_process_group()
 
 
