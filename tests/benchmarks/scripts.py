@@ -21,6 +21,14 @@ def window_seconds(prefix, model, accumulation):
         return median(map(float, max((path.read_text().split() for path in Path(folder).iterdir()), key=len)[1:]))
 
 
+def overhead(misstep, model, accumulation, rounds):
+    """Short batches are at the mercy of the machine's moods, so each side gets its best of several rounds."""
+    sides = ([misstep, "test", "--case", "clean", "--"], [])
+    seconds = [[window_seconds(side, model, accumulation) for side in sides] for _ in range(rounds)]
+    probed, plain = map(min, zip(*seconds, strict=True))
+    return probed / plain
+
+
 def standard_set(misstep, *options):
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
@@ -33,10 +41,7 @@ def measure(build):
     misstep = build / "bin/misstep"
     figures = {}
     for key, model, accumulation in (("", "lm", 4), ("_lm_every_batch", "lm", 1), ("_mlp", "mlp", 4)):
-        probed = [misstep, "test", "--case", "clean", "--"]
-        figures["probe_overhead" + key] = window_seconds(probed, model, accumulation) / window_seconds(
-            [], model, accumulation
-        )
+        figures["probe_overhead" + key] = overhead(misstep, model, accumulation, rounds=3 if model == "mlp" else 1)
     forked, cases = standard_set(misstep)
     fresh, _ = standard_set(misstep, "--fresh")
     return figures | {"standard_cases": cases, "standard_set_seconds": forked, "fork_speedup": fresh / forked}

@@ -22,7 +22,7 @@ else:
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
 with open(f"{folder}/{os.getpid()}", "w", buffering=1) as times:
-    for _ in range(24 // accumulation):
+    for _ in range((24 if name == "lm" else 96) // accumulation):
         start = time.process_time()
         for _ in range(accumulation):
             (nn.functional.cross_entropy(model(x), y) / accumulation).backward()

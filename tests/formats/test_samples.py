@@ -34,3 +34,11 @@ def test_a_tape_of_format_1_plays(misstep):
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     assert "batch 1: nan_loss injected" in lines
     assert lines[-1] == "completed"
+
+
+def test_a_scripts_history_of_format_1_is_judged(misstep):
+    entry = misstep("check", SAMPLES / "history-1-script.jsonl").only
+    assert [(finding["cause"], finding["source"]) for finding in entry["findings"]] == [
+        ("clip-before-unscale", "train.py:21")
+    ]
+    assert [window["applied"] for window in entry["windows"]] == [True, True, False, True, True, True]
