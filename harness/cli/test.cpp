@@ -33,7 +33,7 @@ struct TestOptions {
   std::vector<std::string> cases;
   std::optional<int> ranks;
   std::optional<int> jobs;
-  std::optional<std::string> resume;
+  std::vector<std::string> resume;  ///< A list, because the parser takes an empty optional value for none.
   std::optional<std::string> history;
   bool fresh = false;
 };
@@ -49,9 +49,9 @@ Scenario base_scenario(const TestOptions& options) {
   const Place place{"the command"};
   Node document{.value = Node::Object{}, .place = place};
   merge_at(document, "command", place, list_of(options.command, place));
-  if (options.resume) {
-    const Place resume{"--resume " + shell_word(*options.resume)};
-    merge_at(document, "resume", resume, list_of(shell_words(*options.resume, resume), resume));
+  if (!options.resume.empty()) {
+    const Place resume{"--resume " + shell_word(options.resume.back())};
+    merge_at(document, "resume", resume, list_of(shell_words(options.resume.back(), resume), resume));
   }
   if (options.ranks)
     merge_at(document, "trainer.ranks", place, {.value = static_cast<std::uint64_t>(*options.ranks), .place = place});
@@ -67,7 +67,7 @@ Scenario base_scenario(const TestOptions& options) {
 std::string command_to_repeat_case(const TestOptions& options, const std::string& name) {
   std::string words = "misstep test --case " + shell_word(name);
   if (options.ranks) words += fmt::format(" --ranks {}", *options.ranks);
-  if (options.resume) words += " --resume=" + shell_word(*options.resume);
+  if (!options.resume.empty()) words += " --resume " + shell_word(options.resume.back());
   if (options.fresh) words += " --fresh";
   words += typed_overrides(options.suite) + options.tolerance.as_typed() + " --";
   for (const std::string& word : options.command) words += " " + shell_word(word);
@@ -148,7 +148,7 @@ int test(TestOptions& options) {
       suite = scenarios_of({engine::script::kCleanCase}, base);
     } else {
       std::cout << reports::describe_loop(options.command, *loop) << std::flush;
-      if (suite.empty()) suite = scenarios_of(engine::script::standard_cases(*loop, options.resume.has_value()), base);
+      if (suite.empty()) suite = scenarios_of(engine::script::standard_cases(*loop, !options.resume.empty()), base);
       suite = select(std::move(suite), selector);
     }
     // Cases on a GPU would have to share its memory.
@@ -171,8 +171,8 @@ Action test_command(Arguments& arguments) {
   const auto options = std::make_shared<TestOptions>();
   arguments.trailing_command(options->command);
   arguments.number("--ranks", options->ranks, 1, 64, "Start so many ranks, as torchrun would");
-  arguments.option("--resume", "ARGS", options->resume,
-                   "Also kill the script, and start it again with these arguments");
+  arguments.repeatable("--resume", "ARGS", options->resume,
+                       "Also kill the script, and start it again with these arguments");
   arguments.repeatable("--case", "NAME", options->cases, "Only this case, such as nan_loss@5; may be repeated");
   options->tolerance.declare(arguments);
   options->output.declare(arguments);

@@ -62,6 +62,7 @@ struct Batch {
   double scale = 1;
   std::optional<std::int64_t> epoch;
   std::optional<double> lr;
+  Source scheduled_at;  ///< The last step of a scheduler.
 };
 
 /// A forward pass begins, over the batch or a part of it.

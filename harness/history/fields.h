@@ -48,6 +48,7 @@ void fields(auto& field, MaybeConst<Batch> auto& event) {
   field("scale", event.scale);
   field("epoch", event.epoch);
   field("lr", event.lr);
+  field("scheduled_at", event.scheduled_at);
 }
 
 void fields(auto& field, MaybeConst<Forward> auto& event) {

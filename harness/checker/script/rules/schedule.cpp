@@ -60,16 +60,17 @@ void check_schedule(const Case& c) {
   const auto applied = std::ranges::find_if(clean.spans, &Span::applied);
   if (applied == clean.spans.end()) return;
   c.verdicts.exercised(kSchedule);
+  const std::string source = clean.trace->batches.back().batch.scheduled_at.value_or(applied->source());
   const Pace pace = pace_of_schedule(clean);
   const Location start = c.run.at(0, applied->last);
   if (pace == Pace::batch) {
-    c.report(c.declares("schedule") ? Severity::error : Severity::warning, kEveryBatch, start, applied->source(),
+    c.report(c.declares("schedule") ? Severity::error : Severity::warning, kEveryBatch, start, source,
              fmt::format("the learning rate moves at every batch, {} times for each update", clean.usual_size));
   } else if (pace == Pace::update && c.declares("schedule")) {
     const SchedulePolicy& declared = c.policy().schedule;
     const bool constant = c.declares("schedule.name") && declared.name == SchedulePolicy::Name::constant;
     if (constant || declared.every == SchedulePolicy::Every::epoch) {
-      c.error(kSchedulePolicy, start, applied->source(),
+      c.error(kSchedulePolicy, start, source,
               "the learning rate moves at every update, which the declared schedule does not");
     }
   }
@@ -81,7 +82,7 @@ void check_schedule(const Case& c) {
   const bool may_advance = declared && c.policy().on_skip.schedule == OnSkipPolicy::Schedule::advance;
   if (advances == may_advance) return;
   c.report(declared ? Severity::error : Severity::warning, advances ? kAdvances : kSchedulePolicy,
-           c.run.at_culprit(0, span->first, span->last), applied->source(),
+           c.run.at_culprit(0, span->first, span->last), source,
            advances
                ? fmt::format(
                      "the schedule advances on a skip: window {} was not applied, and the next has a new learning rate",

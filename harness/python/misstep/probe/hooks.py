@@ -186,6 +186,11 @@ def _patch_optimizers() -> None:
     for owner in (torch.optim.Optimizer, torch.nn.Module):
         _hook(owner, "zero_grad")(zero_grad)
 
+    @_hook(torch.optim.lr_scheduler.LRScheduler, "step")
+    def schedule(run: _Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        run.recorder.scheduled_at = sites.here() if run.recorder.batch else None
+        return original(*args, **kwargs)
+
     @_hook(torch.optim.Optimizer, "__init__")
     def construct(run: _Run, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)

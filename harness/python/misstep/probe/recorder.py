@@ -52,6 +52,7 @@ class Recorder:
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.scaler: Any = None
         self.cleared_at: str | None = None
+        self.scheduled_at: str | None = None
         self.in_backward = False
         self.joins = False  # The script handles uneven inputs with `Join`.
         self._horizon = Horizon(plan, self.channel)
@@ -244,6 +245,7 @@ class Recorder:
             data=opening.data,
             scale=number(self.scale),
             epoch=self.epochs.current(opening.stack),
+            scheduled_at=self.scheduled_at,
             lr=number(self.lanes[0].lr) if self.lanes else None,
         )
         source = sites.source(opening.stack)
