@@ -83,7 +83,8 @@ for folder, folders, files in sorted(os.walk("..")):
 
 
 @pytest.fixture
-def guard(build, tmp_path):
+def guard(build, tmp_path_factory):
+    # A short path, since a DataLoader's sockets lie under it, and their addresses hold 107 characters.
     library = build / "lib/misstep/libmisstep-guard.so"
     assert library.exists()
-    return Guard(library, tmp_path)
+    return Guard(library, tmp_path_factory.mktemp("g"))

@@ -102,8 +102,6 @@ def test_the_libraries_that_save_models(guard):
     """)
 
 
-# PyTorch gives its shared-memory manager a second or two to answer, which a busy machine can exceed.
-@pytest.mark.full
 def test_workers_that_share_tensors_through_files(guard):
     guard.same_as_unguarded("""
         import torch
