@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import threading
 import weakref
@@ -147,10 +148,11 @@ def _patch_autograd() -> None:
         BackwardPass(run.recorder, list(losses.tensors_in(tensors))).run(call)
         run.recorder.origin.start_before(run.recorder.batch.number + 1 if run.recorder.batch else 0)
 
-    apply = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+    # A class method, written in Python or, in newer versions, in C++.
+    apply = inspect.getattr_static(torch.autograd.Function, "apply")
 
     def apply_and_tag(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        result = apply(cls, *args, **kwargs)
+        result = apply.__get__(None, cls)(*args, **kwargs)
         return result if _run is None else _run.made(cls.__name__, args, kwargs, result)
 
     torch.autograd.Function.apply = classmethod(apply_and_tag)  # type: ignore[assignment,method-assign]
