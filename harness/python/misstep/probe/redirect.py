@@ -116,8 +116,9 @@ def _patch_precision() -> None:
     @around(torch.amp.GradScaler, "__init__")  # type: ignore[attr-defined]
     def scaler(original: Function, *args: Any, **kwargs: Any) -> None:
         bound = arguments_of(original, args, kwargs)
-        if bound.arguments["enabled"]:
-            bound.arguments["device"] = on_cpu(bound.arguments["device"])
+        if active and bound.arguments["enabled"]:
+            # In newer versions the default is None, which stands for the accelerator.
+            bound.arguments["device"] = on_cpu(bound.arguments["device"] or "cuda")
         original(*bound.args, **bound.kwargs)
 
 
