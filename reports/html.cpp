@@ -143,7 +143,8 @@ class Page {
         json_.field("resumedAt", restart.resumed_at);
       });
     });
-    if (result.first_nonfinite) json_.key("origin").object([&] { write(*result.first_nonfinite); });
+    if (result.first_nonfinite)
+      json_.key("origin").object([&] { write_first_nonfinite(json_, *result.first_nonfinite); });
     json_.field("cut", result.cut);
     json_.field("redirected", result.redirected);
     json_.field("notes", result.notes);
@@ -171,16 +172,6 @@ class Page {
     json_.field("known", finding.known);
     text("source", finding.source);
     text("fix", fix_for(finding));
-  }
-
-  void write(const FirstNonFinite& first) {
-    json_.field("rank", first.rank);
-    json_.field("batch", first.batch);
-    json_.field("phase", first.phase);
-    json_.field("module", first.module);
-    json_.field("op", first.op);
-    json_.field("source", first.source);
-    json_.field("injected", first.injected);
   }
 
   void write(const compare::Comparison& comparison) {

@@ -111,15 +111,7 @@ class JsonReport {
     json_.field("faults", batch.faults());
   }
 
-  void write(const FirstNonFinite& first) {
-    json_.field("rank", first.rank);
-    json_.field("batch", first.batch);
-    json_.field("phase", first.phase);
-    json_.field("module", first.module);
-    json_.field("op", first.op);
-    json_.field("source", first.source);
-    json_.field("injected", first.injected);
-  }
+  void write(const FirstNonFinite& first) { write_first_nonfinite(json_, first); }
 
   void write(const history::Evaluation& evaluation) {
     json_.field("samples", evaluation.samples);
@@ -159,6 +151,16 @@ void write_finding(JsonWriter& json, const Finding& finding) {
   json.field("source", finding.source.empty() ? std::nullopt : std::optional(finding.source));
   json.field("fix", fix_for(finding));
   json.field("known", finding.known);
+}
+
+void write_first_nonfinite(JsonWriter& json, const FirstNonFinite& first) {
+  json.field("rank", first.rank);
+  json.field("batch", first.batch);
+  json.field("phase", first.phase);
+  json.field("module", first.module);
+  json.field("op", first.op);
+  json.field("source", first.source);
+  json.field("injected", first.injected);
 }
 
 void write_json(const Report& report, const std::filesystem::path& path) { JsonReport(path).write(report); }

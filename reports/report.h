@@ -46,7 +46,8 @@ void write_json(const Report& report, const std::filesystem::path& path);
 void write_junit(const Report& report, const std::filesystem::path& path);
 void write_html(const Report& report, const std::filesystem::path& path);
 
-/// Its keys, into an open object.
+/// Each writes its keys into an open object.
 void write_finding(JsonWriter& json, const Finding& finding);
+void write_first_nonfinite(JsonWriter& json, const FirstNonFinite& first);
 
 }  // namespace misstep::reports

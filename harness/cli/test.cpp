@@ -13,6 +13,7 @@
 #include "harness/engine/script/standard.h"
 #include "harness/engine/script/subject.h"
 #include "harness/scenario/inheritance.h"
+#include "harness/scenario/most_ranks.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/validation.h"
 #include "harness/support/stopwatch.h"
@@ -170,7 +171,7 @@ int test(TestOptions& options) {
 Action test_command(Arguments& arguments) {
   const auto options = std::make_shared<TestOptions>();
   arguments.trailing_command(options->command);
-  arguments.number("--ranks", options->ranks, 1, 64, "Start so many ranks, as torchrun would");
+  arguments.number("--ranks", options->ranks, 1, kMostRanksInRun, "Start so many ranks, as torchrun would");
   arguments.repeatable("--resume", "ARGS", options->resume,
                        "Also kill the script, and start it again with these arguments");
   arguments.repeatable("--case", "NAME", options->cases, "Only this case, such as nan_loss@5; may be repeated");

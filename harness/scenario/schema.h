@@ -6,6 +6,7 @@
 #include <cfloat>
 #include <string_view>
 
+#include "harness/scenario/most_ranks.h"
 #include "harness/scenario/scenario.h"
 
 namespace misstep::schema {
@@ -79,7 +80,7 @@ void fields(auto& field, OnSkipPolicy& on_skip) {
 void preset_inputs(auto& field, Policy& policy) {
   field("precision", policy.precision);
   field("accumulation", policy.accumulation, kCount);
-  field("ranks", policy.ranks, Range{1, 64});
+  field("ranks", policy.ranks, Range{1, kMostRanksInRun});
 }
 
 void fields(auto& field, Policy& policy) {

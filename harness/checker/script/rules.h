@@ -16,6 +16,9 @@ struct Cause {
   std::string_view fix;
 };
 
+/// Both the windows' sizes and the gradient's clearings can show it.
+inline constexpr Cause kDroppedTail{"batch-used-once", "dropped-tail", "also step after an epoch's last batch"};
+
 struct Case {
   const Scenario& scenario;
   const Study& run;

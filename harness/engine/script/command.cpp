@@ -10,6 +10,7 @@
 #include <set>
 #include <sstream>
 
+#include "harness/scenario/most_ranks.h"
 #include "harness/support/input_error.h"
 
 namespace misstep::engine::script {
@@ -61,8 +62,9 @@ void read_torchrun(Words::const_iterator word, Words::const_iterator end, Comman
       // For `gpu` or `auto`: two ranks show what more would.
       int ranks = 2;
       std::from_chars(value.data(), value.data() + value.size(), ranks);
-      if (ranks < 1 || ranks > 64)
-        throw InputError({fmt::format("{} {}", name, value)}, "misstep runs from 1 to 64 ranks");
+      if (ranks < 1 || ranks > kMostRanksInRun)
+        throw InputError({fmt::format("{} {}", name, value)},
+                         fmt::format("misstep runs from 1 to {} ranks", kMostRanksInRun));
       command.ranks = ranks;
     }
     if (name == "--nnodes" && value != "1" && !value.starts_with("1:")) {

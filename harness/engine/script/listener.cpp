@@ -11,12 +11,12 @@
 #include "harness/engine/interrupt.h"
 #include "harness/history/codec.h"
 #include "harness/scenario/document.h"
+#include "harness/scenario/most_ranks.h"
 #include "harness/support/stopwatch.h"
 
 namespace misstep::engine::script {
 namespace {
 
-constexpr int kMostProgramRanks = 64;
 constexpr double kExitSeconds = 10;
 
 bool has_exited(const std::unique_ptr<Process>& process) { return process->wait_status().has_value(); }
@@ -78,8 +78,8 @@ void Listener::take(Connection& connection, std::string_view line) {
   const Node hello = parse_document(line, "a rank's first line", /*has_lines=*/false);
   const auto number = [&](const char* key) {
     const Node* node = hello.find(key);
-    if (node == nullptr || !node->is<std::uint64_t>() || std::get<std::uint64_t>(node->value) > kMostProgramRanks) {
-      throw std::runtime_error(fmt::format("misstep runs at most {} ranks", kMostProgramRanks));
+    if (node == nullptr || !node->is<std::uint64_t>() || std::get<std::uint64_t>(node->value) > kMostRanksInRun) {
+      throw std::runtime_error(fmt::format("misstep runs at most {} ranks", kMostRanksInRun));
     }
     return static_cast<int>(std::get<std::uint64_t>(node->value));
   };

@@ -69,8 +69,7 @@ void check_lost(const Case& c, const Course& course) {
     if (!all_lost && fed_the_batch && !followed.contains(pass.site.value_or(""))) continue;
     if (!all_lost && span->size() == 1 && span->content.shares.empty()) continue;  // Skipped by choice.
     if (course.crosses_epochs(last, clearing.noticed_at) && !all_lost) {
-      c.warn({kUsedOnce, "dropped-tail", "also step after an epoch's last batch"}, c.run.at(course.rank, last),
-             span->source(),
+      c.warn(kDroppedTail, c.run.at(course.rank, last), span->source(),
              fmt::format("the tail is dropped: batch {}'s gradient was cleared when the next epoch began", last));
     } else if (all_lost || !span->content.shares.empty()) {
       c.error(

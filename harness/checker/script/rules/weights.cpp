@@ -21,7 +21,6 @@ constexpr Cause kMeanOfMeans{kExact, "mean-of-means",
 constexpr Cause kLightTail{kExact, "light-tail", "divide a short window by the number of batches that it really has"};
 constexpr Cause kLeakingTail{kExact, "leaking-tail",
                              "also step after an epoch's last batch, or clear the gradient there"};
-constexpr Cause kDroppedTail{"batch-used-once", "dropped-tail", "also step after an epoch's last batch"};
 constexpr Cause kCarried{kExact, "carried-window",
                          "when the batch that is skipped is a window's last, still step or clear the gradient"};
 constexpr Cause kNotAsDeclared{kExact, "not-as-declared", "change the loop, or what `trainer` declares"};
