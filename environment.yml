@@ -28,8 +28,8 @@ dependencies:
   - jsonschema=4.26.0
   - actionlint=1.7.12
   # Lint
-  - clang=20.1
-  - clang-tools=20.1
-  - clang-format=20.1
+  - clang=22.1
+  - clang-tools=22.1
+  - clang-format=22.1
   - ruff=0.16
   - mypy=1.20

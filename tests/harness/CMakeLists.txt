@@ -1,3 +1,6 @@
+# These tests spend their time in the libraries, so optimising them would only lengthen the build.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
+
 misstep_test(misstep_engine_test
   SOURCES engine/defects_test.cpp engine/random_plans_test.cpp
   LINK misstep_engine)

@@ -82,7 +82,7 @@ def seeds(name, root, misstep):
 
 @pytest.fixture(scope="session")
 def fuzzers(root, build):
-    compiler = shutil.which("clang++-20") or shutil.which("clang++")
+    compiler = shutil.which("clang++-22") or shutil.which("clang++")
     if compiler is None:
         pytest.skip("libFuzzer needs clang++, which is not installed")
     folder = build / "fuzz"
