@@ -38,8 +38,12 @@ Precision precision_of(const Subject& subject) {
 }
 
 bool declare_other_optimizers(const Scenario& a, const Scenario& b) {
-  const auto values = [](const OptimizerPolicy& o) { return std::tuple(o.name, o.weight_decay, o.betas, o.eps); };
-  return values(a.trainer.optimizer) != values(b.trainer.optimizer);
+  const OptimizerPolicy& x = a.trainer.optimizer;
+  const OptimizerPolicy& y = b.trainer.optimizer;
+  const bool adamw = x.name == OptimizerPolicy::Name::adamw;
+  const double usual_decay = adamw ? 0.01 : 0;
+  return x.name != y.name || x.weight_decay.value_or(usual_decay) != y.weight_decay.value_or(usual_decay) ||
+         (adamw && (x.betas != y.betas || x.eps != y.eps));
 }
 
 struct Parting {
@@ -257,10 +261,12 @@ class Judge {
     };
     const Summary left = change(x.before.weights, x.after.weights);
     const Summary right = change(y.before.weights, y.after.weights);
-    const bool follows_noise = (x.after.optimizer.norm > 0 || y.after.optimizer.norm > 0) && widest_ > 0 &&
-                               !declare_other_optimizers(first_.scenario, second_.scenario);
+    // As for gradients, only a difference with no cause of its own is put down to Adam's magnifying the rounding.
+    const bool has_cause = declare_other_optimizers(first_.scenario, second_.scenario);
+    const bool follows_noise = (x.after.optimizer.norm > 0 || y.after.optimizer.norm > 0) && widest_ > 0 && !has_cause;
     const double allowed =
-        std::max(tolerance::step(widest_), follows_noise ? tolerance::step_of_noise(widest_step_) : 0);
+        has_cause ? tolerance::linear(widest_)
+                  : std::max(tolerance::step(widest_), follows_noise ? tolerance::step_of_noise(widest_step_) : 0);
     // Steps shrink as a run settles, and the rounding of the weights does not.
     const double rounding = tolerance::kWeights * std::max(x.after.weights.norm, y.after.weights.norm);
     if (distance(left.sketch, right.sketch) > allowed * std::max(left.norm, right.norm) + rounding) {
@@ -276,7 +282,7 @@ class Judge {
       const Summary other = times(*y.before.first_moment, rates_ratio_);
       largest_moment_ = std::max({largest_moment_, x.before.first_moment->norm, other.norm});
       const double gap = apart(*x.before.first_moment, other, largest_moment_);
-      if (gap > 1e-5 + 8 * widest_) return by_optimizer(fmt::format("their momenta are {} apart", share(gap)));
+      if (gap > tolerance::linear(widest_)) return by_optimizer(fmt::format("their momenta are {} apart", share(gap)));
     }
     // Rounding moves the weights in any direction, and weight decay moves them along themselves.
     const double sizes = std::abs(x.after.weights.norm - y.after.weights.norm);

@@ -35,6 +35,8 @@ inline constexpr int kUpdatesAfterKink = 3;
 /// Up to this many times the drift's allowance, a gap with no cause proves nothing: a chaotic run has them too.
 inline constexpr double kDoubtful = 5;
 
+/// For what is linear in the gradients.
+constexpr double linear(double gradients_apart) { return 1e-5 + 8 * gradients_apart; }
 /// Adam divides each element by its own size, so it turns a small error into a whole step wherever the gradient is no
 /// larger than that error.
 inline double step(double gradients_apart) { return 1e-5 + 8 * std::sqrt(gradients_apart); }

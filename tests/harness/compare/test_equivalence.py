@@ -68,6 +68,12 @@ def test_adam_may_follow_noise_where_the_true_gradient_is_zero(misstep):
     assert "bit for bit" not in pairs["summed"]["reason"]
 
 
+def test_a_default_that_is_written_out_is_no_other_optimizer(misstep):
+    written_out = {"trainer": {"ranks": 2, "optimizer": {"weight_decay": 0.01}}}
+    variants = {"accumulated": SET_UPS["accumulated"], "written-out": written_out}
+    assert compare(misstep, {"workload": {"model": "lm"}}, variants)[0] == 0
+
+
 def test_twice_the_gradient_at_half_the_rate_is_the_same_only_under_sgd(misstep):
     summed = {"defect": "missing-division", "trainer": {"optimizer": {"lr": 0.005}}}
     for optimizer, code in (({"name": "sgd", "momentum": 0.9}, 0), ({"name": "adamw"}, 1)):
