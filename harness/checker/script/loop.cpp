@@ -19,7 +19,9 @@ std::optional<TailSeen> tail_at(const Study& study, const Course& course, const 
   const bool ends_epoch =
       !course.knows_epochs() || course.crosses_epochs(span.last, span.last + 1) || (is_last && !study.trace.cut);
   if (span.update == nullptr) {
-    const bool had_gradient = course.trace->batches[span.last].gave_gradient;
+    // The batch may have been for another optimizer alone.
+    const bool had_gradient = course.trace->batches[span.last].gave_gradient &&
+                              std::ranges::binary_search(course.lane->steps, span.last, {}, &Step::batch);
     const bool is_short = span.size() < usual && (!is_last || study.trace.end.outcome == Outcome::completed);
     return had_gradient && is_short && ends_epoch ? std::optional<TailSeen>({Tail::drop, false, span.size(), &span})
                                                   : std::nullopt;

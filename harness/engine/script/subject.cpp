@@ -61,6 +61,11 @@ std::vector<Fault> faults_up_to(std::vector<Fault> faults, std::int64_t last) {
   return faults;
 }
 
+std::string last_line(const std::string& output) {
+  const std::string text = output.substr(0, output.find_last_not_of("\r\n") + 1);
+  return text.substr(text.rfind('\n') + 1);
+}
+
 const Study* study_of(const std::unique_ptr<Execution>& run) { return run ? run->study.get() : nullptr; }
 
 }  // namespace
@@ -90,6 +95,7 @@ std::unique_ptr<Execution> Subject::execute(const Scenario& scenario, Plan plan)
 
 /// Each attempt is nearer to the plain command than the last, so the failure that remains is the script's own.
 void Subject::find_a_way_to_run() {
+  std::optional<Failure> when_redirected;
   for (;;) {
     clean_.reset();
     clean_ = execute(clean_scenario_, plan_);
@@ -97,9 +103,13 @@ void Subject::find_a_way_to_run() {
     if (!failure_ || failure_->status != Status::error || failure_->missing) return;
     if (plan_.pretend && clean_->mark("pretended")) {
       plan_.pretend = false;
+      when_redirected = failure_;
     } else if (plan_.fork && !launcher_.command().python.empty()) {
       plan_.fork = false;
     } else {
+      // A script that insists on a GPU now says only that, which hides why the redirection did not do.
+      if (when_redirected && last_line(when_redirected->output) != last_line(failure_->output))
+        failure_->problem += "; with CUDA redirected to the CPU it ended with: " + last_line(when_redirected->output);
       return;
     }
   }

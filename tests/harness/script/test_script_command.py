@@ -171,3 +171,50 @@ def test_no_child_is_left(misstep, how):
     while how == signal.SIGKILL and processes_with(word) and time.monotonic() < deadline:
         time.sleep(0.05)
     assert not processes_with(word)
+
+
+@pytest.mark.full
+def test_a_data_set_made_anew_for_each_epoch_still_shows_the_tail(misstep, python, script):
+    body = """
+        for epoch in range(3):
+            optimizer.zero_grad()
+            data = torch.utils.data.TensorDataset(torch.randn(40, 8), torch.randint(4, (40,)))
+            for index, (x, y) in enumerate(torch.utils.data.DataLoader(data, batch_size=4)):
+                (nn.functional.cross_entropy(model(x), y) / 4).backward()
+                if index % 4 == 3:
+                    optimizer.step()
+                    optimizer.zero_grad()
+    """
+    done = misstep("test", "--case", "clean", "--", python, script(body))
+    assert "epochs of 10 batches; the tail of 2 is dropped" in " ".join(done.out.split())
+
+
+@pytest.mark.full
+def test_batches_for_one_optimizer_alone_are_no_tail_of_the_other(misstep, python, script):
+    body = """
+        generator = nn.Linear(8, 8)
+        rare = torch.optim.SGD(generator.parameters(), lr=0.1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(12):
+            x, y = draw()
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            if step % 3 == 0:
+                rare.zero_grad()
+                nn.functional.cross_entropy(model(generator(x)), y).backward()
+                rare.step()
+    """
+    done = misstep("test", "--case", "clean", "--", python, script(body))
+    assert (done.code, done.report["findings"]) == (0, []), done.out
+
+
+@pytest.mark.full
+def test_a_script_that_insists_on_a_gpu_is_told_what_could_not_be_redirected(misstep, python, script):
+    body = """
+        assert torch.cuda.is_available(), "no GPU"
+        raise ImportError("no fused kernels")
+    """
+    done = misstep("test", "--", python, script(body), env={"CUDA_VISIBLE_DEVICES": ""})
+    assert done.code == 3
+    assert "redirected to the CPU it ended with: ImportError: no fused kernels" in done.only["problems"][0]

@@ -16,6 +16,8 @@ namespace {
 constexpr std::string_view kScale = "scale-follows-policy";
 constexpr Cause kStillScaled{"accumulation-exact", "still-scaled",
                              "unscale exactly once: call `scaler.step(optimizer)`, and not `optimizer.step()`"};
+constexpr Cause kPartlyScaled{"accumulation-exact", "partly-scaled",
+                              "call `scaler.scale(loss).backward()` on every path, under `no_sync` too"};
 constexpr Cause kClipsScaled{"accumulation-exact", "clip-before-unscale",
                              "call `scaler.unscale_(optimizer)` before clipping"};
 constexpr Cause kClipPolicy{"accumulation-exact", "clip-not-as-declared", "change the loop, or `clip_norm`"};
@@ -45,17 +47,31 @@ void report_scaled(const Case& c, const Span& span) {
                       span.total()));
 }
 
+/// A batch of the window whose weight moved just as the scale did, or inversely.
+std::optional<std::pair<int, std::int64_t>> batch_that_follows(const Span& span, const Span& other, double scales) {
+  for (const auto& [batch, weight] : span.weights) {
+    const auto twin = other.weights.find(batch);
+    if (twin == other.weights.end()) continue;
+    const double ratio = weight / twin->second;
+    if (nearly_equal(ratio, scales, 0.05) || nearly_equal(ratio, 1 / scales, 0.05)) return batch;
+  }
+  return std::nullopt;
+}
+
 /// False if the second run gives no evidence.
 bool compare_with_rescaled(const Case& c, const Course& clean, const Course& rescaled) {
   std::vector<double> totals;
   std::vector<double> limits;
   const Span* first = nullptr;
+  std::vector<std::pair<int, std::int64_t>> followers;
   for (const Span& span : clean.spans) {
     const Span* other = rescaled.span_of(span.last);
     if (other == nullptr || other->size() != span.size() || !span.applied() || !other->applied() ||
         span.weights.empty() || other->weights.empty())
       continue;
-    if (!is_far_from_one({clean.scale_of(span) / rescaled.scale_of(*other)}) || totals.size() == 5) continue;
+    const double scales = clean.scale_of(span) / rescaled.scale_of(*other);
+    if (!is_far_from_one({scales}) || totals.size() == 5) continue;
+    if (const auto batch = batch_that_follows(span, *other, scales)) followers.push_back(*batch);
     first = first != nullptr ? first : &span;
     totals.push_back(std::abs(span.total() / other->total()));
     if (span.clip_limit() && other->clip_limit() && first->clip_limit())
@@ -65,6 +81,12 @@ bool compare_with_rescaled(const Case& c, const Course& clean, const Course& res
     report_scaled(c, *first);
   } else if (is_far_from_one(limits)) {
     report_clip(c, *first);
+  } else if (2 * followers.size() > totals.size()) {
+    const auto [rank, batch] = followers.front();
+    c.error(
+        kPartlyScaled, c.run.at(rank, batch), clean.loss_source(batch),
+        fmt::format("the weight of batch {} depends on the loss scale: it was not scaled as the rest of its window was",
+                    batch));
   }
   return first != nullptr;
 }

@@ -69,7 +69,10 @@ bool check_total(const Case& c, const Course& course, const Span& span) {
   const auto units = static_cast<double>(units_of(c.run, batch));
   const bool sums_units = is(units) || is(units * size);
   const bool summed = is(size) || is(size * ranks) || is(ranks) || sums_units;
-  if (!summed && !is(1 / size) && !is(1 / ranks)) return false;
+  // A total that is short because some batches hardly count has another cause.
+  const bool all_count =
+      std::ranges::all_of(span.weights, [&](const auto& entry) { return entry.second > *total / size / ranks / 50; });
+  if (!summed && (!all_count || (!is(1 / size) && !is(1 / ranks)))) return false;
   c.warn(summed ? kSummed : kDividedTwice, c.run.at(batch.first, batch.second), course.loss_source(batch.second),
          fmt::format("the loss is {}: each batch has the weight {:.4g}, and a window {:.4g} in all, where a mean has 1",
                      summed ? "summed, not averaged" : "divided twice", weight, *total));

@@ -88,6 +88,8 @@ class BackwardPass:
         if len(recorder.lanes) == 1 or not recorder.plan.faults or recorder.batch is None:
             return bool(recorder.plan.faults)
         earlier = [each.batches_with_gradient - {recorder.batch.number} for each in recorder.lanes]
+        if not lane.batches_with_gradient - {recorder.batch.number} and any(earlier):
+            return True  # It may have taken over from the others, as in the next fold or stage.
         steady = [
             each for each, batches in zip(recorder.lanes, earlier) if batches and batches >= set().union(*earlier)
         ]

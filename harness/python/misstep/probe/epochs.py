@@ -13,19 +13,30 @@ class Epochs:
         self._passes: dict[int, int] = {}  # By data set: the pass over it that was last drawn from.
         self._last_drawn: int | None = None
         self._training: int | None = None
+        self._ended: set[int] = set()  # Data sets whose last pass ran out.
+        self._begun: set[int] = set()  # Data sets whose pass began since the last batch.
         self._loop: tuple[str, int, int, str] | None = None
         self._marker: object = None
         self._number = -1
 
     def drew(self, dataset: int, iterator: int) -> None:
+        if self._passes.get(dataset) != iterator:
+            self._begun.add(dataset)
+            self._ended.discard(dataset)
         self._passes[dataset] = iterator
         self._last_drawn = dataset
+
+    def ran_out(self, dataset: int) -> None:
+        self._ended.add(dataset)
 
     def current(self, loss_or_opener: sites.Stack) -> int | None:
         """Call it as each batch begins. Nothing, if the script shows no epochs."""
         if self._number < 0:
             self._training = self._last_drawn
             self._loop = sites.outer_loop(loss_or_opener)
+        elif self._training in self._ended and self._last_drawn in self._begun:
+            self._training = self._last_drawn  # Each epoch has a data set of its own.
+        self._begun.clear()
         marker = self._passes[self._training] if self._training is not None else self._loop_variable()
         if self._number < 0 or (marker is not None and marker != self._marker):
             self._number += 1

@@ -254,6 +254,10 @@ def _patch_data() -> None:
         run.module_depth += 1
         try:
             item = original(iterator)
+        except StopIteration:
+            if hasattr(iterator, "_misstep_pass"):
+                run.recorder.epochs.ran_out(iterator._misstep_pass[0])
+            raise
         finally:
             run.module_depth -= 1
         if torch.is_grad_enabled() and hasattr(iterator, "_misstep_pass"):

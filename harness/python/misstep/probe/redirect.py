@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -14,7 +15,7 @@ import torch
 from misstep.probe import sites
 from misstep.probe.patching import Function, arguments_of, around
 
-OPERATIONS = {"to", "cuda", "pin_memory", "device"}
+OPERATIONS = {"to", "cuda", "pin_memory", "device", "type"}
 active = False
 _pretend = False
 _pretended = False
@@ -40,6 +41,7 @@ def pretended() -> bool:
 def note() -> None:
     global _used
     _used = True
+    _replace_classes()
 
 
 def on_cpu(device: Any) -> Any:
@@ -49,6 +51,14 @@ def on_cpu(device: Any) -> Any:
     return device
 
 
+def _type_on_cpu(kind: Any) -> Any:
+    """For `torch.cuda.FloatTensor` and its like, or their names."""
+    if not (active and isinstance(kind, (str, type)) and "torch.cuda." in str(kind)):
+        return kind
+    note()
+    return "torch." + (kind if isinstance(kind, str) else kind.__name__).rpartition(".")[2]
+
+
 def rewrite(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """For a function mode to call on each of OPERATIONS, and on whatever has a `device`."""
     if name in ("cuda", "pin_memory"):
@@ -56,6 +66,8 @@ def rewrite(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[An
         return (lambda tensor: tensor), args[:1], {}
     if name == "device":
         return func, ("cuda", args[0]) if args and type(args[0]) is int else args, kwargs
+    if name == "type" and len(args) > 1:
+        args = (args[0], _type_on_cpu(args[1]), *args[2:])
     if name == "to" and len(args) > 1:
         args = (args[0], on_cpu(args[1]), *args[2:])
     return func, args, {**kwargs, "device": on_cpu(kwargs["device"])} if "device" in kwargs else kwargs
@@ -84,6 +96,10 @@ def _patch_placement() -> None:
     @around(torch, "set_default_device")
     def set_default_device(original: Function, device: Any) -> None:
         original(on_cpu(device))
+
+    @around(torch, "set_default_tensor_type")
+    def set_default_tensor_type(original: Function, kind: Any) -> None:
+        original(_type_on_cpu(kind))
 
     @around(torch.serialization, "default_restore_location")
     def restore(original: Function, storage: Any, location: Any) -> Any:
@@ -138,6 +154,22 @@ class _Clock:
         return lambda *args, **kwargs: None
 
 
+class _StandsForGenerator(type):
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator(on_cpu(device))
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+@functools.cache
+def _replace_classes() -> None:
+    """Classes that are written in C++ cannot be patched. Only a script that has turned to CUDA gets others."""
+    vars(torch)["Generator"] = _StandsForGenerator("Generator", (), {})
+    for kind in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"):
+        setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+
+
 def _patch_runtime() -> None:
     memory = 80 << 30
     properties = SimpleNamespace(name="CPU", total_memory=memory, major=8, minor=0, multi_processor_count=1)
@@ -169,6 +201,12 @@ def _patch_runtime() -> None:
 
     for name, answer in answers.items():
         around(torch.cuda, name)(answer_with(answer))
+    for name in ("range_push", "range_pop", "mark"):
+        around(torch.cuda.nvtx, name)(answer_with(None))
+
+    @around(torch.cuda.device, "__init__")
+    def select(original: Function, self: Any, device: Any) -> None:
+        original(self, -1 if active else device)  # A negative index selects nothing.
 
     @around(torch.cuda, "is_available")
     def is_available(original: Function) -> Any:
@@ -177,6 +215,7 @@ def _patch_runtime() -> None:
         global _pretended
         _pretended = True
         torch.cuda.Event = torch.cuda.Stream = _Clock  # type: ignore[misc,assignment]
+        _replace_classes()
         return True
 
     @around(torch.cuda, "device_count")
