@@ -6,6 +6,7 @@
 #include <system_error>
 
 #include "harness/engine/script/environment.h"
+#include "harness/support/installation.h"
 #include "harness/support/json_writer.h"
 
 namespace misstep::engine::script {
@@ -30,6 +31,7 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
   variables.merge(python_entry("misstep.probe"));
   variables.merge(Variables{
       {"PWD", program_.directory},
+      {"MISSTEP_FOLD_LIBRARY", (installation_prefix() / "lib/misstep/libmisstep-fold.so").string()},
       {"PYTHONUNBUFFERED", "1"},
       {"MPLBACKEND", "agg"},
       {"GLOO_SOCKET_IFNAME", "lo"},

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from misstep.probe import fold
 from misstep.probe.channel import number
 
 Summary = dict[str, Any]
 
-_WIDTH = 256
+_WIDTH = fold.WIDTH
 _SLOTS = 32
 _SMALL = 1 << 15  # Smaller tensors are gathered first, as a call costs more than their elements do.
 _MASK = (1 << 64) - 1
@@ -20,10 +21,10 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).flatten()
 
 
 def count_nonfinite(tensor: torch.Tensor) -> int:
@@ -41,20 +42,40 @@ def digest(tensors: Iterable[tuple[int, torch.Tensor]]) -> int:
         per_word = max(8 // flat.element_size(), 1)
         aligned = flat.numel() > 0 and flat.numel() % per_word == 0 and flat.storage_offset() % per_word == 0
         words = flat.view(torch.int64 if aligned else _WORDS[flat.element_size()])
-        total += int(words.sum()) * ((0x9E3779B97F4A7C15 * (2 * index + 1)) & _MASK)
+        total += _mixed(index, int(words.sum()))
     return total & _MASK
 
 
+def _mixed(index: int, words: int) -> int:
+    return words * ((0x9E3779B97F4A7C15 * (2 * index + 1)) & _MASK)
+
+
 def without_sketch(tensors: Sequence[tuple[int, torch.Tensor]]) -> Summary:
-    squares, nonfinite = 0.0, 0
-    for _, tensor in tensors:
+    squares, nonfinite, total = 0.0, 0, 0
+    for index, tensor in tensors:
         flat = _plain(tensor)
-        if flat.is_floating_point():
-            flat = flat if flat.element_size() >= 4 else flat.float()
-            square = float(flat @ flat)
-            squares += square
-            nonfinite += 0 if math.isfinite(square) else count_nonfinite(flat)
-    return {"norm": number(math.sqrt(squares)), "nonfinite": nonfinite, "digest": f"{digest(tensors):016x}"}
+        if fold.takes(flat) and flat.numel() % 2 == flat.storage_offset() % 2 == 0:
+            square, words = fold.measure(flat)
+            total += _mixed(index, words)
+        else:
+            total += digest([(index, flat)])
+            flat = flat if flat.element_size() >= 4 or not flat.is_floating_point() else flat.float()
+            square = float(flat @ flat) if flat.is_floating_point() else 0.0
+        squares += square
+        nonfinite += 0 if math.isfinite(square) else count_nonfinite(flat)
+    return {"norm": number(math.sqrt(squares)), "nonfinite": nonfinite, "digest": f"{total & _MASK:016x}"}
+
+
+def _fold_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
+    """The sum of the squares, and in fp64 the sum of the rows, each times its factor."""
+    if fold.takes(flat):
+        return fold.rows(flat, factors)
+    rows, rest = divmod(flat.numel(), _WIDTH)
+    factors = factors[: rows + 1].to(flat.dtype)
+    folded = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
+    if rest:
+        folded[:rest] += factors[rows] * flat[rows * _WIDTH :]
+    return float(flat @ flat), folded.double()
 
 
 class Sketcher:
@@ -115,22 +136,16 @@ class Sum:
         self._small[start : start + flat.numel()].add_(flat)
 
     def _fold(self, flat: torch.Tensor, row: int) -> None:
-        flat = flat if flat.element_size() >= 4 else flat.float()
-        square = float(flat @ flat)
+        factors = self._sketcher._rows[row:]
+        square, folded = _fold_rows(flat if flat.element_size() >= 4 else flat.float(), factors)
         if not 1e-20 < square < 1e30:
             nonfinite = count_nonfinite(flat)
             self._nonfinite += nonfinite
             if nonfinite or not flat.any():
                 return
-            flat = flat.double()  # Its squares overflow or vanish in fp32.
-            square = float(flat @ flat)
+            square, folded = _fold_rows(flat.double(), factors)  # Its squares overflow or vanish in fp32.
         self._squares += square
-        rows, rest = divmod(flat.numel(), _WIDTH)
-        factors = self._sketcher._rows[row : row + rows + 1].to(flat.dtype)
-        folded = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
-        if rest:
-            folded[:rest] += factors[rows] * flat[rows * _WIDTH :]
-        self._folded.append(folded.double())
+        self._folded.append(folded)
 
     def summary(self) -> Summary:
         if self._small is not None:
