@@ -218,3 +218,22 @@ def test_a_script_that_insists_on_a_gpu_is_told_what_could_not_be_redirected(mis
     done = misstep("test", "--", python, script(body), env={"CUDA_VISIBLE_DEVICES": ""})
     assert done.code == 3
     assert "redirected to the CPU it ended with: ImportError: no fused kernels" in done.only["problems"][0]
+
+
+@pytest.mark.parametrize("options", [(), pytest.param(("--fresh",), marks=pytest.mark.full)], ids=["forked", "fresh"])
+def test_a_case_that_crashes_shows_what_the_script_printed(misstep, python, script, options):
+    body = """
+        for step in range(8):
+            x, y = draw()
+            loss = nn.functional.cross_entropy(model(x), y)
+            if not loss.isfinite():
+                print("dropping batch", step)
+                loss = torch.zeros(())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    done = misstep("test", *options, "--case", "nan_loss@3", "--", python, script(body))
+    assert (done.code, done.only["outcome"]) == (1, "crashed")
+    assert "dropping batch 3" in done.only["output"]
+    assert "does not require grad" in done.only["output"].splitlines()[-1]

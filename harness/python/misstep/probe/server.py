@@ -108,11 +108,12 @@ def _fork() -> int:
 
 
 def _run_case(request: dict[str, Any], is_module: bool) -> NoReturn:
+    # First, as it tells the guard that this run's folder is ours to write in.
+    os.environ.update(request["environment"])
     output = os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
-    os.environ.update(request["environment"])
     tempfile.tempdir = None
     sys.argv += request["arguments"]
     plan = Plan.load(os.environ["MISSTEP_RUN"])
