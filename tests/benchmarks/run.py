@@ -160,6 +160,14 @@ class Benchmarks:
         return time.perf_counter() - start, peak
 
 
+def show(figures, prefix=""):
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            show(value, f"{prefix}{key}.")
+        elif not isinstance(value, list):
+            print(f"  {f'{prefix}{key}':40} {round(value, 3) if isinstance(value, float) else value}", flush=True)
+
+
 def main():
     names = ["update", "overhead", "step", "rate", "checker", *MODULES]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -180,9 +188,7 @@ def main():
                 if name in MODULES
                 else getattr(benchmarks, name)()
             )
-            for key, value in found.items():
-                if isinstance(value, float):
-                    print(f"  {key:28} {value:.3f}", flush=True)
+            show(found)
             figures |= found
     path = arguments.build / "bench.json"
     path.write_text(json.dumps(figures, indent=2) + "\n")

@@ -1,7 +1,9 @@
 """What the Python probe costs a script, and what forking its cases saves."""
 
+import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,23 +12,43 @@ from pathlib import Path
 from statistics import median
 
 TIMED = Path(__file__).with_name("timed_script.py")
+ROUNDS = 3
 SMALL = Path(__file__).parents[1] / "scripts/sound/accumulate_by_index.py"
 
 
-def window_seconds(prefix, model, accumulation):
+def turn(loop):
+    """One window's seconds, or None if misstep has ended the run."""
+    with contextlib.suppress(ConnectionError):
+        loop.write(b"\n")
+        if line := loop.readline():
+            return float(line)
+    return None
+
+
+def paired_ratios(misstep, model, accumulation):
+    """The plain script and the probed one take turns window by window, so they share the machine's moods."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [*prefix, sys.executable, TIMED, model, str(accumulation), folder]
-        subprocess.run(command, env=os.environ | {"MISSTEP_UNGUARDED": folder}, stdout=subprocess.DEVNULL, check=True)
-        # The clean run's file is the longest. The first window includes the set-up.
-        return median(map(float, max((path.read_text().split() for path in Path(folder).iterdir()), key=len)[1:]))
+        address, processes, loops = f"{folder}/turns", [], []
+        with socket.create_server(address, family=socket.AF_UNIX) as server:
+            server.settimeout(120)
+            for prefix in ([], [misstep, "test", "--case", "clean", "--"]):
+                command = [*prefix, sys.executable, TIMED, model, str(accumulation), address]
+                environment = os.environ | {"MISSTEP_UNGUARDED": folder}
+                processes.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
+                with server.accept()[0] as connection:
+                    loops.append(connection.makefile("rwb", buffering=0))
+                turn(loops[-1])  # The first window includes the set-up.
+        ratios = []
+        while (plain := turn(loops[0])) and (probed := turn(loops[1])):
+            ratios.append(probed / plain)
+        for loop in loops:
+            loop.close()
+        assert [process.wait() for process in processes] == [0, 0]
+        return ratios
 
 
-def overhead(misstep, model, accumulation, rounds):
-    """Short batches are at the mercy of the machine's moods, so each side gets its best of several rounds."""
-    sides = ([misstep, "test", "--case", "clean", "--"], [])
-    seconds = [[window_seconds(side, model, accumulation) for side in sides] for _ in range(rounds)]
-    probed, plain = map(min, zip(*seconds, strict=True))
-    return probed / plain
+def overhead(misstep, model, accumulation):
+    return median(ratio for _ in range(ROUNDS) for ratio in paired_ratios(misstep, model, accumulation))
 
 
 def standard_set(misstep, *options):
@@ -41,7 +63,7 @@ def measure(build):
     misstep = build / "bin/misstep"
     figures = {}
     for key, model, accumulation in (("", "lm", 4), ("_lm_every_batch", "lm", 1), ("_mlp", "mlp", 4)):
-        figures["probe_overhead" + key] = overhead(misstep, model, accumulation, rounds=3 if model == "mlp" else 1)
+        figures["probe_overhead" + key] = overhead(misstep, model, accumulation)
     forked, cases = standard_set(misstep)
     fresh, _ = standard_set(misstep, "--fresh")
     return figures | {"standard_cases": cases, "standard_set_seconds": forked, "fork_speedup": fresh / forked}

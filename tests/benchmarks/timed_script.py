@@ -1,9 +1,9 @@
-"""Trains a model of 3.2M parameters, and appends the processor time of each window to a file named for its process.
+"""Trains a model of 3.2M parameters, and takes turns through a socket: a byte starts a window, and its seconds go back.
 
-usage: python timed_script.py lm|mlp ACCUMULATION FOLDER
+usage: python timed_script.py lm|mlp ACCUMULATION SOCKET
 """
 
-import os
+import socket
 import sys
 import time
 
@@ -11,7 +11,7 @@ import torch
 from python_loop import LanguageModel
 from torch import nn
 
-name, accumulation, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+name, accumulation, address = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 torch.set_num_threads(1)
 torch.manual_seed(0)
 if name == "lm":
@@ -21,12 +21,15 @@ else:
     model, x, y = nn.Sequential(*layers, nn.Linear(1024, 4)), torch.randn(64, 16), torch.randint(4, (64,))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
-with open(f"{folder}/{os.getpid()}", "w", buffering=1) as times:
-    for _ in range((24 if name == "lm" else 96) // accumulation):
+with socket.socket(socket.AF_UNIX) as turns:
+    # misstep's second run, for `rerun-identical`, finds nobody there and is not timed.
+    timed = turns.connect_ex(address) == 0
+    while not timed or turns.recv(1):
         start = time.process_time()
         for _ in range(accumulation):
             (nn.functional.cross_entropy(model(x), y) / accumulation).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        print(time.process_time() - start, file=times)
+        if timed:
+            turns.sendall(f"{time.process_time() - start}\n".encode())
