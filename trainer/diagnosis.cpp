@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full_like.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <cmath>
@@ -73,7 +74,7 @@ std::optional<Culprit> find_culprit(const Model& model, Precision precision, con
   }
   // A copy, because a model may change its batch in place.
   const Batch data = pass.data.clone().to(device);
-  const at::AutoGradMode with_graph(true);
+  const c10::AutoGradMode with_graph(true);
   Tracer tracer(model.parameters, options.break_at);
   OutputNamer namer(tracer, options.outputs_must_be_finite);
   at::Tensor loss;
