@@ -1,18 +1,27 @@
 misstep_library(misstep_checker
   SOURCES
-    calendar.cpp
     checker.cpp
+    description.cpp
     expectation.cpp
-    ledger.cpp
-    property.cpp
-    resumption.cpp
-    run_end.cpp
-    specification.cpp
-    tally.cpp
-    window.cpp
-    window_log.cpp
-    window_reader.cpp
-    properties/accumulation_exact.cpp
+    findings.cpp
+    ledger/composition.cpp
+    ledger/ledger.cpp
+    ledger/links.cpp
+    policy/answers.cpp
+    policy/calendar.cpp
+    policy/clean_run.cpp
+    policy/inference.cpp
+    policy/known_policy.cpp
+    policy/rate_curve.cpp
+    policy/specification.cpp
+    policy/stop_rules.cpp
+    policy/tail.cpp
+    policy/weighting.cpp
+    properties/accumulation/accumulation_exact.cpp
+    properties/accumulation/declared_update.cpp
+    properties/accumulation/inferred_weights.cpp
+    properties/accumulation/unscaling.cpp
+    properties/accumulation/window_sizes.cpp
     properties/batch_used_once.cpp
     properties/memory_released.cpp
     properties/nan_only_when_injected.cpp
@@ -27,5 +36,17 @@ misstep_library(misstep_checker
     properties/schedule_follows_updates.cpp
     properties/skip_is_noop.cpp
     properties/state_finite.cpp
+    property.cpp
+    reaction.cpp
+    resume/outline.cpp
+    resume/resumed_run.cpp
+    resume/resumption.cpp
+    run_end.cpp
+    tally.cpp
+    window_log.cpp
+    windows/cutting.cpp
+    windows/rank_reader.cpp
+    windows/survey.cpp
+    windows/window.cpp
+    windows/window_reader.cpp
   PUBLIC misstep_history)
-add_subdirectory(script)

@@ -8,9 +8,12 @@
 
 namespace misstep::checker {
 
-/// Judges a history against its scenario. `rerun` is a second run of the same scenario, or null.
+struct CleanRun;
+
+/// Judges a history against its scenario, whatever the subject. The verdict rests on nothing but the runs that the
+/// history holds. `clean` saves the work of studying a program's clean run again, and must be of this history's.
 /// Throws InputError if the history is damaged or cut off.
-Result check(const Scenario& scenario, const history::History& history, const history::History* rerun = nullptr);
+Result check(const Scenario& scenario, const history::History& history, const CleanRun* clean = nullptr);
 
 /// Far quicker than `check`. Nothing if the harness itself failed.
 std::optional<Outcome> outcome_of(const Scenario& scenario, const history::History& history);

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 #include "harness/checker/property.h"
 #include "harness/support/text.h"
@@ -85,6 +86,15 @@ Problems find_failures(const Expectation& expect, const Result& result) {
   return problems;
 }
 
+void compare_warnings(const std::vector<std::string>& expected, const Result& result, Problems& problems) {
+  std::set<std::string> warned;
+  for (const Finding& finding : result.findings) {
+    if (finding.severity == Severity::warning) warned.insert(finding.property);
+  }
+  if (warned == std::set(expected.begin(), expected.end())) return;
+  problems.push_back(fmt::format("the warnings are [{}], expected [{}]", fmt::join(warned, ", "), fmt::join(expected, ", ")));
+}
+
 Problems find_doubts(const Scenario& scenario, const Result& result) {
   Problems doubts;
   if (result.outcome == Outcome::timeout) doubts.push_back("the run timed out: " + result.reason);
@@ -94,13 +104,16 @@ Problems find_doubts(const Scenario& scenario, const Result& result) {
   }
   for (const FaultResult& fault : result.faults) {
     if (fault.missed)
-      doubts.push_back(fmt::format("{} did not fire at {}", name_of(fault.kind), describe(*fault.missed)));
+      doubts.push_back(fmt::format("{} did not fire at {}", name_of(fault.kind), describe(*fault.missed)) +
+                       (scenario.program && fault.fired == 0 && result.outcome != Outcome::completed && !result.reason.empty() ? ": the run had ended before (" + result.reason + ")" : ""));
   }
-  if (result.precision && result.precision != scenario.trainer.precision) {
+  const Program& program = scenario.program;
+  if (result.precision && result.precision != scenario.trainer.precision && (!program || program.declares("precision"))) {
     doubts.push_back(
         fmt::format("the model ran in {}, not in {}", name_of(*result.precision), name_of(scenario.trainer.precision)));
   }
-  if (result.device && !result.device->starts_with(name_of(scenario.device))) {
+  // A program chooses its own device, unless the scenario needs a GPU.
+  if (result.device && (!program || scenario.device == DeviceKind::cuda) && !result.device->starts_with(name_of(scenario.device))) {
     doubts.push_back(fmt::format("the model ran on {}, not on {}", *result.device, name_of(scenario.device)));
   }
   return doubts;
@@ -110,9 +123,22 @@ Problems find_doubts(const Scenario& scenario, const Result& result) {
 
 void settle_status(const Scenario& scenario, Result& result) {
   result.problems = find_failures(scenario.expect, result);
+  if (scenario.program && scenario.expect.warned) compare_warnings(*scenario.expect.warned, result, result.problems);
   const Problems& doubts = result.doubts = find_doubts(scenario, result);
   result.status = !result.problems.empty() ? Status::failed : !doubts.empty() ? Status::inconclusive : Status::passed;
   result.problems.insert(result.problems.end(), doubts.begin(), doubts.end());
+}
+
+void settle_standard_case(Scenario scenario, Result& result) {
+  // A loop need not survive a lack of memory or a kill. A crash that is its own doing is a finding already.
+  if (result.outcome != Outcome::timeout) scenario.expect.outcome = result.outcome;
+  settle_status(scenario, result);
+  const bool has_no_target = scenario.faults.size() == 1 && scenario.faults[0].kind == FaultKind::nan_activation &&
+                             result.faults[0].fired == 0 && result.faults[0].missed && result.faults[0].missed->rank;
+  if (!has_no_target) return;
+  result.status = Status::skipped;
+  result.doubts.clear();
+  result.problems = {"the script calls no module with parameters, whose output could be struck"};
 }
 
 }  // namespace misstep::checker

@@ -39,40 +39,39 @@ std::span<const Property> properties() {
 
 bool Evidence::is_common_update() const {
   return std::ranges::all_of(window.ranks, [&](const RankWindow& rank) {
-    return ruling(rank).action == Action::apply && ruling(rank).stepped && !rank.scale_drifted() &&
-           rank.scale() == window.ranks[0].scale();
+    return ruling(rank).action == Action::apply && ruling(rank).stepped && !rank.scale_drifted &&
+           rank.scale == window.ranks[0].scale;
   });
 }
 
-void Check::violated(std::string_view cause, const Location& where, std::string message) {
-  const auto [entry, is_new] = finding_of_cause_.emplace(cause, findings_.size());
-  if (is_new) {
-    findings_.push_back({.message = std::move(message), .where = where, .cause = std::string(cause)});
-  } else {
-    ++findings_[entry->second].occurrences;
-  }
+void Check::see(const Evidence& evidence) {
+  on_window(evidence);
+  evidence_ += std::exchange(is_evidence_, false) ? 1 : 0;
 }
 
-void Check::inconclusive(std::string why) {
-  if (doubt_.empty()) doubt_ = std::move(why);
+void Check::finish() {
+  on_end();
+  run_.findings.add_evidence(property_, evidence_);
 }
 
-bool Check::admit(const Ledger& ledger) {
-  if (ledger.broken) {
-    inconclusive("the gradient changed in a way that the ledger cannot follow, at " + describe(*ledger.broken));
-    return false;
-  }
-  exercised();
+void Check::found(const Cause& cause, const Location& where, std::string source, std::string message) {
+  run_.findings.add(property_, cause, where, std::move(source), std::move(message));
+}
+
+bool Check::checks(std::string_view key) {
+  if (!run_.known.declares(key)) return false;
+  if (!run_.known.exhaustive) run_.findings.add_checked_key(key.substr(0, key.find('.')));
   return true;
 }
 
-void Check::report(std::string_view property, Result& result) const {
-  const Verdict verdict = !findings_.empty() ? Verdict::violated
-                          : !doubt_.empty()  ? Verdict::inconclusive
-                          : exercised_       ? Verdict::held
-                                             : Verdict::not_exercised;
-  result.properties.push_back({std::string(property), verdict, doubt_});
-  for (const Finding& finding : findings_) result.findings.emplace_back(finding).property = property;
+bool Check::admit(const Window& window, const RankWindow& rank) {
+  const std::optional<std::int64_t>& broken_at = rank.weights.composition.broken_at;
+  if (broken_at && rank.gradient->held.finite() && (run_.known.exhaustive || window.quiet)) {
+    inconclusive(fmt::format("the gradient changed in a way that the ledger cannot follow, at {}{}",
+                             describe({rank.rank, window.index, broken_at}),
+                             rank.step_source().empty() ? "" : ", before the step at " + rank.step_source()));
+  }
+  return rank.weights.measured;
 }
 
 std::string describe(const Location& where) {

@@ -1,73 +1,84 @@
 #pragma once
 
-#include <map>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "harness/checker/calendar.h"
-#include "harness/checker/ledger.h"
-#include "harness/checker/result.h"
-#include "harness/checker/resumption.h"
-#include "harness/checker/run_end.h"
-#include "harness/checker/specification.h"
-#include "harness/checker/window.h"
+#include "harness/checker/findings.h"
+#include "harness/checker/policy/specification.h"
+#include "harness/checker/resume/resumption.h"
 
 namespace misstep::checker {
 
-/// What holds for the whole run.
+/// What holds for the whole run, as one optimizer sees it.
 struct Run {
   const Scenario& scenario;
-  const Policy& policy;
-  const Calendar& calendar;
+  const KnownPolicy& known;
+  const Policy& policy;  ///< `known.values`.
   const RunEnd& end;
   const history::History& history;
-  const history::History* rerun;  ///< Null if there was none.
-  const Resumption* resumption = nullptr;
+  const Resumption& resumption;
+  Findings& findings;
+  const Calendar* calendar = nullptr;  ///< Of the built-in trainer.
+  // Of a program. For the built-in trainer they are blank.
+  const CleanRun& clean;
+  const OptimizerProfile& profile;
+  const Survey& survey;
+  bool is_main = true;  ///< The first optimizer, with which whatever concerns none is judged.
+
+  /// Whether the batch comes after the state was lost, or after a spike was applied as it was.
+  [[nodiscard]] bool is_echo(std::int64_t batch) const { return survey.harmed_after && batch > *survey.harmed_after; }
 };
 
 /// One window, with all that has been worked out about it.
 struct Evidence {
   const Window& window;
   const Rulings& rulings;
-  const std::vector<std::optional<Ledger>>& ledgers;
+  const std::optional<history::Start>& start;  ///< Rank 0's.
+  // Whatever is wrong once the run has been harmed is an echo of that.
+  bool harmed_before = false;
+  bool harmed_after = false;
+  bool before_faults = true;
 
   [[nodiscard]] const Ruling& ruling(const RankWindow& rank) const { return rulings.ranks[rank.rank]; }
   /// Whether all ranks were to apply the window and did, at one scale. Otherwise its weights mean nothing.
   [[nodiscard]] bool is_common_update() const;
 };
 
-/// One property's judgement of one run. It sees the windows in order, and keeps little of them.
+/// One property's judgement of one optimizer's run. It sees the windows in order, and keeps little of them.
 class Check {
  public:
-  explicit Check(const Run& run) : run_(run) {}
+  Check(const Run& run, std::string_view property) : run_(run), property_(property) {}
   virtual ~Check() = default;
 
+  void see(const Evidence& evidence);
+  void finish();
+
+ protected:
   virtual void on_window(const Evidence& /*evidence*/) {}
   virtual void on_end() {}
 
-  /// Adds the verdict and the findings to `result`.
-  void report(std::string_view property, Result& result) const;
-
- protected:
-  /// There is evidence for the property. Without any it ends `not_exercised`.
-  void exercised(bool value = true) { exercised_ = value; }
-  /// Only the first violation of each `cause` becomes a finding. The rest are counted.
-  void violated(std::string_view cause, const Location& where, std::string message);
-  void inconclusive(std::string why);
-  /// Whether a ledger can be relied on. That exercises the property, and a broken one leaves it inconclusive.
-  bool admit(const Ledger& ledger);
+  /// The present window is evidence for the property. Without any it ends `not_exercised`.
+  void exercised() { is_evidence_ = true; }
+  void set_evidence(std::int64_t count) { evidence_ = count; }
+  void found(const Cause& cause, const Location& where, std::string source, std::string message);
+  void inconclusive(std::string why) { run_.findings.add_doubt(property_, std::move(why)); }
+  /// Whether the key is declared. If so, it now counts as checked.
+  bool checks(std::string_view key);
+  /// Whether the ledger's weights can be relied on. One that is broken leaves the property inconclusive.
+  bool admit(const Window& window, const RankWindow& rank);
 
   const Run& run_;
 
  private:
-  bool exercised_ = false;
-  std::string doubt_;
-  std::vector<Finding> findings_;
-  std::map<std::string_view, std::size_t> finding_of_cause_;
+  std::string_view property_;
+  std::int64_t evidence_ = 0;
+  bool is_evidence_ = false;
 };
+
+using MakeCheck = std::unique_ptr<Check> (*)(const Run&, std::string_view property);
 
 struct Property {
   std::string_view name;
@@ -75,12 +86,14 @@ struct Property {
   std::string_view statement;
   std::string_view method;  ///< How it is checked, and when it counts as exercised.
   std::string_view fix;
-  std::unique_ptr<Check> (*make)(const Run&);
+  std::vector<MakeCheck> checks;
+  std::string_view needs;            ///< What a run must have to exercise it.
+  std::string_view unit = "window";  ///< Of its evidence.
 };
 
 template <typename ConcreteCheck>
-std::unique_ptr<Check> make_check(const Run& run) {
-  return std::make_unique<ConcreteCheck>(run);
+std::unique_ptr<Check> make_check(const Run& run, std::string_view name) {
+  return std::make_unique<ConcreteCheck>(run, name);
 }
 
 std::span<const Property> properties();

@@ -3,6 +3,7 @@
 // The one result model. Every report is a view of it.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,9 @@
 #include "harness/scenario/scenario.h"
 
 namespace misstep {
+
+/// Counts the releases that added causes. A baseline does not fail on one that it predates.
+inline constexpr int kCatalogue = 2;
 
 enum class Verdict { held, violated, inconclusive, not_exercised };
 template <>
@@ -42,12 +46,14 @@ struct Finding {
   std::string source;  ///< The user's file and line, if the subject is a program of theirs.
   std::string fix;     ///< Set if the property's own advice is not the one for this cause.
   bool known = false;  ///< The baseline has it.
+  int since = 1;  ///< The first `kCatalogue` that could find it.
 };
 
 struct PropertyResult {
   std::string name;
   Verdict verdict = Verdict::not_exercised;
   std::string doubt;  ///< Why it is inconclusive.
+  std::int64_t evidence = 0;  ///< How many windows, or what else the property counts, it was checked on.
 };
 
 struct FaultResult {
@@ -106,6 +112,11 @@ struct Result {
   std::string output;    ///< The end of what it wrote, if it failed.
   bool cut = false;      ///< It was ended early, with its evidence.
   bool redirected = false;
+  bool ranks_out_of_step = false;  ///< It was cut while one rank was batches ahead of another.
+  /// By dotted path under `trainer`: the values, as JSON, that would explain the run. The likeliest is first.
+  std::map<std::string, std::vector<std::string>> inferred;
+  std::vector<std::string> unchecked_keys;  ///< Declared, and nothing in the run bore on them.
+  std::vector<std::string> not_tested;      ///< Beside those, and the properties that were not exercised.
 };
 
 }  // namespace misstep

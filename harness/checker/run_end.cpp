@@ -48,6 +48,11 @@ void settle_outcome(RunEnd& run) {
     else if (waiting.empty())
       run.outcome = first_to_end(Ending::stopped) ? Outcome::stopped : Outcome::completed;
   }
+  run.cut = std::ranges::any_of(run.stances, [](const Stance& stance) {
+    return std::holds_alternative<End>(stance) && std::get<End>(stance).cut.value_or(false);
+  });
+  // Whoever waits for a rank that the probe has ended is in no deadlock of the program's making.
+  if (!run.outcome && run.cut) run.outcome = Outcome::completed;
   if (run.outcome) return;
   run.outcome = Outcome::deadlock;
   run.reason = describe(run.stances);

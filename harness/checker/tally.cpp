@@ -9,43 +9,42 @@ namespace misstep::checker {
 namespace {
 
 BatchResult describe_batch(int rank, const BatchRecord& batch) {
-  BatchResult row{.rank = rank, .batch = batch.number(), .units = batch.batch.units, .samples = batch.batch.samples};
-  for (const FaultKind kind : batch.faults) row.add_fault(kind);
-  const bool finished = !batch.passes.empty() && batch.passes.back().ran_backward();
+  BatchResult row{.rank = rank, .batch = batch.number(), .units = batch.units(), .samples = batch.batch.samples};
+  for (const history::FaultFired& fault : batch.faults) row.add_fault(fault.kind);
+  const bool finished = batch.contributed() ? batch.passes.back().ran_backward() : batch.ran_backward;
   const bool ran_out = std::ranges::any_of(batch.passes, &Pass::out_of_memory);
   row.state = batch.bad_loss()       ? BatchState::bad_loss
-              : batch.bad_gradient() ? BatchState::bad_gradient
+              : batch.bad_gradient ? BatchState::bad_gradient
               : ran_out              ? (finished ? BatchState::split : BatchState::out_of_memory)
                                      : (finished ? BatchState::ok : BatchState::unfinished);
   for (const Pass& pass : batch.passes) {
     if (!pass.loss || (pass.out_of_memory && &pass != &batch.passes.back())) continue;
-    const double share = row.units > 0 ? static_cast<double>(pass.forward.units) / static_cast<double>(row.units) : 1;
+    const std::int64_t units = batch.batch.units;
+    const double share = units > 0 ? static_cast<double>(pass.forward.units) / static_cast<double>(units) : 1;
     row.loss = row.loss.value_or(0) + pass.loss->value * share;
   }
   return row;
 }
 
-void add_row(const Evidence& evidence, Result& result) {
-  const RankWindow& first = evidence.window.ranks[0];
-  const auto& ledger = evidence.ledgers[0];
-  WindowRow row{{.index = evidence.window.index, .applied = first.applied(), .scale = first.scale()}};
+void add_row(const Window& window, Result& result) {
+  const RankWindow& first = window.ranks[0];
+  WindowRow row{{.index = window.index, .applied = first.applied, .scale = first.scale}};
   if (row.applied) {
+    const Composition& composition = first.weights.composition;
     row.lr = first.end->lr;
-    row.gradient_norm = first.gradient->held.norm * first.end->multiplier;
+    row.gradient_norm = (composition.clip ? composition.clip->before.norm * composition.since_clip : first.gradient->held.norm) * first.end->multiplier;
   }
-  for (const RankWindow& rank : evidence.window.ranks) {
+  for (const RankWindow& rank : window.ranks) {
     if (rank.end) row.peak_bytes = std::max(row.peak_bytes, rank.end->peak_bytes);
-    for (std::size_t b = 0; b < rank.batches.size(); ++b) {
-      BatchResult& batch = row.batches.emplace_back(describe_batch(rank.rank, rank.batches[b]));
+    for (const BatchRecord& record : rank.batches) {
+      BatchResult& batch = row.batches.emplace_back(describe_batch(rank.rank, record));
       if (std::ranges::find(result.restarts, batch.batch, &Restart::batch) != result.restarts.end()) {
         batch.add_fault(FaultKind::restart);
       }
-      const bool has_gradient =
-          std::ranges::any_of(rank.batches[b].passes, [](const Pass& pass) { return pass.backward.has_value(); });
-      if (!row.applied || !has_gradient) {
+      if (!row.applied || !record.contributed()) {
         batch.weight = 0;
-      } else if (ledger && !ledger->broken) {
-        batch.weight = ledger->weight_of(rank.rank, b);
+      } else if (first.weights.measured) {
+        batch.weight = first.weights.of(rank.rank, record);
       }
     }
   }
@@ -53,38 +52,38 @@ void add_row(const Evidence& evidence, Result& result) {
 }
 
 /// Whether the loop brought the batch to the point where the fault strikes.
-bool reached(const Fault& fault, const RankWindow& rank, const BatchRecord& batch) {
-  const bool ran_backward = std::ranges::any_of(batch.passes, &Pass::ran_backward);
+bool reached(const Run& run, const Fault& fault, const RankWindow& rank, const BatchRecord& batch) {
+  // The trainer's probe strikes an update for any batch of its window, and a program's for the last.
+  const bool updates = rank.end && (run.known.exhaustive || &batch == &rank.batches.back());
   switch (fault.kind) {
+    case FaultKind::grad_overflow:
+    case FaultKind::nan_grad:
+    case FaultKind::inf_grad:
+      return fault.after_reduce && run.known.exhaustive ? updates : batch.ran_backward;
+    case FaultKind::alloc_failure:
+      return fault.phase == Phase::forward ? batch.has_loss() : fault.phase == Phase::backward ? batch.ran_backward : updates;
     case FaultKind::nan_loss:
     case FaultKind::inf_loss:
     case FaultKind::nan_activation:
       return batch.has_loss();
-    case FaultKind::grad_overflow:
-    case FaultKind::nan_grad:
-    case FaultKind::inf_grad:
-      return fault.after_reduce ? rank.end.has_value() : ran_backward;
-    case FaultKind::alloc_failure:
-      return fault.phase == Phase::forward    ? batch.has_loss()
-             : fault.phase == Phase::backward ? ran_backward
-                                              : rank.end.has_value();
     default:
-      return !batch.passes.empty();
+      return run.known.exhaustive ? !batch.passes.empty() : batch.has_loss() && fault.kind != FaultKind::rank_short;
   }
 }
 
-void count_faults(const Scenario& scenario, const Window& window, const RankWindow& rank, Result& result) {
-  std::set<std::pair<std::size_t, std::int64_t>> fired;
+void count_faults(const Run& run, const Window& window, const RankWindow& rank, Result& result) {
+  std::set<std::pair<std::int64_t, std::int64_t>> fired;
   for (const history::FaultFired& fault : rank.faults) {
-    if (fault.kind == FaultKind::restart) continue;
+    // The trainer's restarts are counted with its launches.
+    if (fault.kind == FaultKind::restart && run.known.exhaustive) continue;
     if (fired.emplace(fault.index, fault.batch).second) ++result.faults[fault.index].fired;
   }
-  for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
-    const Fault& fault = scenario.faults[index];
+  for (std::int64_t index = 0; index < std::ssize(run.scenario.faults); ++index) {
+    const Fault& fault = run.scenario.faults[index];
     if (fault.kind == FaultKind::restart) continue;
     for (const BatchRecord& batch : rank.batches) {
-      const bool due = fault.targets(rank.rank, batch.number()) && reached(fault, rank, batch);
-      if (due && !fired.contains({index, batch.number()}) && !result.faults[index].missed) {
+      const bool due = fault.targets(rank.rank, batch.number()) && reached(run, fault, rank, batch);
+      if (due && std::ranges::count(batch.faults, index, &history::FaultFired::index) == 0 && !result.faults[index].missed) {
         result.faults[index].missed = window.at(rank, batch);
       }
     }
@@ -112,7 +111,7 @@ void note_pending_restarts(const Scenario& scenario, const Window& window, Resul
   }
 }
 
-std::optional<FirstNonFinite> first_nonfinite(const Window& window) {
+std::optional<FirstNonFinite> first_nonfinite(const Run& run, const Window& window) {
   // One rank's bad gradient reaches the others in their update, whichever batch they are at.
   const auto order = [](const auto& found) {
     return std::tuple(found.phase == Phase::update, found.batch, found.phase);
@@ -122,7 +121,7 @@ std::optional<FirstNonFinite> first_nonfinite(const Window& window) {
     for (const BatchRecord& batch : rank.batches) {
       const auto& found = batch.first_nonfinite;
       if (!found) continue;
-      const bool injected = found->phase != Phase::forward ? batch.bad_gradient_injected()
+      const bool injected = !run.known.exhaustive ? batch.disturbed() : found->phase != Phase::forward ? batch.bad_gradient_injected()
                             : found->module == "loss"      ? batch.bad_loss_injected()
                                                            : batch.has_fault({FaultKind::nan_activation});
       if (!first || order(*found) < order(*first))
@@ -135,29 +134,42 @@ std::optional<FirstNonFinite> first_nonfinite(const Window& window) {
 
 }  // namespace
 
-void tally_window(const Scenario& scenario, const Evidence& evidence, Result& result) {
-  add_row(evidence, result);
-  if (!result.first_nonfinite) result.first_nonfinite = first_nonfinite(evidence.window);
-  for (const RankWindow& rank : evidence.window.ranks) {
-    count_faults(scenario, evidence.window, rank, result);
-    for (const history::Checkpoint& checkpoint : rank.checkpoints) {
-      ++(checkpoint.saved ? result.checkpoints_saved : result.checkpoints_refused);
+void tally_window(const Run& run, const Window& window, Result& result) {
+  const RankWindow& first = window.ranks[0];
+  // The window that a run was cut in has no fate.
+  if (!run.end.cut || first.closed) add_row(window, result);
+  if (!result.first_nonfinite) result.first_nonfinite = first_nonfinite(run, window);
+  for (const RankWindow& rank : window.ranks) {
+    count_faults(run, window, rank, result);
+    for (const Save& save : rank.saves) {
+      if (run.known.exhaustive || rank.rank == 0) ++(save.checkpoint.saved ? result.checkpoints_saved : result.checkpoints_refused);
     }
     if (rank.end) result.peak_bytes = std::max(result.peak_bytes, rank.end->peak_bytes);
     for (const BatchRecord& batch : rank.batches) {
-      if (rank.rank == 0 && !batch.passes.empty()) ++result.batches_run;
-      for (const Pass& pass : batch.passes) {
-        if (pass.loss && result.precision.value_or(Precision::fp32) == Precision::fp32)
-          result.precision = pass.loss->precision;
-      }
+      if (rank.rank == 0 && !batch.passes.empty() && !rank.repeats_batch) ++result.batches_run;
+      if (batch.has_loss() && result.precision.value_or(Precision::fp32) == Precision::fp32) result.precision = batch.loss()->precision;
     }
   }
-  note_pending_restarts(scenario, evidence.window, result);
-  const RankWindow& first = evidence.window.ranks[0];
+  if (run.known.exhaustive) note_pending_restarts(run.scenario, window, result);
   if (first.end) result.host_syncs += first.end->host_syncs;
-  if (!first.after().weights.digest.empty()) {
+  if (!first.after().weights.digest.empty() && (run.known.exhaustive || result.restarts.empty() || !result.restarts[0].resumed_at)) {
     result.fingerprint = first.after().weights.digest;
-    result.final_scale = first.after().scale;
+  }
+  if (!first.after().weights.digest.empty()) result.final_scale = first.scale_after;
+}
+
+void note_unreached_faults(const Run& run, Result& result) {
+  const Survey& survey = run.survey;
+  // No scenario knows how long a program is, so a fault may lie past its end. And a run that died before any fault,
+  // where the clean one went on, shows nothing.
+  const bool died_early = run.end.outcome != Outcome::completed && !survey.first_fault && run.clean.end.outcome == Outcome::completed;
+  for (std::size_t index = 0; index < result.faults.size(); ++index) {
+    const Fault& fault = run.scenario.faults[index];
+    FaultResult& tally = result.faults[index];
+    const bool was_reached = fault.kind != FaultKind::restart && fault.kind != FaultKind::rank_short &&
+                             fault.rank.lowest() < std::ssize(survey.ranks) && fault.batch.lowest() < survey.ranks[fault.rank.lowest()].batches;
+    if (tally.fired == 0 && !tally.missed && (died_early || (run.end.outcome == Outcome::completed && !was_reached)))
+      tally.missed = {.batch = fault.batch.lowest()};
   }
 }
 

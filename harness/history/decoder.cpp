@@ -99,13 +99,26 @@ Header decode_header(std::string_view line) {
   const Decoder decoder{json};
   std::int64_t format = 0;
   decoder("format", format);
-  if (format != kFormat) {
+  if (format < 1 || format > kFormat) {
     throw std::runtime_error(
-        fmt::format("this history has format {}, and this release reads format {}", format, kFormat));
+        fmt::format("this history has format {}, and this release reads formats up to {}", format, kFormat));
   }
   std::optional<std::string> torch;
   decoder("torch", torch);
-  return {torch.value_or("unknown"), decoder.at("scenario", &Json::is_object, "an object").dump()};
+  Header header{torch.value_or("unknown"), decoder.at("scenario", &Json::is_object, "an object").dump()};
+  decoder("standard_case", header.standard_case);
+  decoder("gave_up", header.gave_up);
+  return header;
+}
+
+std::optional<RunHeader> decode_run_header(std::string_view line) {
+  if (!may_be(line, "run")) return std::nullopt;
+  const Json json = parse(line);
+  if (json.value("type", Json()) != "run") return std::nullopt;
+  const Decoder decoder{json};
+  RunHeader header{.scenario = decoder.at("scenario", &Json::is_object, "an object").dump()};
+  decoder("role", header.role);
+  return header;
 }
 
 int decode_rank(std::string_view line) {

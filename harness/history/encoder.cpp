@@ -36,6 +36,20 @@ std::string encode(const Header& header) {
     json.field("format", kFormat);
     json.field("type", "history");
     json.field("torch", header.torch);
+    Encoder{json}("standard_case", header.standard_case);
+    Encoder{json}("gave_up", header.gave_up);
+    json.key("scenario").raw(header.scenario);
+  });
+  return json.take() + '\n';
+}
+
+std::string encode(const RunHeader& header) {
+  JsonWriter json;
+  json.object([&] {
+    // A reader of format 1 expects a rank on every line but the first.
+    json.field("rank", 0);
+    json.field("type", "run");
+    json.field("role", header.role);
     json.key("scenario").raw(header.scenario);
   });
   return json.take() + '\n';

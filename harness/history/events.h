@@ -13,7 +13,8 @@
 
 namespace misstep::history {
 
-inline constexpr int kFormat = 1;
+/// Format 1 held one run. From format 2 on, the other runs that a verdict rests on may follow it.
+inline constexpr int kFormat = 2;
 
 using Sketch = std::array<double, 32>;
 
@@ -52,6 +53,14 @@ struct Start {
   Lane lane;
   std::optional<Precision> precision;  ///< Of the weights and their gradients.
   std::optional<std::string> optimizer;
+  // Of the optimizer's first group, where it has them.
+  std::optional<double> weight_decay;
+  std::optional<double> beta1;
+  std::optional<double> beta2;
+  std::optional<double> eps;
+  std::optional<double> momentum;
+  std::optional<double> dampening;
+  std::optional<bool> nesterov;
 };
 
 struct Batch {
@@ -63,6 +72,8 @@ struct Batch {
   std::optional<std::int64_t> epoch;
   std::optional<double> lr;
   Source scheduled_at;  ///< The last step of a scheduler.
+  std::optional<std::string> random;  ///< A digest of the global generators' states.
+  std::optional<std::int64_t> position;  ///< In the data loader's pass.
 };
 
 /// A forward pass begins, over the batch or a part of it.
@@ -97,6 +108,8 @@ struct Backward {
   std::optional<std::int64_t> terms;  ///< Of that loss.
   Source cleared_at;                  ///< The last `zero_grad` since the pass before.
   Source source;
+  std::optional<bool> linear;  ///< False if the loss is no multiple of its term, as under a square root.
+  std::optional<bool> recomputed;  ///< Activation checkpointing ran a part of the forward pass again.
 };
 
 struct OutOfMemory {
@@ -121,6 +134,10 @@ struct Gradient {
   Summary held;
   Lane lane;
   Source source;
+  // Of the GradScaler that steps it.
+  std::optional<double> scale;
+  std::optional<std::int64_t> scaler;  ///< Tells one from another.
+  Source scaler_made_at;
 };
 
 struct WindowEnd {
@@ -155,6 +172,8 @@ struct Checkpoint {
   bool saved = true;
   std::int64_t nonfinite = 0;  ///< In the file as it was read back.
   Source source;
+  std::optional<bool> replaces;  ///< The path held a save with fewer non-finite values.
+  std::optional<std::int64_t> kept;  ///< How many of the run's checkpoints exist.
 };
 
 struct Evaluation {

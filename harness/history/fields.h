@@ -38,6 +38,13 @@ void fields(auto& field, MaybeConst<Start> auto& event) {
   field("lane", event.lane);
   field("precision", event.precision);
   field("optimizer", event.optimizer);
+  field("weight_decay", event.weight_decay);
+  field("beta1", event.beta1);
+  field("beta2", event.beta2);
+  field("eps", event.eps);
+  field("momentum", event.momentum);
+  field("dampening", event.dampening);
+  field("nesterov", event.nesterov);
 }
 
 void fields(auto& field, MaybeConst<Batch> auto& event) {
@@ -49,6 +56,8 @@ void fields(auto& field, MaybeConst<Batch> auto& event) {
   field("epoch", event.epoch);
   field("lr", event.lr);
   field("scheduled_at", event.scheduled_at);
+  field("random", event.random);
+  field("position", event.position);
 }
 
 void fields(auto& field, MaybeConst<Forward> auto& event) {
@@ -81,6 +90,8 @@ void fields(auto& field, MaybeConst<Backward> auto& event) {
   field("terms", event.terms);
   field("cleared_at", event.cleared_at);
   field("source", event.source);
+  field("linear", event.linear);
+  field("recomputed", event.recomputed);
 }
 
 void fields(auto& field, MaybeConst<OutOfMemory> auto& event) { field("phase", event.phase); }
@@ -98,6 +109,9 @@ void fields(auto& field, MaybeConst<Gradient> auto& event) {
   field("held", event.held);
   field("lane", event.lane);
   field("source", event.source);
+  field("scale", event.scale);
+  field("scaler", event.scaler);
+  field("scaler_made_at", event.scaler_made_at);
 }
 
 void fields(auto& field, MaybeConst<WindowEnd> auto& event) {
@@ -131,6 +145,8 @@ void fields(auto& field, MaybeConst<Checkpoint> auto& event) {
   field("saved", event.saved);
   field("nonfinite", event.nonfinite);
   field("source", event.source);
+  field("replaces", event.replaces);
+  field("kept", event.kept);
 }
 
 void fields(auto& field, MaybeConst<Evaluation> auto& event) {

@@ -60,6 +60,10 @@ std::optional<Event> Stream::next_collective_or_end() {
   return std::nullopt;
 }
 
+std::optional<std::string_view> Stream::next_line() {
+  return read_line() ? std::optional<std::string_view>(line_) : std::nullopt;
+}
+
 History History::from_file(const std::filesystem::path& path) {
   return {path.string(), [path] {
             auto file = std::make_unique<std::ifstream>(path, std::ios::binary);
@@ -73,7 +77,9 @@ History History::from_file(const std::filesystem::path& path) {
 }
 
 History History::from_text(std::string text) {
-  return {"history", [text = std::move(text)] { return std::make_unique<std::istringstream>(text); }};
+  return {"history", [shared = std::make_shared<const std::string>(std::move(text))] {
+            return std::make_unique<std::istringstream>(*shared);
+          }};
 }
 
 History::History(std::string source, Opener open) : source_(std::move(source)), open_(std::move(open)) {
@@ -83,28 +89,72 @@ History::History(std::string source, Opener open) : source_(std::move(source)), 
     std::string line;
     std::getline(*input, line);
     header_ = decode_header(std::string_view(line).substr(line.starts_with("\xef\xbb\xbf") ? 3 : 0));
+    History* current = this;
     int previous_rank = -1;
     std::vector<int> launch_of_rank;
     for (std::streamoff offset = std::ssize(line) + 1; std::getline(*input, line); offset += std::ssize(line) + 1) {
       ++place.line;
-      const int rank = trim(line).empty() ? -1 : decode_rank(line);
-      if (rank >= kMostRanks) throw std::runtime_error("the rank is too high");
-      if (rank >= ranks()) stretches_.resize(rank + 1);
+      const std::optional<RunHeader> further = decode_run_header(line);
+      const int rank = further || trim(line).empty() ? -1 : decode_rank(line);
       const bool same_rank = std::exchange(previous_rank, rank) == rank;
-      if (rank < 0) continue;
-      launch_of_rank.resize(ranks());
-      int& number = launch_of_rank[rank];
-      const std::optional<Launch> launch = as_launch(line);
-      if (launch) {
-        if (launches_[number].reference) throw std::runtime_error("no launch may follow the reference run");
-        if (++number == std::ssize(launches_)) launches_.push_back(*launch);
-        if (launches_[number].reference != launch->reference) throw std::runtime_error("the ranks' launches differ");
-      }
-      if (launch || !same_rank) stretches_[rank].push_back({offset, place.line, 0, number});
-      ++stretches_[rank].back().lines;
+      if (rank >= 0) current->index(line, offset, place.line, launch_of_rank, same_rank);
+      if (!further) continue;
+      const auto added = std::make_shared<History>(History(*this, *further));
+      if (!runs_.emplace(further->role, added).second) throw std::runtime_error("an earlier run has this role already");
+      current = added.get();
+      launch_of_rank.clear();
     }
   } catch (const std::runtime_error& error) {
     throw InputError(place, error.what());
+  }
+}
+
+History::History(const History& first, const RunHeader& header)
+    : source_(first.source_), open_(first.open_), header_{first.header_.torch, header.scenario} {}
+
+void History::index(std::string_view line, std::streamoff offset, int number, std::vector<int>& launch_of_rank,
+                    bool follows_own) {
+  const int rank = decode_rank(line);
+  if (rank >= kMostRanks) throw std::runtime_error("the rank is too high");
+  if (rank >= ranks()) stretches_.resize(rank + 1);
+  launch_of_rank.resize(ranks());
+  int& current = launch_of_rank[rank];
+  const std::optional<Launch> launch = as_launch(line);
+  if (launch) {
+    if (launches_[current].reference) throw std::runtime_error("no launch may follow the reference run");
+    if (++current == std::ssize(launches_)) launches_.push_back(*launch);
+    if (launches_[current].reference != launch->reference) throw std::runtime_error("the ranks' launches differ");
+  }
+  if (launch || !follows_own) stretches_[rank].push_back({offset, number, 0, current});
+  ++stretches_[rank].back().lines;
+}
+
+const History* History::run(Role role) const {
+  const auto found = runs_.find(role);
+  return found != runs_.end() ? found->second.get() : nullptr;
+}
+
+void History::add_run(Role role, History other) {
+  other.runs_.clear();
+  runs_[role] = std::make_shared<History>(std::move(other));
+}
+
+void History::write(const std::function<void(std::string_view)>& sink) const {
+  sink(encode(header_));
+  write_events(sink);
+  for (const auto& [role, other] : runs_) {
+    sink(encode(RunHeader{role, other->header_.scenario}));
+    other->write_events(sink);
+  }
+}
+
+void History::write_events(const std::function<void(std::string_view)>& sink) const {
+  for (int launch = 0; launch < std::ssize(launches_); ++launch) {
+    const History part = only(launch);
+    for (int rank = 0; rank < ranks(); ++rank) {
+      Stream lines = part.stream(rank);
+      while (const auto line = lines.next_line()) sink(std::string(*line) + '\n');
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <istream>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -31,6 +32,8 @@ class Stream {
   std::optional<Event> next();
   /// Like `next`, but passes quickly over all that is neither a collective nor the end.
   std::optional<Event> next_collective_or_end();
+  /// The next line as it is written, without its newline. It lasts until the next call.
+  std::optional<std::string_view> next_line();
   /// Of the last event.
   [[nodiscard]] const Place& place() const { return place_; }
 
@@ -46,7 +49,8 @@ class Stream {
   std::string line_;
 };
 
-/// A history: a header line, then the ranks' events in any interleaving.
+/// A history: a header line, then the ranks' events in any interleaving, and then the further runs, each after a line
+/// that gives its role. All but `run` and `write` are about the first.
 class History {
  public:
   /// Both throw InputError.
@@ -65,16 +69,28 @@ class History {
   /// The same run without its restarts, if that was recorded.
   [[nodiscard]] std::optional<History> reference() const;
 
+  /// Null if the history has none in this role.
+  [[nodiscard]] const History* run(Role role) const;
+  /// Adds the first run of `other`, in place of any that had the role.
+  void add_run(Role role, History other);
+  void set_header(Header header) { header_ = std::move(header); }
+  /// Hands over the text of every run, piece by piece.
+  void write(const std::function<void(std::string_view)>& sink) const;
+
  private:
   using Opener = std::function<std::unique_ptr<std::istream>()>;
   History(std::string source, Opener open);
+  History(const History& first, const RunHeader& header);
+  void index(std::string_view line, std::streamoff offset, int number, std::vector<int>& launch_of_rank, bool follows_own);
   [[nodiscard]] History only(int launch) const;
+  void write_events(const std::function<void(std::string_view)>& sink) const;
 
   std::string source_;
   Opener open_;
   Header header_;
   std::vector<std::vector<Stream::Stretch>> stretches_;
   std::vector<Launch> launches_{Launch{}};
+  std::map<Role, std::shared_ptr<const History>> runs_;
 };
 
 }  // namespace misstep::history

@@ -95,6 +95,8 @@ struct Selection {
     if (!listed.empty()) return std::ranges::find(listed, number) != listed.end();
     return number >= from && number <= to.value_or(number);
   }
+  [[nodiscard]] std::int64_t lowest() const { return listed.empty() ? from : std::ranges::min(listed); }
+  [[nodiscard]] bool endless() const { return listed.empty() && !to; }
   /// The highest number that was written down.
   [[nodiscard]] std::int64_t highest() const { return listed.empty() ? to.value_or(from) : std::ranges::max(listed); }
 };

@@ -1,61 +1,108 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "harness/checker/property.h"
+#include "harness/support/text.h"
 
 namespace misstep::checker {
 namespace {
 
 using history::Ending;
 
+constexpr Cause kStopsLate{"late", "count first, then compare with >"};
+constexpr Cause kStopsEarly{"early", "compare the count with >, and clear it where the policy says"};
+constexpr Cause kOutlivesMemory{.name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "late", .since = 2};
+constexpr Cause kDiesOfMemory{.name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "early", .since = 2};
+constexpr Cause kNeverStops{"never-stops", "count the bad windows in a row, and raise when the count exceeds a limit", Gravity::choice};
+/// Fewer show nothing: any patience would outlast them.
+constexpr std::int64_t kFewestBadBatches = 8;
+
 class PatienceExact : public Check {
  public:
   using Check::Check;
 
+ private:
   void on_window(const Evidence& evidence) override {
-    for (const RankWindow& rank : evidence.window.ranks) {
-      if (rank.out_of_memory()) check_memory(evidence.window, rank);
+    const Window& window = evidence.window;
+    if (!run_.is_main) return;
+    if (!first_trouble_ && !evidence.before_faults && (first_trouble_ = window.first_trouble())) source_ = window.loss_source(*first_trouble_);
+    trains_ = trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
+    for (const RankWindow& rank : window.ranks) {
+      if (rank.out_of_memory() && checks("oom")) check_memory(window, rank);
       const Ruling& ruling = evidence.ruling(rank);
       const bool found_drift = evidence.rulings.replica_check_due && evidence.rulings.replicas_differ;
       if (ruling.action == Action::nothing) continue;
       if (ruling.stop || (ruling.troubled && has_rule_for_stopping())) exercised();
       if (ruling.stop) {
-        check_stopped(evidence.window, rank, *ruling.stop);
-      } else if (rank.stopped() && !found_drift) {
-        violated(
-            "early", evidence.window.at(rank),
-            fmt::format("the run stopped in window {}, before any rule of the policy said so", evidence.window.index));
+        check_stopped(window, rank, *ruling.stop);
+      } else if (rank.stopped() && !run_.known.declares("patience")) {
+        // Without a declared patience any stop is sound.
+        if (first_trouble_) exercised();
+      } else if (rank.stopped() && !found_drift && !was_due_ && (run_.known.exhaustive || !rank.out_of_memory())) {
+        found(kStopsEarly, window.at(rank), end_source(rank),
+              fmt::format("the run stopped in window {}, before any rule of the policy said so", window.index));
       }
     }
   }
 
- private:
-  [[nodiscard]] bool has_rule_for_stopping() const {
+  void on_end() override {
+    if (!run_.is_main || !run_.survey.endless_fault || !first_trouble_ || run_.survey.harmed_after) return;
+    const bool has_declared_stop = run_.known.declares("patience") || run_.policy.bad_grads == BadGrads::stop;
+    const std::int64_t batches = run_.survey.batches() - *run_.survey.first_fault;
+    // Where one rank's batches are dropped and the others' are applied, training goes on.
+    if (has_declared_stop || run_.end.outcome != Outcome::completed || batches < kFewestBadBatches || trains_) return;
+    set_evidence(batches / run_.profile.usual_size);
+    found(kNeverStops, *first_trouble_, source_,
+          fmt::format("no stop under endless NaNs: the run went through {} in a row, applied nothing, and {}",
+                      counted(batches, "bad batch", "bad batches"), run_.end.cut ? "was still going" : "ended as if all were well"));
+  }
+
+  bool has_rule_for_stopping() {
     const Policy& policy = run_.policy;
-    return policy.patience ||
-           (has_scaler(policy) && (policy.scale_watch || policy.scaler->at_min == ScalerPolicy::AtMin::stop));
+    const bool has_patience = checks("patience") && (policy.patience || !run_.known.exhaustive);
+    const bool has_watch = run_.known.scaled && checks("scale_watch") && policy.scale_watch;
+    return has_patience || has_watch || (run_.known.models_scaler() && policy.scaler->at_min == ScalerPolicy::AtMin::stop);
+  }
+
+  [[nodiscard]] std::string end_source(const RankWindow& rank) const {
+    return run_.known.exhaustive ? "" : run_.survey.ranks[rank.rank].end.source.value_or(rank.batches.back().loss_source());
   }
 
   void check_stopped(const Window& window, const RankWindow& rank, const Stop& stop) {
+    has_rule_for_stopping();
     const Location where = stop.at_batch ? Location{rank.rank, window.index, stop.at_batch} : window.at(rank);
     const bool ran_on = stop.at_batch && rank.batches.back().number() > stop.at_batch;
-    const bool went_on = !rank.ending || rank.ending == Ending::completed || rank.ending == Ending::blocked;
-    if (!ran_on && !went_on) return;
-    violated("late", where,
-             fmt::format("the run should have stopped at {} {}: {}", stop.at_batch ? "batch" : "window",
-                         stop.at_batch.value_or(window.index), stop.cause));
+    // A program's own end, and a wait for the rank that has stopped, are no going on.
+    const bool outlived = run_.known.exhaustive ? rank.ending == Ending::completed || rank.ending == Ending::blocked
+                                                : rank.ending == Ending::completed && run_.end.cut;
+    was_due_ = !run_.known.exhaustive;
+    if (!ran_on && rank.ending && !outlived) return;
+    found(kStopsLate, where, window.loss_source(where),
+          fmt::format("the run should have stopped at {} {}: {}", stop.at_batch ? "batch" : "window",
+                      stop.at_batch.value_or(window.index), stop.cause));
   }
 
   void check_memory(const Window& window, const RankWindow& rank) {
-    const bool must_end = run_.policy.oom == Oom::stop;
-    if (must_end) exercised();
-    if (must_end && rank.end) {
-      violated("late", window.at(rank),
-               fmt::format("memory ran out in window {}, and `oom: stop` ends the run", window.index));
-    } else if (!must_end && rank.ending == Ending::out_of_memory) {
-      violated("early", window.at(rank),
-               fmt::format("the run ended for lack of memory, which `oom: {}` survives", name_of(run_.policy.oom)));
+    const Oom declared = run_.policy.oom;
+    if (declared == Oom::stop || !run_.known.exhaustive) exercised();
+    const bool died = rank.ending == Ending::out_of_memory || (!run_.known.exhaustive && rank.stopped() && rank.batches.back().out_of_memory());
+    if (declared == Oom::stop && rank.closed) {
+      found(kOutlivesMemory, window.at(rank), window.loss_source(window.at(rank)),
+            fmt::format("memory ran out in window {}, and `oom: stop` ends the run", window.index));
+    } else if (declared != Oom::stop && died) {
+      found(kDiesOfMemory, window.at(rank), end_source(rank),
+            fmt::format("the run ended for lack of memory, which `oom: {}` survives", name_of(declared)));
+    } else if (declared == Oom::drop_window && rank.applied && !run_.known.exhaustive) {
+      found(kOutlivesMemory, window.at(rank), rank.step_source(),
+            fmt::format("memory ran out in window {}, which was applied, and `oom: drop_window` is declared", window.index));
     }
   }
+
+  std::optional<Location> first_trouble_;  ///< From a program's first fault on.
+  std::string source_;
+  bool trains_ = false;
+  bool was_due_ = false;  ///< A stop that comes after that is late, and not early.
 };
 
 }  // namespace
@@ -65,9 +112,11 @@ Property patience_exact() {
           "policy",
           "The run stops exactly when the policy says: no sooner and no later.",
           "A model of `patience`, `scale_watch`, `scaler.at_min`, `bad_grads: stop` and `oom` is fed the measured "
-          "losses, gradients and refusals. Exercised when something happens that a declared rule might count.",
+          "losses, gradients and refusals. Exercised when something happens that a declared rule might count, or a "
+          "script stops after a fault.",
           "count first, then compare with >, and clear the count where the policy says",
-          make_check<PatienceExact>};
+          {make_check<PatienceExact>},
+          "a fault that the loop stops for, or that lasts and does no harm"};
 }
 
 }  // namespace misstep::checker

@@ -1,55 +1,121 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
 
 #include "harness/checker/property.h"
 
 namespace misstep::checker {
 namespace {
 
+constexpr Cause kParted{"parted", "reduce the gradient in every window, and take each decision from a reduced value"};
+/// Ranks that are further out of step than this are compared by their last states alone.
+constexpr std::size_t kMostUpdatesAhead = 256;
+
 class RanksAgree : public Check {
  public:
   using Check::Check;
 
+ private:
+  struct AfterUpdate {
+    std::string weights;
+    double scale;
+    Location where;
+    std::string source;
+  };
+  /// A rank beside rank 0. Ranks may be out of step, so each one's n-th update is compared with the other's.
+  struct Peer {
+    std::deque<AfterUpdate> ours;
+    std::deque<AfterUpdate> theirs;
+    std::optional<AfterUpdate> apart_since;
+    bool by_scale = false;
+    bool ends_apart = false;
+  };
+
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
-    if (window.ranks.size() < 2 || !window.complete() || window.poisoned_after() || parted_) return;
+    if (window.ranks.size() < 2 || evidence.harmed_after || parted_) return;
+    if (!trouble_ && !evidence.before_faults) trouble_ = window.first_trouble();
+    if (!run_.known.exhaustive) pair_updates(window);
+    if (!window.complete()) return;
     exercised();
-    const RankWindow& first = window.ranks[0];
+    const bool decides_together = run_.known.exhaustive || (checks("agreement") && run_.policy.agreement == Agreement::vote);
+    const bool compares_copies = run_.known.exhaustive || (checks("replica_check") && run_.policy.replica_check && window.in_step());
     for (const RankWindow& rank : window.ranks) {
-      const auto report = [&](const Location& where, const std::string& message) {
-        violated("parted", where, message);
-        parted_ = true;
-      };
-      const auto stepped = [&](const RankWindow& any) { return any.applied() || evidence.ruling(any).stepped; };
-      const bool completed_apart = rank.stopped() ? first.ending == history::Ending::completed
-                                                  : first.stopped() && rank.ending == history::Ending::completed;
-      if (stepped(rank) != stepped(first)) {
-        const RankWindow& skipper = stepped(rank) ? first : rank;
-        return report(window.at_culprit(skipper),
-                      fmt::format("rank {} applied window {} and rank {} skipped it", stepped(rank) ? rank.rank : 0,
-                                  window.index, skipper.rank));
-      }
-      if (completed_apart) {
-        return report(window.at(rank),
-                      fmt::format("in the last window, only one of ranks 0 and {} chose to stop", rank.rank));
-      }
-      if (!goes_on_unchecked(evidence)) continue;
-      if (rank.after().scale != first.after().scale) {
-        return report(
-            at_drift(window, rank),
-            fmt::format("after window {} the ranks went on with different scales: {:g} on rank 0, {:g} on rank {}",
-                        window.index, first.after().scale, rank.after().scale, rank.rank));
-      }
-      if (rank.after().weights.digest != first.after().weights.digest) {
-        return report(
-            at_drift(window, rank),
-            fmt::format("after window {} ranks 0 and {} went on with different weights", window.index, rank.rank));
-      }
+      if (decides_together && !parted_) check_decision(evidence, rank);
+      if (compares_copies && !parted_ && goes_on_unchecked(evidence)) check_copies(window, rank);
     }
   }
 
- private:
+  /// Ranks that differ only for a while, as under local SGD, have not gone on apart. Ranks that hang have another cause.
+  void on_end() override {
+    const RunEnd& end = run_.end;
+    if (parted_ || end.outcome == Outcome::stopped || end.outcome == Outcome::deadlock || run_.findings.has_error("no-deadlock")) return;
+    for (std::size_t rank = 1; rank < peers_.size(); ++rank) {
+      const Peer& peer = peers_[rank];
+      const bool ended_apart = peer.ends_apart && !end.cut && end.outcome == Outcome::completed && !run_.survey.harmed_after &&
+                               !run_.survey.ranks[0].end.joins.value_or(false) && !(peer.ours.empty() && peer.theirs.empty());
+      if (!peer.apart_since && !ended_apart) continue;
+      const AfterUpdate& first = peer.apart_since ? *peer.apart_since : !peer.ours.empty() ? peer.ours.front() : peer.theirs.front();
+      found(kParted, trouble_ && trouble_->batch <= first.where.batch ? *trouble_ : first.where, first.source,
+            fmt::format("from window {} on, ranks 0 and {} went on with different {}{}", *first.where.window, rank,
+                        peer.apart_since && peer.by_scale ? "loss scales" : "weights",
+                        end.matched_collectives == 0 ? ": they never communicate" : ""));
+    }
+  }
+
+  void pair_updates(const Window& window) {
+    peers_.resize(window.ranks.size());
+    for (std::size_t number = 1; number < peers_.size(); ++number) {
+      Peer& peer = peers_[number];
+      for (const auto& [rank, updates] : {std::pair(&window.ranks[0], &peer.ours), std::pair(&window.ranks[number], &peer.theirs)}) {
+        if (!rank->applied || updates->size() == kMostUpdatesAhead) continue;
+        updates->push_back({rank->after().weights.digest, rank->scale_after, {static_cast<int>(number), window.index, window.at(*rank).batch}, rank->step_source()});
+      }
+      for (; !peer.ours.empty() && !peer.theirs.empty(); peer.ours.pop_front(), peer.theirs.pop_front()) {
+        const bool same_weights = peer.ours.front().weights == peer.theirs.front().weights;
+        if (same_weights && peer.ours.front().scale == peer.theirs.front().scale) {
+          peer.apart_since.reset();
+        } else if (!peer.apart_since) {
+          peer.apart_since = peer.ours.front();
+          peer.by_scale = same_weights;
+        }
+      }
+      peer.ends_apart = window.ranks[0].after().weights.digest != window.ranks[number].after().weights.digest;
+    }
+  }
+
+  void report(const Window& window, const Location& where, std::string message) {
+    found(kParted, where, window.ranks[0].step_source(), std::move(message));
+    parted_ = true;
+  }
+
+  void check_decision(const Evidence& evidence, const RankWindow& rank) {
+    const Window& window = evidence.window;
+    const RankWindow& first = window.ranks[0];
+    const auto stepped = [&](const RankWindow& any) { return any.applied || evidence.ruling(any).stepped; };
+    const bool completed_apart = rank.stopped() ? first.ending == history::Ending::completed
+                                                : first.stopped() && rank.ending == history::Ending::completed;
+    if (stepped(rank) != stepped(first)) {
+      const RankWindow& skipper = stepped(rank) ? first : rank;
+      report(window, window.at_culprit(skipper),
+             fmt::format("rank {} applied window {} and rank {} skipped it", stepped(rank) ? rank.rank : 0, window.index, skipper.rank));
+    } else if (completed_apart) {
+      report(window, window.at(rank), fmt::format("in the last window, only one of ranks 0 and {} chose to stop", rank.rank));
+    }
+  }
+
+  void check_copies(const Window& window, const RankWindow& rank) {
+    const RankWindow& first = window.ranks[0];
+    if (rank.scale_after != first.scale_after) {
+      report(window, at_drift(window, rank),
+             fmt::format("after window {} the ranks went on with different scales: {:g} on rank 0, {:g} on rank {}",
+                         window.index, first.scale_after, rank.scale_after, rank.rank));
+    } else if (rank.after().weights.digest != first.after().weights.digest) {
+      report(window, at_drift(window, rank), fmt::format("after window {} ranks 0 and {} went on with different weights", window.index, rank.rank));
+    }
+  }
+
   /// A difference is tolerated until the declared check, which must then end the run.
   [[nodiscard]] bool goes_on_unchecked(const Evidence& evidence) const {
     return (!run_.policy.replica_check || evidence.rulings.replica_check_due) &&
@@ -66,6 +132,8 @@ class RanksAgree : public Check {
   }
 
   bool parted_ = false;
+  std::vector<Peer> peers_;
+  std::optional<Location> trouble_;
 };
 
 }  // namespace
@@ -75,9 +143,10 @@ Property ranks_agree() {
           "safety",
           "Ranks take the same decisions, and never go on with different weights or scales past their declared check.",
           "After each window the ranks' decisions, scales and digests are compared. Without a `replica_check`, any "
-          "difference counts at once. Exercised on two or more ranks.",
+          "difference counts at once or, in a script, if it lasts. Exercised on two or more ranks.",
           "reduce the skip flag over the ranks before acting on it, and compare digests now and then",
-          make_check<RanksAgree>};
+          {make_check<RanksAgree>},
+          "several ranks"};
 }
 
 }  // namespace misstep::checker

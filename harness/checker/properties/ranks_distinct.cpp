@@ -8,14 +8,30 @@
 namespace misstep::checker {
 namespace {
 
+constexpr Cause kSameData{"data", "shard the data by rank, for example with a DistributedSampler"};
+constexpr Cause kSameNoise{.name = "noise", .fix = "add the rank to the seed once the model is built", .gravity = Gravity::choice, .since = 2};
+
 class RanksDistinct : public Check {
  public:
   using Check::Check;
+
+ private:
+  using Pair = std::pair<int, int>;
+  /// Real data has duplicates, so one equal batch proves nothing. A pair must be equal throughout.
+  struct Likeness {
+    Location first;
+    std::string source;
+    std::string first_data;
+    bool always = true;
+    bool varies = false;
+    bool same_losses = true;
+  };
 
   void on_window(const Evidence& evidence) override {
     std::map<std::int64_t, std::vector<std::pair<int, const BatchRecord*>>> by_number;
     for (const RankWindow& rank : evidence.window.ranks) {
       for (const BatchRecord& batch : rank.batches) {
+        if (!run_.is_main || !run_.survey.before_faults(batch.number())) break;
         auto& earlier = by_number[batch.number()];
         for (const auto& [other_rank, other] : earlier) {
           compare({other_rank, rank.rank}, *other, batch, evidence.window.at(rank, batch));
@@ -26,32 +42,33 @@ class RanksDistinct : public Check {
   }
 
   void on_end() override {
-    report(data_, "data", "trained on the same data in every batch");
-    report(noise_, "noise", "drew the same random numbers in every batch");
+    bool same_data = false;
+    for (const auto& [pair, likeness] : data_) {
+      // What a program's first module gets may be a constant, such as positions. Then the losses must tell.
+      if (!likeness.always || !(run_.known.exhaustive || likeness.varies || likeness.same_losses)) continue;
+      report(kSameData, pair, likeness, "trained on the same data in every batch");
+      same_data = !run_.known.exhaustive;
+    }
+    for (const auto& [pair, likeness] : noise_) {
+      if (likeness.always && !same_data) report(kSameNoise, pair, likeness, "drew the same random numbers in every batch");
+    }
   }
-
- private:
-  using Pair = std::pair<int, int>;
-  /// Real data has duplicates, so one equal batch proves nothing. A pair must be equal throughout.
-  struct Likeness {
-    Location first;
-    bool always = true;
-  };
 
   void compare(const Pair& pair, const BatchRecord& a, const BatchRecord& b, const Location& where) {
     exercised();
-    data_.try_emplace(pair, Likeness{where}).first->second.always &= a.batch.data == b.batch.data;
+    const Likeness first{where, a.forward_source(), a.batch.data};
+    Likeness& data = data_.try_emplace(pair, first).first->second;
+    data.always &= a.batch.data == b.batch.data;
+    data.varies |= a.batch.data != data.first_data;
+    data.same_losses &= a.has_loss() && b.has_loss() && a.loss()->value == b.loss()->value;
     const auto noise = [](const BatchRecord& batch) {
       return !batch.passes.empty() && batch.passes[0].loss ? batch.passes[0].loss->noise : std::nullopt;
     };
-    if (noise(a) && noise(b)) noise_.try_emplace(pair, Likeness{where}).first->second.always &= noise(a) == noise(b);
+    if (noise(a) && noise(b)) noise_.try_emplace(pair, first).first->second.always &= noise(a) == noise(b);
   }
 
-  void report(const std::map<Pair, Likeness>& pairs, std::string_view cause, std::string_view what) {
-    for (const auto& [pair, likeness] : pairs) {
-      if (likeness.always)
-        violated(cause, likeness.first, fmt::format("ranks {} and {} {}", pair.first, pair.second, what));
-    }
+  void report(const Cause& cause, const Pair& pair, const Likeness& likeness, std::string_view what) {
+    found(cause, likeness.first, likeness.source, fmt::format("ranks {} and {} {}", pair.first, pair.second, what));
   }
 
   std::map<Pair, Likeness> data_;
@@ -67,7 +84,8 @@ Property ranks_distinct() {
           "Two ranks violate it if all their batches have equal digests, or if all their forward passes that drew "
           "random numbers began from equal generators. Exercised on two or more ranks.",
           "shard the data by rank, and add the rank to the seed of any noise",
-          make_check<RanksDistinct>};
+          {make_check<RanksDistinct>},
+          "several ranks"};
 }
 
 }  // namespace misstep::checker

@@ -2,80 +2,159 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 
+#include "harness/checker/ledger/sketch.h"
 #include "harness/checker/property.h"
-#include "harness/checker/sketch.h"
 
 namespace misstep::checker {
 namespace {
 
-/// From 1 at the start of a stretch down to 0 at its end.
-double fade(double done, double length) {
-  return done >= length ? 0 : std::pow(std::cos(std::numbers::pi / 2 * done / length), 2);
-}
+using Schedule = OnSkipPolicy::Schedule;
 
-double declared_lr(const Policy& policy, double step, double steps) {
-  using enum SchedulePolicy::Name;
-  const SchedulePolicy& schedule = policy.schedule;
-  const double lr = policy.optimizer.lr;
-  const double usual_rise = schedule.name == warmup ? steps : schedule.name == one_cycle ? 0.3 * steps : 0;
-  const double rise = schedule.warmup ? static_cast<double>(*schedule.warmup) : usual_rise;
-  if (schedule.name == constant) return lr;
-  if (schedule.name == one_cycle) {
-    return step < rise - 1 ? std::lerp(lr, lr / 25, fade(step, rise - 1))
-                           : std::lerp(lr / 25 / 1e4, lr, step == rise - 1 ? 1 : fade(step - (rise - 1), steps - rise));
-  }
-  if (step < rise) return lr * (step + 1) / rise;
-  return schedule.name == warmup ? lr : lr * fade(step - rise, steps - rise);
-}
+constexpr Cause kScheduleNotAsDeclared{.name = "not-as-declared", .fix = "change the loop, or what `trainer` declares of the schedule", .name_in_trainer = "lr"};
+constexpr Cause kEveryBatch{"every-batch", "step the scheduler where the optimizer steps", Gravity::choice, "schedule"};
+constexpr Cause kAdvancesOnSkip{"advances-on-skip", "step the scheduler only if the update was applied; under a GradScaler, only if the scale did not fall",
+                                Gravity::choice, "on_skip.schedule"};
+constexpr Cause kScheduleSlipped{.name = "unexplained", .fix = "step the scheduler once for each update, on every path", .gravity = Gravity::choice, .key = "schedule", .since = 2};
+constexpr Cause kEmaStep{.name = "ema", .fix = "update the EMA once after each step that was applied", .gravity = Gravity::choice, .key = "ema", .since = 2};
+
+constexpr double kRateTolerance = 1e-6;
+/// A rate that should be zero may be this much of the base rate.
+constexpr double kRateFloor = 1e-12;
+constexpr double kEmaRounding = 1e-6;
+/// A sampled curve may miss its peak by a step, and a warm-up may count from 0 or from 1.
+constexpr double kPeakTolerance = 0.01;
+constexpr std::int64_t kWarmupTolerance = 1;
 
 class ScheduleFollowsUpdates : public Check {
  public:
-  explicit ScheduleFollowsUpdates(const Run& run) : Check(run), steps_(run.policy.ranks) {}
-
-  void on_window(const Evidence& evidence) override {
-    for (const RankWindow& rank : evidence.window.ranks) {
-      const Ruling& ruling = evidence.ruling(rank);
-      if (ruling.action == Action::nothing) continue;
-      if (ruling.stepped) check_lr(evidence, rank);
-      if (run_.policy.ema && !evidence.window.poisoned_after()) check_ema(evidence.window, rank, ruling.stepped);
-      const bool advances_anyway = run_.policy.on_skip.schedule == OnSkipPolicy::Schedule::advance;
-      if (ruling.stepped || (advances_anyway && ruling.action != Action::discard)) ++steps_[rank.rank];
-    }
-  }
+  ScheduleFollowsUpdates(const Run& run, std::string_view property) : Check(run, property), steps_(run.policy.ranks) {}
 
  private:
-  void check_lr(const Evidence& evidence, const RankWindow& rank) {
+  void on_window(const Evidence& evidence) override {
+    const Window& window = evidence.window;
+    poisoned_ = poisoned_ || evidence.harmed_after;
+    if (!run_.is_main) return;
+    for (const RankWindow& rank : window.ranks) {
+      const Ruling& ruling = evidence.ruling(rank);
+      if (ruling.action == Action::nothing) continue;
+      if (ruling.stepped) run_.calendar != nullptr ? check_rate(evidence, rank) : check_place_in_curve(window, rank);
+      if (!evidence.harmed_after && rank.end) check_ema(window, rank, ruling.stepped);
+      const bool advances_anyway = run_.known.exhaustive && run_.policy.on_skip.schedule == Schedule::advance;
+      if (ruling.stepped || (advances_anyway && ruling.action != Action::discard)) ++steps_[rank.rank];
+    }
+    if (evidence.rulings.over_skip && !evidence.harmed_before) check_skip(*evidence.rulings.over_skip);
+  }
+
+  void on_end() override {
+    if (!run_.is_main) return;
+    if (run_.policy.ema && !has_ema_ && steps_[0] > 0) inconclusive("the policy declares an EMA, and the history has none");
+    if (run_.known.exhaustive || run_.profile.samples.empty()) return;
+    const RateCurve& curve = run_.profile.rates;
+    if (curve.pace() == Pace::batch) {
+      checks("schedule");
+      return report_curve(kEveryBatch, fmt::format("the learning rate moves at every batch, {} times for each update", run_.profile.usual_size));
+    }
+    check_declared_curve(curve);
+  }
+
+  [[nodiscard]] std::string source() const {
+    return run_.clean.schedule_source.empty() && !run_.profile.samples.empty() ? run_.profile.samples[0].step_source : run_.clean.schedule_source;
+  }
+
+  void report_curve(const Cause& cause, std::string message) { found(cause, run_.profile.samples[0].where, source(), std::move(message)); }
+
+  void check_rate(const Evidence& evidence, const RankWindow& rank) {
     exercised();
     const bool by_epoch = run_.policy.schedule.every == SchedulePolicy::Every::epoch;
-    const std::int64_t step = by_epoch ? run_.calendar.epoch_of(evidence.rulings.declared.last) : steps_[rank.rank];
-    const std::int64_t steps = by_epoch ? run_.scenario.workload.epochs : run_.calendar.updates();
-    const double declared = declared_lr(run_.policy, static_cast<double>(step), static_cast<double>(steps));
-    if (std::abs(rank.end->lr - declared) <= 1e-6 * declared + 1e-12 * run_.policy.optimizer.lr) return;
-    violated("lr", evidence.window.at(rank),
-             fmt::format("window {} used a learning rate of {:.6g}, and the schedule gives {:.6g} at step {}",
-                         evidence.window.index, rank.end->lr, declared, step));
+    const std::int64_t step = by_epoch ? run_.calendar->epoch_of(evidence.rulings.declared.last) : steps_[rank.rank];
+    const std::int64_t steps = by_epoch ? run_.scenario.workload.epochs : run_.calendar->updates();
+    const double declared = scheduled_rate(run_.policy, static_cast<double>(step), static_cast<double>(steps));
+    if (std::abs(rank.end->lr - declared) <= kRateTolerance * declared + kRateFloor * run_.policy.optimizer.lr) return;
+    found(kScheduleNotAsDeclared, evidence.window.at(rank), "",
+          fmt::format("window {} used a learning rate of {:.6g}, and the schedule gives {:.6g} at step {}",
+                      evidence.window.index, rank.end->lr, declared, step));
+  }
+
+  /// A program's curve is its clean run's. It has gone as far as its applied updates take it, or at most its batches.
+  void check_place_in_curve(const Window& window, const RankWindow& rank) {
+    if (rank.rank > 0) return;
+    exercised();
+    const RateCurve& curve = run_.profile.rates;
+    const auto& points = curve.points();
+    const auto furthest = curve.at(rank.batches.back().number());
+    if (curve.pace() != Pace::update || furthest == points.end() || poisoned_ || !rank.applied) return;
+    const auto has_rate = [&](const RateCurve::Point& point) { return point.rate == rank.end->lr; };
+    const auto nearest = std::min(furthest, points.begin() + std::min(steps_[0], std::ssize(points)));
+    const auto elsewhere = std::ranges::find_if(points, has_rate);
+    if (std::any_of(nearest, furthest + 1, has_rate) || elsewhere == points.end()) return;
+    found(kScheduleSlipped, window.at(rank), source(),
+          fmt::format("the schedule has slipped: window {} used a learning rate of {:.6g}, which the clean run has at its "
+                      "step {}, and this is step {}", window.index, rank.end->lr, elsewhere - points.begin(), steps_[0]));
+  }
+
+  void check_skip(const ScheduleOverSkip& seen) {
+    const bool may_advance = checks("on_skip.schedule") && run_.policy.on_skip.schedule == Schedule::advance;
+    if ((seen.schedule == Schedule::advance) == may_advance) return;
+    const std::int64_t window = *seen.skipped.window;
+    found(may_advance ? kScheduleNotAsDeclared : kAdvancesOnSkip, seen.skipped, source(),
+          may_advance ? fmt::format("the schedule held over the skipped window {}, and `advance` is declared", window)
+                      : fmt::format("the schedule advances on a skip: window {} was not applied, and the next has a new learning rate", window));
+  }
+
+  /// A program does not say how many steps its schedule has, so the curve is held to its shape.
+  void check_declared_curve(const RateCurve& curve) {
+    const SchedulePolicy& declared = run_.policy.schedule;
+    const bool by_epoch = declared.every == SchedulePolicy::Every::epoch;
+    const std::vector<double> rates = curve.steps();
+    const bool cut = run_.clean.end.cut;
+    const bool is_past_peak = !cut || curve.rise() + 1 < std::ssize(rates);
+    const auto differs = [&](const std::string& seen, std::string_view key, const auto& value) {
+      report_curve(kScheduleNotAsDeclared, fmt::format("the learning rate {}, and `{}` is declared as {}", seen, key, value));
+    };
+    const bool has_had_steps = by_epoch ? run_.clean.epoch.has_value() : rates.size() > 1;
+    if (has_had_steps && checks("schedule.name") && !curve.has_shape(declared.name, cut)) {
+      return differs(curve.moves() ? fmt::format("goes from {:.4g} to {:.4g} in another way", rates.front(), rates.back()) : fmt::format("stays at {:.4g}", rates[0]),
+                     "schedule.name", name_of(declared.name));
+    }
+    if (curve.moves() && checks("schedule.every") && (by_epoch ? curve.pace() == Pace::update : curve.moves_only_between_epochs() && run_.clean.epoch > run_.profile.usual_size))
+      return differs(by_epoch ? "moves at every update" : "moves only between epochs", "schedule.every", name_of(declared.every));
+    if (declared.warmup && is_past_peak && checks("schedule.warmup") && std::abs(curve.rise() - *declared.warmup) > kWarmupTolerance)
+      differs(fmt::format("rises for {} steps", curve.rise()), "schedule.warmup", *declared.warmup);
+    if (is_past_peak && checks("optimizer.lr") && !nearly_equal(std::ranges::max(rates), run_.policy.optimizer.lr, kPeakTolerance))
+      differs(fmt::format("is at most {:.4g}", std::ranges::max(rates)), "optimizer.lr", run_.policy.optimizer.lr);
   }
 
   void check_ema(const Window& window, const RankWindow& rank, bool stepped) {
-    constexpr double kRounding = 1e-6;
     const auto& before = rank.before.ema;
     const auto& after = rank.after().ema;
-    if (!before || !after) return inconclusive("the policy declares an EMA, and the history has none");
-    const double decay = *run_.policy.ema;
-    const bool follows = stepped ? Estimate()
-                                       .add(decay, *before, kRounding)
-                                       .add(1 - decay, rank.after().weights, kRounding)
-                                       .fits(*after, 1, kRounding)
+    const history::Summary& weights = rank.after().weights;
+    if (!before || !after || (checks("ema") && !run_.policy.ema && run_.known.exhaustive)) return;
+    // PyTorch's AveragedModel begins with a copy of the weights.
+    const bool is_first_copy = !std::exchange(has_ema_, true) && !run_.known.exhaustive && Estimate(weights, kEmaRounding).fits(*after, 1, kEmaRounding);
+    const double decay = run_.policy.ema.value_or(decay_that_fits(*before, *after, weights));
+    const bool follows = stepped ? Estimate().add(decay, *before, kEmaRounding).add(1 - decay, weights, kEmaRounding).fits(*after, 1, kEmaRounding)
                                  : before->digest == after->digest;
-    if (follows) return;
-    violated("ema", window.at(rank),
-             stepped ? fmt::format("in window {} the EMA did not take one step toward the new weights", window.index)
-                     : fmt::format("the EMA moved in window {}, which was not applied", window.index));
+    if (follows || is_first_copy) return;
+    found(kEmaStep, window.at(rank), rank.step_source(),
+          stepped ? fmt::format("in window {} the EMA did not take one step toward the new weights", window.index)
+                  : fmt::format("the EMA moved in window {}, which was not applied", window.index));
+  }
+
+  /// By least squares.
+  static double decay_that_fits(const history::Summary& before, const history::Summary& after, const history::Summary& weights) {
+    double product = 0;
+    double squares = 0;
+    for (std::size_t i = 0; i < weights.sketch.size(); ++i) {
+      product += (before.sketch[i] - weights.sketch[i]) * (after.sketch[i] - weights.sketch[i]);
+      squares += std::pow(before.sketch[i] - weights.sketch[i], 2);
+    }
+    return squares > 0 ? product / squares : 0;
   }
 
   std::vector<std::int64_t> steps_;
+  bool poisoned_ = false;  ///< A loop that then rolls back takes its schedule back too.
+  bool has_ema_ = false;
 };
 
 }  // namespace
@@ -84,10 +163,11 @@ Property schedule_follows_updates() {
   return {"schedule-follows-updates",
           "policy",
           "The learning-rate schedule and the EMA move as declared: once per update (or per epoch), never per batch.",
-          "The rate that each update read is compared with the declared curve, and the EMA's sketch with one step "
-          "toward the new weights. Exercised by any update.",
+          "The rate that each update read is compared with the declared curve, or in a script with its clean run's, and "
+          "the EMA's sketch with one step toward the new weights. Exercised by any update.",
           "step the schedule and the EMA where the optimizer steps, and only if it did",
-          make_check<ScheduleFollowsUpdates>};
+          {make_check<ScheduleFollowsUpdates>},
+          "an update"};
 }
 
 }  // namespace misstep::checker

@@ -1,0 +1,69 @@
+#include "harness/checker/findings.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "harness/checker/property.h"
+
+namespace misstep::checker {
+
+Severity Findings::severity_of(std::string_view property, const Cause& cause) const {
+  if (cause.gravity == Gravity::harm || policy_.declares(cause.key)) return Severity::error;
+  const bool is_expected = std::ranges::count(policy_.scenario.expect.violated, property) > 0;
+  return cause.gravity == Gravity::choice_unless_expected && is_expected ? Severity::error : Severity::warning;
+}
+
+void Findings::add(std::string_view property, const Cause& cause, const Location& where, std::string source, std::string message) {
+  const std::string_view name = policy_.exhaustive && !cause.name_in_trainer.empty() ? cause.name_in_trainer : cause.name;
+  const Severity severity = severity_of(property, cause);
+  const auto earlier = std::ranges::find_if(findings_, [&](const Finding& other) {
+    return other.property == property && other.cause == name && other.severity == severity;
+  });
+  if (earlier == findings_.end()) {
+    findings_.push_back({.property = std::string(property), .severity = severity, .message = std::move(message), .where = where,
+                         .cause = std::string(name), .source = std::move(source),
+                         .fix = std::string(policy_.exhaustive ? "" : cause.fix),
+                         .since = policy_.exhaustive ? 1 : cause.since});
+  } else if (policy_.exhaustive || (earlier->where.batch != where.batch && earlier->where.rank == where.rank)) {
+    ++earlier->occurrences;
+  }
+}
+
+void Findings::add_evidence(std::string_view property, std::int64_t count) {
+  std::int64_t& most = evidence_[std::string(property)];
+  most = std::max(most, count);
+}
+
+void Findings::add_not_tested(std::string what) {
+  if (std::ranges::count(not_tested_, what) == 0) not_tested_.push_back(std::move(what));
+}
+
+bool Findings::has_error(std::string_view property) const {
+  return std::ranges::any_of(findings_, [&](const Finding& finding) {
+    return finding.property == property && finding.severity == Severity::error;
+  });
+}
+
+void Findings::report(Result& result) const {
+  for (const Property& property : properties()) {
+    const auto doubt = doubts_.find(property.name);
+    const auto evidence = evidence_.find(property.name);
+    const std::int64_t count = evidence != evidence_.end() ? evidence->second : 0;
+    const Verdict verdict = has_error(property.name) ? Verdict::violated
+                            : doubt != doubts_.end() ? Verdict::inconclusive
+                            : count > 0              ? Verdict::held
+                                                     : Verdict::not_exercised;
+    result.properties.push_back({std::string(property.name), verdict, verdict == Verdict::inconclusive ? doubt->second : "", count});
+  }
+  result.findings = findings_;
+  std::ranges::stable_sort(result.findings, {}, [](const Finding& finding) {
+    return std::tuple(finding.severity, std::ranges::find(properties(), finding.property, &Property::name));
+  });
+  result.not_tested = not_tested_;
+  for (const std::string& key : policy_.scenario.program.declared) {
+    const bool is_plain = key.find('.') == std::string::npos && key != "preset" && key != "ranks" && key != "precision";
+    if (is_plain && !checked_keys_.contains(key) && std::ranges::count(result.unchecked_keys, key) == 0) result.unchecked_keys.push_back(key);
+  }
+}
+
+}  // namespace misstep::checker

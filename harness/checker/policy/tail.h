@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+
+#include "harness/checker/windows/survey.h"
+
+namespace misstep::checker {
+
+/// What became of the batches that were left at an epoch's end.
+struct TailSeen {
+  Tail kind = Tail::step;
+  std::int64_t batches = 0;
+};
+
+/// Takes one rank's windows in order, and says of each quiet one whether it is a tail.
+class TailFinder {
+ public:
+  TailFinder(const Survey& survey, std::int64_t usual_size, bool cut) : survey_(survey), usual_(usual_size), cut_(cut) {}
+
+  std::optional<TailSeen> find(const Window& window, const RankWindow& rank);
+
+ private:
+  [[nodiscard]] std::optional<TailSeen> classify(const Window& window, const RankWindow& rank) const;
+
+  const Survey& survey_;
+  std::int64_t usual_;
+  bool cut_;
+  bool has_seen_one_ = false;
+};
+
+}  // namespace misstep::checker
