@@ -19,6 +19,7 @@ if(NOT MISSTEP_WITH_TORCH)
   set(MISSTEP_BUILD_TESTS OFF)
 endif()
 include(Settings)
+include(Headers)
 include(Dependencies)
 
 add_subdirectory(trainer)

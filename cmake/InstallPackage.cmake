@@ -69,9 +69,8 @@ foreach(file ${files})
   list(APPEND other_libraries "${file}")
 endforeach()
 
-install(DIRECTORY trainer DESTINATION include/misstep FILES_MATCHING PATTERN *.h PATTERN examples EXCLUDE)
-install(DIRECTORY harness/history harness/probe harness/scenario harness/support DESTINATION include/misstep/harness
-  FILES_MATCHING PATTERN *.h)
+misstep_install_headers("${PROJECT_SOURCE_DIR}" ${MISSTEP_PUBLIC_HEADERS})
+misstep_install_headers("${MISSTEP_FORWARDING_FOLDER}" ${MISSTEP_FORWARDING_HEADERS})
 
 include(CMakePackageConfigHelpers)
 set(package "${PROJECT_BINARY_DIR}/install/misstepConfig")

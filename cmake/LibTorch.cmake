@@ -59,7 +59,7 @@ target_compile_definitions(misstep_gloo INTERFACE USE_C10D_GLOO USE_DISTRIBUTED)
 if(NOT EXISTS "${torch_root}/include/gloo/rendezvous/store.h")
   foreach(header algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
     file(CONFIGURE OUTPUT "${PROJECT_BINARY_DIR}/gloo-headers/gloo/${header}"
-      CONTENT "#include \"trainer/gloo_declarations.h\"\n")
+      CONTENT "#include \"trainer/distributed/gloo_declarations.h\"\n")
   endforeach()
   target_include_directories(misstep_gloo SYSTEM INTERFACE "${PROJECT_BINARY_DIR}/gloo-headers")
 endif()

@@ -41,7 +41,7 @@ if(torch_version VERSION_GREATER_EQUAL 2.12 AND NOT MISSTEP_CUDA_FITS STREQUAL t
     set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
     set(folders "${PROJECT_SOURCE_DIR}" "${MISSTEP_NCCL_INCLUDE_DIR}" ${torch_include_dirs} ${CUDAToolkit_INCLUDE_DIRS})
     try_compile(cuda_fits
-      SOURCES "${PROJECT_SOURCE_DIR}/trainer/cuda_backend.cpp" "${PROJECT_SOURCE_DIR}/harness/probe/cuda_memory_meter.cpp"
+      SOURCES "${PROJECT_SOURCE_DIR}/trainer/distributed/cuda_backend.cpp" "${PROJECT_SOURCE_DIR}/harness/probe/cuda_memory_meter.cpp"
       NO_CACHE CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${folders}" COMPILE_DEFINITIONS -DUSE_C10D_NCCL -DUSE_DISTRIBUTED)
   endblock()
   if(NOT cuda_fits)

@@ -15,7 +15,7 @@
 #include "reports/report.h"
 #include "reports/side_by_side.h"
 #include "reports/terminal.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::reports {
 namespace {

@@ -1,7 +1,7 @@
 #include "harness/support/json_writer.h"
 #include "reports/cases.h"
 #include "reports/report.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::reports {
 namespace {

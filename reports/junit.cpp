@@ -3,7 +3,7 @@
 #include "reports/cases.h"
 #include "reports/markdown.h"
 #include "reports/report.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::reports {
 namespace {

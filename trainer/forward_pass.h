@@ -5,9 +5,9 @@
 #include <functional>
 #include <string_view>
 
-#include "trainer/buffer_snapshot.h"
 #include "trainer/observer.h"
 #include "trainer/policy.h"
+#include "trainer/state/buffer_snapshot.h"
 
 namespace misstep {
 

@@ -8,7 +8,7 @@
 #include <string>
 #include <utility>
 
-#include "trainer/replay.h"
+#include "trainer/diagnose/replay.h"
 #include "trainer/schedule.h"
 
 namespace misstep {

@@ -8,20 +8,20 @@
 #include <string_view>
 #include <vector>
 
-#include "trainer/buffer_snapshot.h"
-#include "trainer/checkpoint.h"
-#include "trainer/communicator.h"
 #include "trainer/data.h"
-#include "trainer/flat_state.h"
+#include "trainer/diagnose/watch.h"
+#include "trainer/distributed/communicator.h"
+#include "trainer/distributed/gradient_buckets.h"
+#include "trainer/distributed/rank_states.h"
 #include "trainer/forward_pass.h"
-#include "trainer/gradient_buckets.h"
 #include "trainer/model.h"
 #include "trainer/observer.h"
 #include "trainer/policy.h"
-#include "trainer/rank_states.h"
+#include "trainer/state/buffer_snapshot.h"
+#include "trainer/state/flat_state.h"
+#include "trainer/state/update_guard.h"
+#include "trainer/storage/checkpoint.h"
 #include "trainer/timetable.h"
-#include "trainer/update_guard.h"
-#include "trainer/watch.h"
 
 namespace misstep {
 

@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 #include "trainer/trainer.h"
 
 namespace misstep {

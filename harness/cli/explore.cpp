@@ -17,7 +17,7 @@
 #include "harness/engine/interrupt.h"
 #include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::cli {
 namespace {

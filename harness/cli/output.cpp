@@ -11,7 +11,7 @@
 
 #include "harness/support/text.h"
 #include "reports/github.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::cli {
 namespace {

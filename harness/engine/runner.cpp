@@ -10,7 +10,7 @@
 #include "harness/checker/checker.h"
 #include "harness/engine/script/subject.h"
 #include "harness/engine/supervisor.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::engine {
 namespace {

@@ -9,7 +9,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep::probe {
 

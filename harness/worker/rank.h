@@ -6,7 +6,7 @@
 
 #include "harness/probe/link.h"
 #include "harness/scenario/scenario.h"
-#include "trainer/communicator.h"
+#include "trainer/distributed/communicator.h"
 
 namespace misstep::worker {
 

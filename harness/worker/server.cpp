@@ -26,7 +26,7 @@
 #include "harness/support/text.h"
 #include "harness/worker/rank.h"
 #include "harness/worker/tape.h"
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep::worker {
 namespace {

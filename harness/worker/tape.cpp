@@ -13,7 +13,7 @@
 #include "harness/support/overloaded.h"
 #include "harness/support/temporary_folder.h"
 #include "harness/worker/rank.h"
-#include "trainer/rank_states.h"
+#include "trainer/distributed/rank_states.h"
 
 namespace misstep::worker {
 namespace {

@@ -10,7 +10,7 @@
 #include <memory>
 
 #include "harness/scenario/scenario.h"
-#include "trainer/communicator.h"
+#include "trainer/distributed/communicator.h"
 
 namespace misstep::worker {
 

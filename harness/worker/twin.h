@@ -5,7 +5,7 @@
 
 #include "harness/scenario/scenario.h"
 #include "harness/worker/workloads/task.h"
-#include "trainer/diagnosis.h"
+#include "trainer/diagnose/diagnosis.h"
 
 namespace misstep::worker {
 

@@ -4,7 +4,7 @@
 
 #include "harness/support/temporary_folder.h"
 #include "tests/trainer/toy_problem.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "trainer/diagnosis.h"
+#include "trainer/diagnose/diagnosis.h"
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>

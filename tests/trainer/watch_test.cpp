@@ -5,8 +5,8 @@
 
 #include "harness/support/temporary_folder.h"
 #include "tests/trainer/toy_problem.h"
-#include "trainer/capsule.h"
-#include "trainer/replay.h"
+#include "trainer/diagnose/capsule.h"
+#include "trainer/diagnose/replay.h"
 
 namespace misstep::testing {
 namespace {

@@ -13,7 +13,7 @@
 #include "harness/engine/capsule/json_input.h"
 #include "harness/support/descriptor.h"
 #include "harness/support/text.h"
-#include "trainer/crc32.h"
+#include "trainer/storage/crc32.h"
 
 namespace misstep::capsule {
 namespace {

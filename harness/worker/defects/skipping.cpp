@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "harness/worker/defects/defects.h"
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep::defects {
 namespace {

@@ -7,7 +7,7 @@
 #include "harness/engine/capsule/diagnosis.h"
 #include "harness/engine/capsule/stored_report.h"
 #include "tests/harness/fuzz/json_mutator.h"
-#include "trainer/crc32.h"
+#include "trainer/storage/crc32.h"
 
 namespace misstep {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep {
 namespace {

@@ -6,11 +6,11 @@
 #include <memory>
 #include <vector>
 
-#include "trainer/communicator.h"
-#include "trainer/flat_state.h"
+#include "trainer/distributed/communicator.h"
 #include "trainer/kernels/kernels.h"
 #include "trainer/observer.h"
 #include "trainer/policy.h"
+#include "trainer/state/flat_state.h"
 
 namespace misstep {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "trainer/communicator.h"
-#include "trainer/flat_state.h"
+#include "trainer/distributed/communicator.h"
 #include "trainer/observer.h"
+#include "trainer/state/flat_state.h"
 
 namespace misstep {
 

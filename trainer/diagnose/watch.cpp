@@ -1,4 +1,4 @@
-#include "trainer/watch.h"
+#include "trainer/diagnose/watch.h"
 
 #include <c10/util/ScopeExit.h>
 

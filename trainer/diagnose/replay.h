@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "trainer/diagnosis.h"
+#include "trainer/diagnose/diagnosis.h"
 #include "trainer/model.h"
 
 namespace misstep {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "trainer/data.h"
+#include "trainer/diagnose/tracer.h"
 #include "trainer/model.h"
 #include "trainer/policy.h"
-#include "trainer/tracer.h"
 
 namespace misstep {
 

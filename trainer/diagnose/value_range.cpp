@@ -1,4 +1,4 @@
-#include "trainer/value_range.h"
+#include "trainer/diagnose/value_range.h"
 
 #include <algorithm>
 #include <cmath>

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "trainer/checkpoint.h"
-#include "trainer/communicator.h"
+#include "trainer/distributed/communicator.h"
 #include "trainer/model.h"
+#include "trainer/storage/checkpoint.h"
 
 namespace misstep {
 

@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <filesystem>
 
-#include "trainer/buffer_snapshot.h"
-#include "trainer/capsule.h"
+#include "trainer/diagnose/capsule.h"
 #include "trainer/observer.h"
-#include "trainer/update_guard.h"
+#include "trainer/state/buffer_snapshot.h"
+#include "trainer/state/update_guard.h"
 
 namespace misstep {
 

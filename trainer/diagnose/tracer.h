@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "trainer/diagnose/value_range.h"
 #include "trainer/model.h"
-#include "trainer/value_range.h"
 
 namespace misstep {
 

@@ -1,4 +1,4 @@
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 #include <ATen/Parallel.h>
 

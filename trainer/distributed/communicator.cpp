@@ -1,4 +1,4 @@
-#include "trainer/communicator.h"
+#include "trainer/distributed/communicator.h"
 
 #include <charconv>
 #include <cstdlib>
@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep {
 namespace {

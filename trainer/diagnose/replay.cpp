@@ -1,4 +1,4 @@
-#include "trainer/replay.h"
+#include "trainer/diagnose/replay.h"
 
 #include <cstdlib>
 #include <iostream>
@@ -6,10 +6,10 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "trainer/atomic_file.h"
-#include "trainer/capsule.h"
-#include "trainer/json_numbers.h"
-#include "trainer/watch.h"
+#include "trainer/diagnose/capsule.h"
+#include "trainer/diagnose/watch.h"
+#include "trainer/storage/atomic_file.h"
+#include "trainer/storage/json_numbers.h"
 
 namespace misstep {
 namespace {

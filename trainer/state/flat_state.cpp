@@ -1,4 +1,4 @@
-#include "trainer/flat_state.h"
+#include "trainer/state/flat_state.h"
 
 #include <ATen/ops/zeros.h>
 

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "trainer/flat_state.h"
 #include "trainer/kernels/guard.h"
 #include "trainer/model.h"
-#include "trainer/safetensors.h"
+#include "trainer/state/flat_state.h"
+#include "trainer/storage/safetensors.h"
 
 namespace misstep {
 

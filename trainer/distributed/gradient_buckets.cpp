@@ -1,4 +1,4 @@
-#include "trainer/gradient_buckets.h"
+#include "trainer/distributed/gradient_buckets.h"
 
 #include <ATen/ops/zeros.h>
 #include <c10/core/AutogradState.h>

@@ -1,4 +1,4 @@
-#include "trainer/capsule.h"
+#include "trainer/diagnose/capsule.h"
 
 #include <torch/version.h>
 
@@ -10,8 +10,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "trainer/crc32.h"
-#include "trainer/json_numbers.h"
+#include "trainer/storage/crc32.h"
+#include "trainer/storage/json_numbers.h"
 
 namespace misstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "trainer/update_guard.h"
+#include "trainer/state/update_guard.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "trainer/diagnosis.h"
+#include "trainer/diagnose/diagnosis.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/cat.h>
@@ -10,9 +10,9 @@
 #include <mutex>
 #include <utility>
 
-#include "trainer/buffer_snapshot.h"
+#include "trainer/distributed/gradient_buckets.h"
 #include "trainer/forward_pass.h"
-#include "trainer/gradient_buckets.h"
+#include "trainer/state/buffer_snapshot.h"
 
 namespace misstep {
 namespace {

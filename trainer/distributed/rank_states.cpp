@@ -1,4 +1,4 @@
-#include "trainer/rank_states.h"
+#include "trainer/distributed/rank_states.h"
 
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>

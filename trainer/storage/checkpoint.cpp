@@ -1,4 +1,4 @@
-#include "trainer/checkpoint.h"
+#include "trainer/storage/checkpoint.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "trainer/safetensors.h"
+#include "trainer/storage/safetensors.h"
 
 #include <ATen/ops/empty.h>
 #include <c10/util/safe_numerics.h>
@@ -13,8 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "trainer/atomic_file.h"
 #include "trainer/random.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep {
 namespace {

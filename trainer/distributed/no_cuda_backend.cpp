@@ -1,6 +1,6 @@
 #include <stdexcept>
 
-#include "trainer/backend.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep {
 namespace {

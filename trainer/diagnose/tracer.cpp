@@ -1,4 +1,4 @@
-#include "trainer/tracer.h"
+#include "trainer/diagnose/tracer.h"
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -12,7 +12,7 @@
 #include <tuple>
 #include <utility>
 
-#include "trainer/module_map.h"
+#include "trainer/diagnose/module_map.h"
 
 namespace misstep {
 namespace {

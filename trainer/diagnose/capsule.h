@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "trainer/diagnosis.h"
-#include "trainer/safetensors.h"
+#include "trainer/diagnose/diagnosis.h"
+#include "trainer/storage/safetensors.h"
 
 namespace misstep {
 

@@ -1,4 +1,4 @@
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 #include <fcntl.h>
 #include <unistd.h>
