@@ -18,6 +18,9 @@ dependencies:
   - fmt=12.1.0
   - libhwy=1.4.0
   - rapidcheck=2023.4.13
+  - rapidjson=1.1.0.post20250205
+  - zlib=1.3.2
+  - libzlib=1.3.2
   # Tests
   - gtest=1.17.0
   - gmock=1.17.0

@@ -15,7 +15,7 @@ gather_small_libraries() {
     cd .deps
     # Links are followed, because not every way of copying a folder keeps them.
     cp --recursive --dereference --parents --preserve=timestamps --target-directory ../.deps-small \
-      include/{CLI,fmt,gmock,gtest,hwy,nlohmann,rapidcheck,rapidcheck.h} \
+      include/{CLI,fmt,gmock,gtest,hwy,nlohmann,rapidcheck,rapidcheck.h,rapidjson,zconf.h,zlib.h} lib/libz.so{,.1} \
       lib/lib{fmt,gmock,gmock_main,gtest,gtest_main,hwy}.so.* lib/libhwy_{contrib,test}.so.*.* lib/librapidcheck.so \
       lib/cmake/{fmt,GTest,hwy} share/cmake/{CLI11,nlohmann_json} share/rapidcheck
   )

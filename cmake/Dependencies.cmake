@@ -9,13 +9,17 @@ if(MISSTEP_FETCH_LIBRARIES)
   endif()
 endif()
 
+function(misstep_report_missing debian)
+  string(JOIN " " wanted ${ARGN})
+  message(FATAL_ERROR "misstep needs the library ${wanted}. Install it (Debian calls it ${debian}), add its folder to "
+    "CMAKE_PREFIX_PATH, or `pip install py-rattler` and configure with -DMISSTEP_FETCH_LIBRARIES=ON.")
+endfunction()
+
 # misstep_require(DEBIAN_PACKAGE FIND_PACKAGE_ARGUMENT...)
 macro(misstep_require debian name)
   find_package(${name} ${ARGN} QUIET)
   if(NOT ${name}_FOUND)
-    string(JOIN " " wanted ${name} ${ARGN})
-    message(FATAL_ERROR "misstep needs the library ${wanted}. Install it (Debian calls it ${debian}), add its folder to "
-      "CMAKE_PREFIX_PATH, or `pip install py-rattler` and configure with -DMISSTEP_FETCH_LIBRARIES=ON.")
+    misstep_report_missing(${debian} ${name} ${ARGN})
   endif()
 endmacro()
 
@@ -24,6 +28,8 @@ misstep_require(nlohmann-json3-dev nlohmann_json 3.11)
 misstep_require(libcli11-dev CLI11 2.1)
 misstep_require(libfmt-dev fmt 9)
 misstep_require(librapidcheck-dev rapidcheck)
+misstep_require(zlib1g-dev ZLIB 1.2.9)
+include(Unicode)
 
 if(MISSTEP_WITH_TORCH)
   misstep_require(libhwy-dev hwy 1.2)

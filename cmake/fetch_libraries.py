@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-LIBRARIES = ("cli11", "fmt", "gtest", "libhwy", "nlohmann_json", "rapidcheck")
+LIBRARIES = ("cli11", "fmt", "gtest", "libhwy", "libzlib", "nlohmann_json", "rapidcheck", "rapidjson", "zlib")
 
 
 def pinned_versions() -> list[str]:

@@ -1,5 +1,7 @@
 # The part that needs no LibTorch, which the misstep executable shares.
-misstep_library(misstep_trainer_base SOURCES storage/atomic_file.cpp presets.cpp schedule.cpp timetable.cpp)
+misstep_library(misstep_trainer_base
+  SOURCES presets.cpp schedule.cpp timetable.cpp storage/atomic_file.cpp storage/crc32.cpp
+  PRIVATE ZLIB::ZLIB)
 if(DEFINED MISSTEP_WITH_TORCH AND NOT MISSTEP_WITH_TORCH)
   return()
 endif()

@@ -1,4 +1,4 @@
 misstep_library(misstep_support
   SOURCES descriptor.cpp encoding.cpp json_writer.cpp text.cpp
   PUBLIC fmt::fmt
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE misstep_unicode nlohmann_json::nlohmann_json)

@@ -1,79 +1,71 @@
 #include "harness/support/encoding.h"
 
 #include <fmt/format.h>
+#include <iconv.h>
+#include <rapidjson/encodedstream.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdint>
+#include <system_error>
 #include <utility>
 
 namespace misstep {
 namespace {
 
-using namespace std::string_view_literals;
-
-struct WideEncoding {
-  std::string_view mark;
-  std::size_t unit_bytes;
-  bool big_endian;
-
-  [[nodiscard]] std::uint32_t unit(std::string_view bytes, std::size_t offset) const {
-    std::uint32_t value = 0;
-    for (std::size_t i = 0; i < unit_bytes; ++i) {
-      value = value << 8 | static_cast<unsigned char>(bytes[offset + (big_endian ? i : unit_bytes - 1 - i)]);
-    }
-    return value;
-  }
-
-  /// Without a mark, the zero bytes of two ASCII characters give it away.
-  [[nodiscard]] bool starts(std::string_view bytes) const {
-    const auto is_ascii = [&](std::size_t offset) { return unit(bytes, offset) > 0 && unit(bytes, offset) < 0x80; };
-    return bytes.starts_with(mark) || (bytes.size() >= 2 * unit_bytes && is_ascii(0) && is_ascii(unit_bytes));
-  }
-};
-
-/// UTF-32 comes first, because its little-endian mark starts with UTF-16's.
-constexpr std::array kWideEncodings{WideEncoding{"\xff\xfe\0\0"sv, 4, false}, WideEncoding{"\0\0\xfe\xff"sv, 4, true},
-                                    WideEncoding{"\xff\xfe", 2, false}, WideEncoding{"\xfe\xff", 2, true}};
-
-void append_utf8(std::string& text, std::uint32_t code) {
-  const int more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  constexpr std::array<std::uint32_t, 4> kLeads{0, 0xc0, 0xe0, 0xf0};
-  text += static_cast<char>(kLeads[more] | code >> (6 * more));
-  for (int i = more - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3f));
+/// By the byte-order mark or, without one, by the zero bytes of two ASCII characters, as in RFC 4627. A detector that
+/// guesses from statistics takes short Windows-1252 tables for UTF-16.
+rapidjson::UTFType detect(std::string_view bytes) {
+  // Two characters of UTF-32. RapidJSON passes over a shorter text, so it is filled with bytes that are in no mark and
+  // no ASCII character.
+  constexpr std::size_t kHeadBytes = 8;
+  std::string head(bytes.substr(0, kHeadBytes));
+  head.resize(kHeadBytes, '\x80');
+  rapidjson::MemoryStream source(head.data(), head.size());
+  rapidjson::AutoUTFInputStream<std::uint32_t, rapidjson::MemoryStream> text(source);
+  // RapidJSON takes it on trust that the two are ASCII, but the `lm` also trains on bytes that are no text at all.
+  const auto takes_ascii = [&text] {
+    const std::uint32_t code = text.Take();
+    return code > 0 && code < 0x80;
+  };
+  return text.HasBOM() || (takes_ascii() && takes_ascii()) ? text.GetType() : rapidjson::kUTF8;
 }
 
-std::string narrowed(std::string_view bytes, const WideEncoding& encoding, const Place& file) {
-  std::string text;
-  std::size_t offset = 0;
-  const auto refuse = [&](std::string_view cause) {
-    throw InputError({file.source, static_cast<int>(std::ranges::count(text, '\n')) + 1},
-                     fmt::format("this UTF-{} text {}", 8 * encoding.unit_bytes, cause), "save it again, as UTF-8");
-  };
-  const auto take_unit = [&] {
-    if (bytes.size() - offset < encoding.unit_bytes) refuse("ends in the middle of a character");
-    return encoding.unit(bytes, std::exchange(offset, offset + encoding.unit_bytes));
-  };
-  while (offset < bytes.size()) {
-    std::uint32_t code = take_unit();
-    if (encoding.unit_bytes == 2 && code >= 0xd800 && code < 0xdc00) {
-      const std::uint32_t low = take_unit();
-      if (low >= 0xdc00 && low < 0xe000) code = 0x10000 + ((code - 0xd800) << 10) + (low - 0xdc00);
-    }
-    if ((code >= 0xd800 && code < 0xe000) || code > 0x10ffff) refuse("has a damaged character");
-    append_utf8(text, code);
+std::string decode(std::string bytes, rapidjson::UTFType type, const Place& file) {
+  // In the order of UTFType.
+  constexpr std::array kIconvNames{"UTF-8", "UTF-16LE", "UTF-16BE", "UTF-32LE", "UTF-32BE"};
+  // At worst, two bytes of UTF-16 become three.
+  std::string text(bytes.size() + bytes.size() / 2, '\0');
+  char* input = bytes.data();
+  char* output = text.data();
+  std::size_t unread_bytes = bytes.size();
+  std::size_t free_bytes = text.size();
+
+  iconv_t converter = iconv_open("UTF-8", kIconvNames.at(type));
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    throw std::system_error(errno, std::generic_category(), fmt::format("iconv lacks {}", kIconvNames.at(type)));
   }
-  return text;
+  iconv(converter, &input, &unread_bytes, &output, &free_bytes);
+  const bool is_cut_off = errno == EINVAL;
+  iconv_close(converter);
+
+  text.resize(text.size() - free_bytes);
+  if (unread_bytes == 0) return text;
+  throw InputError({file.source, static_cast<int>(std::ranges::count(text, '\n')) + 1},
+                   fmt::format("this {} text {}", type < rapidjson::kUTF32LE ? "UTF-16" : "UTF-32",
+                               is_cut_off ? "ends in the middle of a character" : "has a damaged character"),
+                   "save it again, as UTF-8");
 }
 
 }  // namespace
 
 std::string to_utf8(std::string bytes, const Place& file) {
-  const auto wide = std::ranges::find_if(kWideEncodings, [&](const WideEncoding& one) { return one.starts(bytes); });
-  if (wide != kWideEncodings.end()) bytes = narrowed(bytes, *wide, file);
+  if (const auto type = detect(bytes); type != rapidjson::kUTF8) bytes = decode(std::move(bytes), type, file);
   // A tool that does not know the mark keeps it as text, and the next one adds its own.
+  constexpr std::string_view kMark = "\xef\xbb\xbf";
   std::size_t marks = 0;
-  while (std::string_view(bytes).substr(marks).starts_with("\xef\xbb\xbf")) marks += 3;
+  while (std::string_view(bytes).substr(marks).starts_with(kMark)) marks += kMark.size();
   bytes.erase(0, marks);
   return bytes;
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <rapidjson/encodings.h>
+#include <rapidjson/memorystream.h>
 
 #include <algorithm>
 #include <cctype>
@@ -19,6 +21,17 @@ namespace misstep {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// No key or file has a longer name, and the time that a comparison takes grows with its length.
+constexpr std::size_t kLongestName = 256;
+/// A typing mistake changes at most about one letter in three. Beyond that it is another word.
+constexpr std::size_t kLettersPerMistake = 3;
+/// Shorter beginnings are shared by chance.
+constexpr std::size_t kShortestAbbreviation = 4;
+/// A longer list would bury the error that it belongs to.
+constexpr std::size_t kMostNamesListed = 24;
+/// A hint is not worth listing a data set's folder for.
+constexpr std::size_t kMostNeighbours = 10000;
 
 /// Insertions, deletions, changes and swaps of neighbours, ignoring case.
 std::size_t edit_distance(std::string_view a, std::string_view b) {
@@ -41,13 +54,14 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 std::optional<std::string> nearest(std::string_view name, const std::vector<std::string>& known) {
-  if (name.size() > 256) return std::nullopt;
+  if (name.size() > kLongestName) return std::nullopt;
   std::optional<std::string> best;
-  const std::size_t limit = std::max<std::size_t>(1, name.size() / 3);
+  const std::size_t limit = std::max<std::size_t>(1, name.size() / kLettersPerMistake);
   std::size_t best_distance = limit + 1;
   for (const std::string& candidate : known) {
     std::size_t distance = edit_distance(name, candidate);
-    if (std::min(name.size(), candidate.size()) >= 4 && (candidate.starts_with(name) || name.starts_with(candidate))) {
+    if (std::min(name.size(), candidate.size()) >= kShortestAbbreviation &&
+        (candidate.starts_with(name) || name.starts_with(candidate))) {
       distance = std::min(distance, limit);
     }
     if (distance < best_distance) {
@@ -61,25 +75,20 @@ std::optional<std::string> nearest(std::string_view name, const std::vector<std:
 /// The length of the UTF-8 sequence that starts `text`, or 0 if it is broken, a control character or not allowed in
 /// XML.
 std::size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const std::size_t length = lead >= 0xf8 ? 0 : lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : lead >= 0xc0 ? 2 : 0;
-  if (length == 0 || length > text.size()) return 0;
-  std::uint32_t code = lead & (0x7fU >> length);
-  for (std::size_t i = 1; i < length; ++i) {
-    if ((text[i] & 0xc0) != 0x80) return 0;
-    code = code << 6 | (text[i] & 0x3f);
-  }
-  const std::uint32_t least = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
-  const bool reserved = (code >= 0xd800 && code <= 0xdfff) || code == 0xfffe || code == 0xffff || code > 0x10ffff;
-  return code >= least && !reserved ? length : 0;
+  rapidjson::MemoryStream source(text.data(), text.size());
+  unsigned code = 0;
+  if (!rapidjson::UTF8<>::Decode(source, &code)) return 0;
+  const bool is_control = code < 0x20 || (code >= 0x7f && code < 0xa0);
+  const bool is_barred_from_xml = code == 0xfffe || code == 0xffff;
+  return is_control || is_barred_from_xml ? 0 : source.Tell();
 }
 
 }  // namespace
 
 std::string suggest(std::string_view name, const std::vector<std::string>& known) {
   if (const auto near = nearest(name, known)) return fmt::format("did you mean {}?", in_quotes(*near));
-  return known.empty() || known.size() > 24 ? "" : fmt::format("expected one of: {}.", fmt::join(known, ", "));
+  return known.empty() || known.size() > kMostNamesListed ? ""
+                                                          : fmt::format("expected one of: {}.", fmt::join(known, ", "));
 }
 
 std::string printable(std::string_view text, bool keep_newlines) {
@@ -203,7 +212,7 @@ std::string suggest_path(const fs::path& path) {
   std::vector<std::string> neighbours;
   std::error_code error;
   for (fs::directory_iterator entry(path.has_parent_path() ? path.parent_path() : ".", error), end;
-       !error && entry != end && neighbours.size() < 10000; entry.increment(error)) {
+       !error && entry != end && neighbours.size() < kMostNeighbours; entry.increment(error)) {
     if (entry->path().filename() != path.filename()) neighbours.push_back(entry->path().filename().string());
   }
   std::ranges::sort(neighbours);

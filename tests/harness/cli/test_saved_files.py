@@ -138,6 +138,23 @@ def test_data_files(misstep, model, clean, variants):
     assert_all_alike(misstep("run", "Mes données (2)", "--jobs", "1"), variants)
 
 
+def test_short_files_are_not_guessed_at(misstep):
+    text = "1;2;Größe\n3;4;Öl\n"
+    names = ("cp1252", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+    for name, encoding in {"clean": "utf-8", **{name: name for name in names}}.items():
+        save(misstep, f"suite/{name}.csv", text.encode(encoding))
+        workload = {"width": 8, "batch_size": 2, "holdout": 0, "data": f"{name}.csv"}
+        misstep.write(f"suite/{name}.json", {"rerun": False, "workload": workload})
+    assert_all_alike(misstep("run", "suite", "--jobs", "1"), names)
+
+
+@pytest.mark.parametrize("start", [b"\xc6\x00\xdc\x00", b"\x05\x00\x00\x00"], ids=["16-bit", "32-bit"])
+def test_bytes_that_only_start_like_wide_text_are_left_as_they_are(misstep, start):
+    data = save(misstep, "tokens.bin", start + b"\x00\xdc" * 200)
+    result = misstep.run({"rerun": False, "workload": {"model": "lm", "width": 8, "depth": 1, "data": data}})
+    assert result.code == 0, result.err + result.out
+
+
 def test_keys_in_another_case_override_a_base_and_are_overridden(misstep):
     misstep.write("bases/base.json", {"Workload": {"Samples": 8, "Epochs": 5}, "TAGS": ["Quick"], "rerun": False})
     scenario = {"Extends": "bases\\base.json", "workload": {"SAMPLES": 12}, "Matrix": {"Workload.Batch_Size": [2, "4"]}}
