@@ -67,7 +67,9 @@ void megatron(Policy& policy) {
 
 void fairseq(Policy& policy) {
   pytorch(policy);
-  const auto interval = std::max<std::int64_t>(1, 16384 / policy.ranks / policy.accumulation);
+  // Its default --fp16-scale-window counts the batches of all ranks.
+  constexpr std::int64_t kScaleWindowBatches = 16384;
+  const auto interval = std::max<std::int64_t>(1, kScaleWindowBatches / policy.ranks / policy.accumulation);
   policy.scaler = {.initial = 128,
                    .interval = static_cast<int>(interval),
                    .min = 1e-4,

@@ -12,6 +12,7 @@ namespace misstep {
 /// Each use of randomness has a stream of its own, so that drawing more from one changes no other.
 enum class Stream : std::uint64_t { initialisation = 1, data, order, dropout };
 
+/// The finaliser of SplitMix64, with its published constants.
 constexpr std::uint64_t mix(std::uint64_t value) {
   value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
   value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
@@ -40,7 +41,7 @@ class Random {
   std::int64_t below(std::int64_t bound) {
     return static_cast<std::int64_t>(next() % static_cast<std::uint64_t>(bound));
   }
-  /// In (0, 1].
+  /// In (0, 1], from the 53 bits that a double holds.
   double uniform() { return static_cast<double>((next() >> 11) + 1) * 0x1p-53; }
   double normal() {
     const double radius = std::sqrt(-2 * std::log(uniform()));

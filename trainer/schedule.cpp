@@ -7,6 +7,11 @@
 namespace misstep {
 namespace {
 
+/// The defaults of torch.optim.lr_scheduler.OneCycleLR: pct_start, div_factor and final_div_factor.
+constexpr double kOneCycleRise = 0.3;
+constexpr double kOneCycleStartDivisor = 25;
+constexpr double kOneCycleFinalDivisor = 1e4;
+
 /// Half a cosine wave from `from` to `to`, `done` of `span` along.
 double anneal(double from, double to, double done, double span) {
   const double fraction = span > 0 ? std::min(done / span, 1.0) : 1.0;
@@ -29,9 +34,9 @@ double schedule_factor(const SchedulePolicy& schedule, std::int64_t step, std::i
       return now < rise ? (now + 1) / rise : anneal(1, 0, now - rise, total - rise);
     }
     case SchedulePolicy::Name::one_cycle: {
-      // The curve of torch.optim.lr_scheduler.OneCycleLR, with its default divisors.
-      const double peak = warmup_or(0.3 * total) - 1;
-      return now <= peak ? anneal(1 / 25.0, 1, now, peak) : anneal(1, 1 / 25e4, now - peak, total - 1 - peak);
+      const double peak = warmup_or(kOneCycleRise * total) - 1;
+      if (now <= peak) return anneal(1 / kOneCycleStartDivisor, 1, now, peak);
+      return anneal(1, 1 / (kOneCycleStartDivisor * kOneCycleFinalDivisor), now - peak, total - 1 - peak);
     }
   }
   return 1;

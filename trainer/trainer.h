@@ -33,8 +33,8 @@ struct TrainerOptions {
   std::filesystem::path checkpoint_folder = "checkpoints";
   Communicator* communicator = nullptr;  ///< Needed for more than one rank.
   Observer* observer = nullptr;
-  std::int64_t bucket_bytes = std::int64_t{25} << 20;
-  bool overlap = true;  ///< Reduce gradients during the window's last backward pass.
+  std::int64_t bucket_bytes = std::int64_t{25} << 20;  ///< The default of DistributedDataParallel.
+  bool overlap = true;                                 ///< Reduce gradients during the window's last backward pass.
   /// If set, the first window that turns non-finite is saved there as a capsule. MISSTEP_WATCH overrides it.
   std::filesystem::path watch_folder;
 };

@@ -8,6 +8,16 @@
 #include <utility>
 
 namespace misstep::probe {
+namespace {
+
+/// A drift's step in a weight. Rounding does not lose it, and training goes on much as before.
+constexpr double kWeightDrift = 0x1p-10;
+/// A larger loss scale drifts down and not up, so that drifting again and again leaves it finite.
+constexpr double kLargestScaleToRaise = 0x1p24;
+/// What `grad_overflow` makes of the loss scale by default: far beyond fp16, while its square still fits fp32.
+constexpr double kOverflowingScale = 0x1p40;
+
+}  // namespace
 
 using enum FaultKind;
 
@@ -61,9 +71,9 @@ void Injector::drift(std::int64_t batch, const at::Tensor& weights, const at::Te
     // The change depends on the rank, so that ranks which all drift still part.
     const double amount = rank_ + 2;
     if (faults_[event.index].what == Drift::weights) {
-      weights.variable_data().add_(amount / 1024);
+      weights.variable_data().add_(amount * kWeightDrift);
     } else {
-      scale.mul_(scale.item<double>() < 0x1p24 ? amount : 1 / amount);
+      scale.mul_(scale.item<double>() < kLargestScaleToRaise ? amount : 1 / amount);
     }
     event.state = measure();
     link_.record(event);
@@ -129,7 +139,7 @@ at::Tensor Injector::spoil_loss(std::int64_t batch, at::Tensor loss) {
 std::optional<double> Injector::overflow_factor(std::int64_t batch, double scale) {
   std::optional<double> factor;
   for (const Fault& fault : fire(grad_overflow, batch))
-    factor = factor.value_or(1) * fault.factor.value_or(0x1p40 / scale);
+    factor = factor.value_or(1) * fault.factor.value_or(kOverflowingScale / scale);
   return factor;
 }
 

@@ -35,14 +35,16 @@ class Board {
   Board& operator=(const Board&) = delete;
 
   bool agrees(std::uint32_t hash) {
-    const std::uint64_t mine = ++sequence_ << 32 | hash;
+    // A post holds the number of its collective above the hash.
+    constexpr int kHashBits = 32;
+    const std::uint64_t mine = ++sequence_ << kHashBits | hash;
     const std::atomic_ref slot(slots_[sequence_ % kSlots]);
     std::uint64_t posted = slot.load();
-    while (posted >> 32 < sequence_) {
+    while (posted >> kHashBits < sequence_) {
       if (slot.compare_exchange_weak(posted, mine)) return true;
     }
     // A later number means that a peer is a whole ring ahead, and this collective's post is gone.
-    return posted == mine || posted >> 32 > sequence_;
+    return posted == mine || posted >> kHashBits > sequence_;
   }
 
  private:

@@ -20,11 +20,11 @@ misstep_library(misstep_subject
     defects/ranks.cpp
     defects/resuming.cpp
     defects/skipping.cpp
+    model_copy.cpp
     probed.cpp
     rank.cpp
     server.cpp
     tape.cpp
-    twin.cpp
   PUBLIC misstep_probe misstep_workloads)
 
 misstep_program(misstep-worker bin SOURCES main.cpp LINK misstep_subject)

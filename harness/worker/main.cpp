@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/support/input_error.h"
+#include "harness/worker/exit_codes.h"
 #include "harness/worker/server.h"
 #include "harness/worker/tape.h"
 
@@ -36,9 +37,10 @@ int main(int count, char** values) {
     if (arguments.size() == 1 && !arguments[0].starts_with('-')) return misstep::worker::play_tape(arguments[0], trap);
     const bool asked = arguments == std::vector<std::string>{"--help"};
     (asked ? std::cout : std::cerr) << kUsage;
-    return asked ? 0 : 2;
+    return asked ? 0 : misstep::worker::kExitBadInput;
   } catch (const std::exception& error) {
     std::cerr << "error: " << error.what() << '\n';
-    return dynamic_cast<const misstep::InputError*>(&error) != nullptr ? 2 : 3;
+    const bool is_bad_input = dynamic_cast<const misstep::InputError*>(&error) != nullptr;
+    return is_bad_input ? misstep::worker::kExitBadInput : misstep::worker::kExitInconclusive;
   }
 }

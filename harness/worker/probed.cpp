@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include "harness/worker/twin.h"
+#include "harness/worker/model_copy.h"
 #include "trainer/random.h"
 
 namespace misstep::worker {
@@ -61,7 +61,7 @@ void ProbedLoop::on_start() {
     return buffers;
   };
   subject.find_op = [this, &model](std::optional<double> gradient) {
-    return find_op_on_twin(scenario_, task_, model, {.data = *piece_, .seed = seed_, .gradient = gradient});
+    return find_op_on_model_copy(scenario_, task_, model, {.data = *piece_, .seed = seed_, .gradient = gradient});
   };
   probe_.start(std::move(subject));
 }

@@ -31,6 +31,13 @@
 namespace misstep::worker {
 namespace {
 
+/// The count travels in an exit code, which has eight bits.
+constexpr int kMostGpus = 200;
+/// The highest threshold that glibc accepts. Smaller blocks come from the heap.
+constexpr int kMmapThresholdBytes = 32 << 20;
+/// More than a batch of the built-in workloads frees, so that the heap does not shrink between two.
+constexpr int kTrimThresholdBytes = 1 << 30;
+
 /// Longer than any scenario may take: the engine decides when a wait is hopeless, and Gloo must not.
 constexpr std::chrono::hours kNoTimeout{24 * 14};
 
@@ -91,7 +98,7 @@ class Server {
     words >> command >> number;
     if (command == "gpus") {
       // Asking initialises CUDA, so a child does.
-      spawn(-1, [] { _exit(built_with_cuda() ? 1 + std::min(cuda_device_count(), 200) : 0); });
+      spawn(-1, [] { _exit(built_with_cuda() ? 1 + std::min(cuda_device_count(), kMostGpus) : 0); });
     } else if (command == "kill") {
       for (const auto& [pid, rank] : ranks_) {
         if (rank == number) kill(pid, SIGKILL);
@@ -146,8 +153,8 @@ class Server {
 
 void serve() {
   // By default glibc hands each batch's memory back to the kernel, and faults it in again for the next.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  mallopt(M_MMAP_THRESHOLD, kMmapThresholdBytes);
+  mallopt(M_TRIM_THRESHOLD, kTrimThresholdBytes);
   Server().run();
 }
 

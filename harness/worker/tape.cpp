@@ -12,6 +12,7 @@
 #include "harness/scenario/scenario_json.h"
 #include "harness/support/overloaded.h"
 #include "harness/support/temporary_folder.h"
+#include "harness/worker/exit_codes.h"
 #include "harness/worker/rank.h"
 #include "trainer/distributed/rank_states.h"
 
@@ -140,7 +141,7 @@ int play_tape(const std::filesystem::path& path, bool trap) {
   const TemporaryFolder checkpoints;
   run_rank(
       {scenario, rank, narrator, checkpoints.path(), [&](at::Device /*device*/) -> Communicator& { return player; }});
-  return narrator.reached_end ? 0 : 3;
+  return narrator.reached_end ? 0 : kExitInconclusive;
 }
 
 }  // namespace misstep::worker

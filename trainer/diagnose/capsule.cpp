@@ -24,7 +24,7 @@ constexpr std::string_view kModelPrefix = "model.";
 constexpr std::array<std::string_view, 3> kPrecisionNames{"fp32", "bf16", "fp16"};
 
 std::string hex_of(std::uint32_t crc) {
-  std::array<char, 9> digits{};
+  std::array<char, kBlankCrc.size() + 1> digits{};
   std::snprintf(digits.data(), digits.size(), "%08x", crc);
   return digits.data();
 }
@@ -74,7 +74,8 @@ void verify_crc(const std::filesystem::path& path, const std::string& stated) {
   std::ifstream(path, std::ios::binary).read(bytes.data(), std::ssize(bytes));
   const std::string key = R"("crc32":")";
   const std::size_t at = bytes.find(key + stated);
-  if (at == std::string::npos || hex_of(crc32_of(bytes.replace(at + key.size(), 8, kBlankCrc))) != stated) {
+  if (at == std::string::npos ||
+      hex_of(crc32_of(bytes.replace(at + key.size(), kBlankCrc.size(), kBlankCrc))) != stated) {
     throw std::runtime_error("it is damaged: its checksum is wrong");
   }
 }

@@ -14,6 +14,11 @@
 namespace misstep {
 namespace {
 
+/// The exit codes of `misstep replay`.
+constexpr int kExitReproduced = 1;
+constexpr int kExitBadCapsule = 2;
+constexpr int kExitNotReproduced = 3;
+
 void load_model(const std::filesystem::path& path, const Capsule& capsule, const Model& model) {
   NamedTensors live;
   for (const Parameter& parameter : model.parameters) live[parameter.name] = parameter.tensor.variable_data();
@@ -116,12 +121,12 @@ void replay_if_asked(const Model& model) {
   const auto variable = [](const char* name) { return std::string(std::getenv(name) ? std::getenv(name) : ""); };
   if (variable("MISSTEP_REPLAY").empty()) return;
   nlohmann::json answer;
-  int exit_code = 2;
+  int exit_code = kExitBadCapsule;
   try {
     const Replay replay = replay_capsule(variable("MISSTEP_REPLAY"), model, variable("MISSTEP_REPLAY_BREAK") == "1");
     std::cout << to_text(replay);
     answer = answer_of(replay);
-    exit_code = replay.diagnosis ? 1 : 3;
+    exit_code = replay.diagnosis ? kExitReproduced : kExitNotReproduced;
   } catch (const std::exception& error) {
     const std::string text = error.what();
     const std::string cause = text.substr(0, text.find('\n'));

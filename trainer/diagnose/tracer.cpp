@@ -214,8 +214,9 @@ class Tracer::State {
     origin.deliberate = !causes.real && !causes.inherited && (kinds & (kHasNan | ~causes.deliberate_kinds)) == 0;
     origin.constant = std::ranges::none_of(operation.inputs, [](auto& input) { return input.tensor.requires_grad(); });
     if (const auto node = backward_ ? torch::autograd::get_current_node() : nullptr) {
+      constexpr std::string_view kNamespace = "torch::autograd::";
       const std::string name = node->name();
-      origin.culprit.op += " in " + name.substr(name.starts_with("torch::autograd::") ? 17 : 0);
+      origin.culprit.op += " in " + name.substr(name.starts_with(kNamespace) ? kNamespace.size() : 0);
       origin.moment = {.node = static_cast<std::int64_t>(node->sequence_nr())};
     }
     for (const Operand& input : operation.inputs) {

@@ -8,8 +8,12 @@
 namespace misstep {
 namespace {
 
-/// Enough for a view of any type.
-std::int64_t padded(std::size_t bytes) { return static_cast<std::int64_t>((bytes + 15) / 16 * 16); }
+/// Enough for a view of any type, of which a complex double is the widest.
+constexpr std::size_t kViewAlignmentBytes = 16;
+
+std::int64_t padded(std::size_t bytes) {
+  return static_cast<std::int64_t>((bytes + kViewAlignmentBytes - 1) / kViewAlignmentBytes * kViewAlignmentBytes);
+}
 
 }  // namespace
 

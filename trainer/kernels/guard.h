@@ -154,7 +154,8 @@ MISSTEP_HOST_DEVICE inline void weigh_gradient(const GuardRules& rules, double d
   decision.norm = sqrt(sum_squares) * decision.multiplier;
   if (rules.clip_norm > 0) {
     // As in clip_grad_norm_, a NaN norm spreads to every element and an infinite one zeroes the finite elements.
-    const double ratio = rules.clip_norm / (decision.norm + 1e-6);
+    constexpr double kClipEpsilon = 1e-6;  // What it adds to the norm, which may be zero.
+    const double ratio = rules.clip_norm / (decision.norm + kClipEpsilon);
     decision.clip = ratio > 1 ? 1 : ratio;
   }
   decision.factor = static_cast<float>(decision.multiplier * decision.clip);

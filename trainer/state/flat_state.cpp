@@ -7,6 +7,9 @@
 namespace misstep {
 namespace {
 
+/// The default of torch.optim.AdamW.
+constexpr double kAdamWWeightDecay = 0.01;
+
 /// Every parameter starts on a 256-byte boundary, where matrix kernels take their fast paths.
 constexpr std::int64_t kAlignment = 64;
 
@@ -55,7 +58,7 @@ std::vector<at::Tensor> FlatState::views(const at::Tensor& buffer) const {
 kernels::Update FlatState::update(double lr, std::int64_t step) {
   const OptimizerPolicy& optimizer = policy_.optimizer;
   const bool adamw = optimizer.name == OptimizerPolicy::Name::adamw;
-  const double weight_decay = optimizer.weight_decay.value_or(adamw ? 0.01 : 0);
+  const double weight_decay = optimizer.weight_decay.value_or(adamw ? kAdamWWeightDecay : 0);
   groups_.clear();
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const kernels::Group group{static_cast<std::size_t>(offsets_[i]), static_cast<std::size_t>(offsets_[i + 1]),

@@ -21,6 +21,10 @@ namespace fs = std::filesystem;
 constexpr std::string_view kFormat = "1";
 constexpr std::string_view kPrefix = "window-";
 constexpr std::string_view kExtension = ".safetensors";
+/// Padded to this width, names sort by their window in a folder's listing.
+constexpr std::size_t kPaddedDigits = 8;
+/// Any number of this many digits fits an int64.
+constexpr std::size_t kMostDigits = 18;
 
 /// A plain loop, because a tensor operation would allocate, and a save may come when memory is short.
 template <typename Element>
@@ -53,7 +57,8 @@ std::map<std::int64_t, fs::path> checkpoints_in(const fs::path& folder) {
     const std::string stem = entry.path().stem().string();
     if (entry.path().extension() != kExtension || !stem.starts_with(kPrefix)) continue;
     const std::string digits = stem.substr(kPrefix.size());
-    if (!digits.empty() && digits.size() < 19 && digits.find_first_not_of("0123456789") == std::string::npos) {
+    if (!digits.empty() && digits.size() <= kMostDigits &&
+        digits.find_first_not_of("0123456789") == std::string::npos) {
       found.emplace(std::stoll(digits), entry.path());
     }
   }
@@ -139,7 +144,7 @@ TensorFile to_tensor_file(const Checkpoint& checkpoint) {
 
 fs::path checkpoint_path(const fs::path& folder, std::int64_t windows) {
   std::string number = std::to_string(windows);
-  number.insert(0, 8 - std::min<std::size_t>(number.size(), 8), '0');
+  number.insert(0, kPaddedDigits - std::min(number.size(), kPaddedDigits), '0');
   return folder / (std::string(kPrefix) + number + std::string(kExtension));
 }
 

@@ -21,6 +21,10 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
+/// A file starts with its header's length.
+constexpr std::uint64_t kLengthBytes = sizeof(std::uint64_t);
+/// The header is padded, so that a reader which maps the file finds the tensors aligned.
+constexpr std::size_t kHeaderAlignmentBytes = 8;
 constexpr const char* kChecksumKey = "misstep_checksum";
 
 using TypeName = std::pair<at::ScalarType, std::string_view>;
@@ -74,7 +78,7 @@ TensorFile read(const std::filesystem::path& path) {
   std::ifstream stream(path, std::ios::binary);
   if (!stream) throw std::runtime_error("it cannot be opened");
   std::uint64_t header_bytes = 0;
-  if (!stream.read(reinterpret_cast<char*>(&header_bytes), sizeof header_bytes) || header_bytes > size - 8) {
+  if (!stream.read(reinterpret_cast<char*>(&header_bytes), sizeof header_bytes) || header_bytes > size - kLengthBytes) {
     throw std::runtime_error("it is cut off, or not a safetensors file");
   }
   std::string text(header_bytes, '\0');
@@ -87,7 +91,7 @@ TensorFile read(const std::filesystem::path& path) {
     if (name == "__metadata__") {
       entry.get_to(file.metadata);
     } else {
-      file.tensors[name] = read_tensor(stream, entry, 8 + header_bytes, size - 8 - header_bytes);
+      file.tensors[name] = read_tensor(stream, entry, kLengthBytes + header_bytes, size - kLengthBytes - header_bytes);
     }
   }
   const auto stored = file.metadata.extract(kChecksumKey);
@@ -126,7 +130,7 @@ void encode_safetensors(const TensorFile& file, const std::function<void(std::st
   header["__metadata__"] = host.metadata;
   header["__metadata__"][kChecksumKey] = checksum(host);
   std::string text = header.dump();
-  text.resize((text.size() + 7) / 8 * 8, ' ');
+  text.resize((text.size() + kHeaderAlignmentBytes - 1) / kHeaderAlignmentBytes * kHeaderAlignmentBytes, ' ');
   const std::uint64_t header_bytes = text.size();
 
   std::size_t written = 0;

@@ -5,7 +5,12 @@
 namespace misstep::workloads {
 namespace {
 
+/// The head's outputs are near 1, and boxes are measured in hundreds of pixels.
 constexpr double kPixels = 100;
+/// CenterNet's clamp on the heat map, which keeps a log finite in fp32.
+constexpr double kLeastChance = 1e-4;
+/// An area's error is several times a side's, and would otherwise swamp it.
+constexpr double kAreaDiscount = 10;
 
 /// Attention over voxels, with a heat map of object centres and a box for each.
 class Detector : public Network {
@@ -37,7 +42,7 @@ class Detector : public Network {
                                  const at::Tensor& background) const {
     // In half precision the upper clamp rounds to 1, and leaves a log of zero.
     const at::Tensor score = workload.guards ? heat.to(at::kFloat) : heat;
-    const at::Tensor chance = workload.guards ? score.sigmoid() : score.sigmoid().clamp(1e-4, 1 - 1e-4);
+    const at::Tensor chance = workload.guards ? score.sigmoid() : score.sigmoid().clamp(kLeastChance, 1 - kLeastChance);
     const at::Tensor log_hit = workload.guards ? at::log_sigmoid(score) : chance.log();
     const at::Tensor log_miss = workload.guards ? at::log_sigmoid(-score) : (1 - chance).log();
     return -(log_hit * (1 - chance).square() * centres + log_miss * chance.square() * background).to(at::kFloat);
@@ -47,7 +52,8 @@ class Detector : public Network {
   [[nodiscard]] at::Tensor box_error(const at::Tensor& output, const at::Tensor& wanted) const {
     const at::Tensor boxes = (workload.guards ? output.to(at::kFloat) : output) * kPixels;
     const auto area = [](const at::Tensor& box) { return box.select(2, 2) * box.select(2, 3); };
-    return (boxes - wanted).abs().sum(2) / kPixels + (area(boxes) - area(wanted)).abs() / (10 * kPixels * kPixels);
+    return (boxes - wanted).abs().sum(2) / kPixels +
+           (area(boxes) - area(wanted)).abs() / (kAreaDiscount * kPixels * kPixels);
   }
 
   Linear input_;

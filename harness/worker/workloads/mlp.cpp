@@ -7,6 +7,12 @@
 namespace misstep::workloads {
 namespace {
 
+/// The defaults of torch.nn.BatchNorm1d.
+constexpr double kBatchNormMomentum = 0.1;
+constexpr double kBatchNormEps = 1e-5;
+/// On a constant batch a layer then multiplies the gradient by 10, where the default gives 316.
+constexpr double kGuardedBatchNormEps = 1e-2;
+
 class Mlp : public Classifier {
  public:
   explicit Mlp(const Blueprint& blueprint) : Classifier(blueprint) {
@@ -45,8 +51,8 @@ class Mlp : public Classifier {
     if (!workload.batch_norm) return input;
     // One sample has no variance. On a constant batch, each layer multiplies the gradient by 1/sqrt(eps).
     const bool uses_batch = training && (input.size(0) > 1 || !workload.guards);
-    return at::batch_norm(input, layer.gain, layer.shift, layer.mean, layer.variance, uses_batch, /*momentum=*/0.1,
-                          /*eps=*/workload.guards ? 1e-2 : 1e-5, /*cudnn_enabled=*/false);
+    return at::batch_norm(input, layer.gain, layer.shift, layer.mean, layer.variance, uses_batch, kBatchNormMomentum,
+                          workload.guards ? kGuardedBatchNormEps : kBatchNormEps, /*cudnn_enabled=*/false);
   }
 
   std::vector<Layer> layers_;

@@ -9,6 +9,14 @@
 namespace misstep::workloads {
 namespace {
 
+/// Two offsets, a width and a height.
+constexpr std::int64_t kBoxNumbers = 4;
+/// Sides run from 120 to 320 pixels, so that some areas fit fp16 and some do not.
+constexpr double kMiddleSidePixels = 220;
+constexpr double kPixelsPerDeviation = 50;
+/// It is odd, so that no two tokens of the 64 have the same first successor.
+constexpr std::int64_t kTokenMultiplier = 5;
+
 /// Draws one sample.
 class Generator {
  public:
@@ -45,16 +53,16 @@ class Generator {
     Sample sample{.length = between(task_.positions / 2, task_.positions)};
     for (std::int64_t voxel = 0; voxel < sample.length; ++voxel) {
       sample.labels.push_back(voxel == 0 || random_.below(4) == 0 ? 1 : 0);
-      add_features(sample, sample.labels.back(), task_.features - 4);
-      for (const double middle : std::array{0.0, 0.0, 220.0, 220.0}) {
+      add_features(sample, sample.labels.back(), task_.features - kBoxNumbers);
+      for (const double middle : std::array{0.0, 0.0, kMiddleSidePixels, kMiddleSidePixels}) {
         const double deviation = 4 * random_.uniform() - 2;
         sample.inputs.push_back(static_cast<float>(deviation));
-        sample.targets.push_back(static_cast<float>(middle + 50 * deviation));
+        sample.targets.push_back(static_cast<float>(middle + kPixelsPerDeviation * deviation));
       }
     }
     sample.inputs.resize(task_.positions * task_.features);
     sample.labels.resize(task_.positions, kIgnored);
-    sample.targets.resize(task_.positions * 4);
+    sample.targets.resize(task_.positions * kBoxNumbers);
     return sample;
   }
 
@@ -65,7 +73,7 @@ class Generator {
                   std::vector<std::int64_t>(task_.positions, kIgnored)};
     for (std::int64_t i = 0, token = random_.below(task_.classes); i < sample.length; ++i) {
       sample.inputs[i] = static_cast<float>(token);
-      token = (5 * token + between(1, 2)) % task_.classes;
+      token = (kTokenMultiplier * token + between(1, 2)) % task_.classes;
       if (i >= sample.length / 4) sample.labels[i] = token;
     }
     return sample;

@@ -13,6 +13,13 @@
 namespace misstep::workloads {
 namespace {
 
+/// A column that deviates by less than this share of its mean is constant, but for the rounding of that mean.
+constexpr double kLeastRelativeDeviation = 1e-12;
+/// A token is a byte.
+constexpr std::int64_t kByteValues = 256;
+/// Standardised inputs still fit fp16 after this, and their products do not.
+constexpr float kLargeInputFactor = 1e4F;
+
 struct Split {
   std::vector<std::int64_t> training;
   std::vector<std::int64_t> held_out;
@@ -54,7 +61,7 @@ void standardise(Table& table, const std::vector<std::int64_t>& rows) {
     const double mean = sum / count;
     for (const std::int64_t row : rows) squares += std::pow(cell(row) - mean, 2);
     const double deviation = std::sqrt(squares / count);
-    const bool varies = deviation > 1e-12 * std::abs(mean);
+    const bool varies = deviation > kLeastRelativeDeviation * std::abs(mean);
     for (std::int64_t row = 0; row < std::ssize(table.labels); ++row)
       cell(row) = varies ? (cell(row) - mean) / deviation : 0;
   }
@@ -80,7 +87,7 @@ Task text_task(const Workload& workload, std::uint64_t seed) {
   const auto lines =
       std::make_shared<std::vector<std::string>>(read_sequences(*workload.data, {*workload.data}, positions));
   const auto labels_in = [](const std::string& line) { return static_cast<double>(line.size() - 1); };
-  Task task{.positions = positions, .classes = 256, .has_tokens = true};
+  Task task{.positions = positions, .classes = kByteValues, .has_tokens = true};
   task.typical_units = std::transform_reduce(lines->begin(), lines->end(), 0.0, std::plus(), labels_in) /
                        static_cast<double>(lines->size());
   serve_rows(task, split_rows(std::ssize(*lines), workload.holdout, seed), [lines, positions](std::int64_t row) {
@@ -115,7 +122,8 @@ void Task::degenerate(Sample& sample, Degenerate how) const {
       std::fill(sample.inputs.begin() + sample.length * features, sample.inputs.end(), 0);
       return;
     case Degenerate::large:
-      for (float& input : sample.inputs) input = has_tokens ? static_cast<float>(classes - 1) : input * 1e4F;
+      for (float& input : sample.inputs)
+        input = has_tokens ? static_cast<float>(classes - 1) : input * kLargeInputFactor;
       return;
   }
 }

@@ -11,7 +11,7 @@ namespace misstep::worker {
 
 /// Runs `pass` on a new copy of `model`, and names the operation that makes its first non-finite value.
 /// The run under test is in the middle of that pass, and must not notice.
-std::optional<std::string> find_op_on_twin(const Scenario& scenario, const workloads::Task& task, const Model& model,
-                                           const RecordedPass& pass);
+std::optional<std::string> find_op_on_model_copy(const Scenario& scenario, const workloads::Task& task,
+                                                 const Model& model, const RecordedPass& pass);
 
 }  // namespace misstep::worker
