@@ -10,12 +10,15 @@ target_include_directories(misstep_unicode SYSTEM INTERFACE "${MISSTEP_RAPIDJSON
 
 # iconv is in the C library. But a conda environment may have GNU libiconv's header beside those of our other libraries,
 # where it hides the C library's and needs a library of its own. FindIconv would not look with those folders in place.
-include(CheckCXXSymbolExists)
+include(CheckCXXSourceCompiles)
 block()
   set(CMAKE_REQUIRED_INCLUDES "${MISSTEP_RAPIDJSON_INCLUDE_DIR}")
   set(CMAKE_REQUIRED_LIBRARIES fmt::fmt nlohmann_json::nlohmann_json)
   set(CMAKE_REQUIRED_QUIET ON)
-  check_cxx_symbol_exists(iconv_open iconv.h MISSTEP_ICONV_IS_BUILT_IN)
+  check_cxx_source_compiles([[
+    #include <iconv.h>
+    int main() { return iconv_close(iconv_open("UTF-8", "UTF-16LE")); }
+  ]] MISSTEP_ICONV_IS_BUILT_IN)
 endblock()
 if(NOT MISSTEP_ICONV_IS_BUILT_IN)
   find_library(MISSTEP_ICONV_LIBRARY iconv REQUIRED)
