@@ -137,9 +137,16 @@ at::Tensor Injector::spoil_loss(std::int64_t batch, at::Tensor loss) {
 }
 
 std::optional<double> Injector::overflow_factor(std::int64_t batch, double scale) {
+  std::erase_if(lasting_scales_, [&](const auto& lasting) { return scale < lasting.second; });
   std::optional<double> factor;
-  for (const Fault& fault : fire(grad_overflow, batch))
+  for (std::int64_t index = 0; index < std::ssize(faults_); ++index) {
+    const Fault& fault = faults_[index];
+    if (fault.kind != grad_overflow || !(fault.targets(rank_, batch) || lasting_scales_.contains(index))) continue;
+    link_.record(history::FaultFired{index, grad_overflow, batch});
+    // A loop with no loss scale has nothing to lower, and would never get out.
+    if (fault.lasting && scale > 1) lasting_scales_.try_emplace(index, scale);
     factor = factor.value_or(1) * fault.factor.value_or(kOverflowingScale / scale);
+  }
   return factor;
 }
 

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -61,6 +62,8 @@ class Injector {
   std::array<std::int64_t, kNames<Phase>.size()> last_struck_batch_{-1, -1, -1};
   std::optional<std::string> first_module_;
   std::optional<history::FaultFired> restart_at_save_;
+  /// The `lasting` overflows that are under way, by their index, with the loss scale at which each began.
+  std::map<std::int64_t, double> lasting_scales_;
 };
 
 }  // namespace misstep::probe

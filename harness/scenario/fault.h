@@ -42,7 +42,8 @@ inline constexpr std::array kFaultCatalogue{
     FaultInfo{"nan_activation", "A module's output becomes NaN, so that it reaches BatchNorm.",
               "`module`: its name (default: the first)."},
     FaultInfo{"grad_overflow", "The gradient is multiplied on its way back. fp16 overflows; fp32 and bf16 get a spike.",
-              "`factor` (default: 2^40 over the loss scale)."},
+              "`factor` (default: 2^40 over the loss scale). `lasting`: under a loss scale above 1, true strikes every "
+              "later batch too, until the scale is lower than it was."},
     FaultInfo{"nan_grad", "One gradient element becomes NaN, under a finite loss.",
               "`after_reduce`: true strikes after the ranks have summed, so it stays on one."},
     FaultInfo{"inf_grad", "One gradient element becomes infinite, under a finite loss.",
@@ -120,6 +121,7 @@ struct Fault {
   Degenerate how = Degenerate::no_labels;
   Selection samples;
   During during = During::batch;
+  bool lasting = false;
 
   [[nodiscard]] bool targets(int rank_number, std::int64_t batch_number) const {
     return rank.contains(rank_number) && batch.contains(batch_number);

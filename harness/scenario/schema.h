@@ -129,7 +129,8 @@ void fields(auto& field, Fault& fault) {
     case FaultKind::nan_activation:
       return field("module", fault.module);
     case FaultKind::grad_overflow:
-      return field("factor", fault.factor, Range{-DBL_MAX, DBL_MAX});
+      field("factor", fault.factor, Range{-DBL_MAX, DBL_MAX});
+      return field("lasting", fault.lasting);
     case FaultKind::nan_grad:
     case FaultKind::inf_grad:
       return field("after_reduce", fault.after_reduce);

@@ -72,6 +72,10 @@ class Validator {
     require_within(fault.samples, "samples", "sample", "samples", workload.batch_size, "a batch");
     require(fault.kind != FaultKind::memory_limit || fault.bytes.has_value() != fault.of_peak.has_value(), path,
             R"(a memory_limit needs either "bytes" or "of_peak")");
+    // A new process does not know which overflow was under way, and the resume would be blamed for the difference.
+    const auto is_restart = [](const Fault& other) { return other.kind == FaultKind::restart; };
+    require(!fault.lasting || std::ranges::none_of(scenario_.faults, is_restart), path + ".lasting",
+            "a lasting overflow cannot be carried over a restart", "list the batches that overflow instead");
     if (fault.module && modules_.empty()) modules_ = module_names(workload);
     if (fault.module) require_known(*fault.module, path + ".module", "module", modules_, "");
   }
