@@ -25,11 +25,9 @@ rapidjson::UTFType detect(std::string_view bytes) {
   rapidjson::MemoryStream source(head.data(), head.size());
   rapidjson::AutoUTFInputStream<std::uint32_t, rapidjson::MemoryStream> text(source);
   // RapidJSON takes it on trust that the two are ASCII, but the `lm` also trains on bytes that are no text at all.
-  const auto takes_ascii = [&text] {
-    const std::uint32_t code = text.Take();
-    return code > 0 && code < 0x80;
-  };
-  return text.HasBOM() || (takes_ascii() && takes_ascii()) ? text.GetType() : rapidjson::kUTF8;
+  const std::array first_two{text.Take(), text.Take()};
+  const auto is_ascii = [](std::uint32_t code) { return code > 0 && code < 0x80; };
+  return text.HasBOM() || std::ranges::all_of(first_two, is_ascii) ? text.GetType() : rapidjson::kUTF8;
 }
 
 std::string decode(std::string bytes, rapidjson::UTFType type, const Place& file) {
