@@ -8,6 +8,16 @@
 #include <utility>
 
 namespace misstep::probe {
+namespace {
+
+/// A drift's step in a weight. Rounding does not lose it, and training goes on much as before.
+constexpr double kWeightDrift = 0x1p-10;
+/// A larger loss scale drifts down and not up, so that drifting again and again leaves it finite.
+constexpr double kLargestScaleToRaise = 0x1p24;
+/// What `grad_overflow` makes of the loss scale by default: far beyond fp16, while its square still fits fp32.
+constexpr double kOverflowingScale = 0x1p40;
+
+}  // namespace
 
 using enum FaultKind;
 
@@ -61,9 +71,9 @@ void Injector::drift(std::int64_t batch, const at::Tensor& weights, const at::Te
     // The change depends on the rank, so that ranks which all drift still part.
     const double amount = rank_ + 2;
     if (faults_[event.index].what == Drift::weights) {
-      weights.variable_data().add_(amount / 1024);
+      weights.variable_data().add_(amount * kWeightDrift);
     } else {
-      scale.mul_(scale.item<double>() < 0x1p24 ? amount : 1 / amount);
+      scale.mul_(scale.item<double>() < kLargestScaleToRaise ? amount : 1 / amount);
     }
     event.state = measure();
     link_.record(event);
@@ -127,9 +137,16 @@ at::Tensor Injector::spoil_loss(std::int64_t batch, at::Tensor loss) {
 }
 
 std::optional<double> Injector::overflow_factor(std::int64_t batch, double scale) {
+  std::erase_if(lasting_scales_, [&](const auto& lasting) { return scale < lasting.second; });
   std::optional<double> factor;
-  for (const Fault& fault : fire(grad_overflow, batch))
-    factor = factor.value_or(1) * fault.factor.value_or(0x1p40 / scale);
+  for (std::int64_t index = 0; index < std::ssize(faults_); ++index) {
+    const Fault& fault = faults_[index];
+    if (fault.kind != grad_overflow || !(fault.targets(rank_, batch) || lasting_scales_.contains(index))) continue;
+    link_.record(history::FaultFired{index, grad_overflow, batch});
+    // A loop with no loss scale has nothing to lower, and would never get out.
+    if (fault.lasting && scale > 1) lasting_scales_.try_emplace(index, scale);
+    factor = factor.value_or(1) * fault.factor.value_or(kOverflowingScale / scale);
+  }
   return factor;
 }
 
