@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "harness/checker/result.h"
-#include "harness/engine/compare/comparison.h"
+#include "harness/compare/comparison.h"
 #include "harness/support/json_writer.h"
 
 namespace misstep::reports {

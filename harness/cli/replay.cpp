@@ -1,4 +1,4 @@
-#include "harness/engine/capsule/replay.h"
+#include "harness/capsule/replay.h"
 
 #include <fmt/format.h>
 #include <fnmatch.h>
@@ -10,13 +10,13 @@
 #include <iostream>
 #include <memory>
 
+#include "harness/capsule/stored_report.h"
 #include "harness/checker/checker.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/output.h"
 #include "harness/cli/suite_options.h"
-#include "harness/engine/capsule/stored_report.h"
 #include "harness/engine/interrupt.h"
-#include "harness/engine/worker.h"
+#include "harness/engine/subjects/builtin/worker.h"
 #include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
 

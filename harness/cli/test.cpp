@@ -10,8 +10,8 @@
 #include "harness/cli/tolerance.h"
 #include "harness/engine/interrupt.h"
 #include "harness/engine/pool.h"
-#include "harness/engine/script/standard.h"
-#include "harness/engine/script/subject.h"
+#include "harness/engine/subjects/program/standard.h"
+#include "harness/engine/subjects/program/subject.h"
 #include "harness/scenario/inheritance.h"
 #include "harness/scenario/most_ranks.h"
 #include "harness/scenario/scenario_json.h"
@@ -80,7 +80,7 @@ std::vector<SuiteEntry> scenarios_of(const std::vector<std::string>& names, cons
   for (const std::string& name : names) {
     Scenario& scenario = suite.emplace_back(base).scenario;
     scenario.name = name;
-    scenario.faults = engine::script::faults_of_case(name, "--case " + shell_word(name));
+    scenario.faults = engine::program::faults_of_case(name, "--case " + shell_word(name));
     for (const Fault& fault : scenario.faults) scenario.tags.emplace_back(name_of(fault.kind));
   }
   return suite;
@@ -99,7 +99,7 @@ void show_status(const std::string& text) {
   if (on_terminal()) std::cout << "\r\x1b[K" << text << std::flush;
 }
 
-void run_cases(const TestOptions& options, engine::script::Subject& subject, const std::vector<SuiteEntry>& suite,
+void run_cases(const TestOptions& options, engine::program::Subject& subject, const std::vector<SuiteEntry>& suite,
                int jobs, reports::Report& report) {
   const auto kept = plan_kept_files(suite, options.history, /*tapes=*/false);
   std::vector<std::optional<reports::Entry>> entries(suite.size());
@@ -111,11 +111,11 @@ void run_cases(const TestOptions& options, engine::script::Subject& subject, con
         reports::Entry entry{suite[index].scenario};
         const auto history = kept[index] ? std::optional(kept[index]->history()) : std::nullopt;
         try {
-          entry.result = subject.run(entry.scenario, engine::script::Reach::evidence, history);
+          entry.result = subject.run(entry.scenario, engine::program::Reach::evidence, history);
         } catch (const std::exception& error) {
           entry.result = checker::not_run(entry.scenario, Status::error, error.what());
         }
-        engine::script::settle_case(entry.scenario, entry.result);
+        engine::program::settle_case(entry.scenario, entry.result);
         options.tolerance.apply(entry.result, /*by_kind=*/true);
         entry.seconds = watch.seconds();
         entry.replay = command_to_repeat_case(options, entry.scenario.name);
@@ -136,9 +136,9 @@ int test(TestOptions& options) {
   std::vector<SuiteEntry> suite = scenarios_of(options.cases, base);
   options.tolerance.load_baseline();
   options.output.require_targets(files_in(options.command));
-  plan_kept_files(scenarios_of({engine::script::kCleanCase}, base), options.history, /*tapes=*/false);
+  plan_kept_files(scenarios_of({engine::program::kCleanCase}, base), options.history, /*tapes=*/false);
   engine::catch_interrupts();
-  engine::script::Subject subject(base);
+  engine::program::Subject subject(base);
 
   reports::Report report{.misstep_version = MISSTEP_VERSION};
   try {
@@ -146,10 +146,10 @@ int test(TestOptions& options) {
     const checker::script::Loop* loop = subject.learn();
     show_status("");
     if (loop == nullptr) {
-      suite = scenarios_of({engine::script::kCleanCase}, base);
+      suite = scenarios_of({engine::program::kCleanCase}, base);
     } else {
       std::cout << reports::describe_loop(options.command, *loop) << std::flush;
-      if (suite.empty()) suite = scenarios_of(engine::script::standard_cases(*loop, !options.resume.empty()), base);
+      if (suite.empty()) suite = scenarios_of(engine::program::standard_cases(*loop, !options.resume.empty()), base);
       suite = select(std::move(suite), selector);
     }
     // Cases on a GPU would have to share its memory.
@@ -157,7 +157,7 @@ int test(TestOptions& options) {
     run_cases(options, subject, suite, options.jobs.value_or(jobs), report);
     reports::add_program_keys(loop, report);
   } catch (const engine::Interrupted&) {
-    report.unfinished = {engine::script::kCleanCase};
+    report.unfinished = {engine::program::kCleanCase};
   }
   show_status("");
   report.torch_version = subject.torch_version();

@@ -5,8 +5,8 @@
 #include <memory>
 #include <ranges>
 
+#include "harness/capsule/launch.h"
 #include "harness/cli/commands.h"
-#include "harness/engine/capsule/launch.h"
 #include "harness/support/input_error.h"
 #include "harness/support/text.h"
 

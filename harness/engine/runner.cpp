@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "harness/checker/checker.h"
-#include "harness/engine/script/subject.h"
+#include "harness/engine/subjects/program/subject.h"
 #include "harness/engine/supervisor.h"
 #include "trainer/atomic_file.h"
 
@@ -68,8 +68,8 @@ history::RunFolder Runner::execute(const Scenario& scenario, const TemporaryFold
 
 Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) {
   if (scenario.program) {
-    program_subject_ = script::Subject::of(scenario);
-    Result result = program_subject_->run(std::move(scenario), script::Reach::whole,
+    program_subject_ = program::Subject::of(scenario);
+    Result result = program_subject_->run(std::move(scenario), program::Reach::whole,
                                           keep ? std::optional(keep->history()) : std::nullopt);
     if (torch_version_.empty()) torch_version_ = program_subject_->torch_version();
     return result;

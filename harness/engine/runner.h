@@ -6,13 +6,13 @@
 #include <string>
 
 #include "harness/checker/result.h"
+#include "harness/engine/subjects/builtin/worker.h"
 #include "harness/engine/supervisor.h"
-#include "harness/engine/worker.h"
 #include "harness/support/temporary_folder.h"
 
 namespace misstep::engine {
 
-namespace script {
+namespace program {
 class Subject;
 }
 
@@ -46,7 +46,7 @@ class Runner {
 
   std::filesystem::path program_;
   std::optional<Worker> worker_;
-  std::shared_ptr<script::Subject> program_subject_;  ///< The last, which the next scenario may well have too.
+  std::shared_ptr<program::Subject> program_subject_;  ///< The last, which the next scenario may well have too.
   std::string torch_version_;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "harness/engine/worker.h"
+#include "harness/engine/subjects/builtin/worker.h"
 #include "harness/history/run_folder.h"
 #include "harness/scenario/scenario.h"
 

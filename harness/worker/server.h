@@ -3,7 +3,7 @@
 namespace misstep::worker {
 
 /// Forks ranks for the engine, which is at the other end of the socket on standard input, until that closes.
-/// harness/engine/worker.h has the protocol.
+/// harness/engine/subjects/builtin/worker.h has the protocol.
 void serve();
 
 }  // namespace misstep::worker

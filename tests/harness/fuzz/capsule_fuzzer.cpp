@@ -3,9 +3,9 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "harness/engine/capsule/capsule.h"
-#include "harness/engine/capsule/diagnosis.h"
-#include "harness/engine/capsule/stored_report.h"
+#include "harness/capsule/capsule.h"
+#include "harness/capsule/diagnosis.h"
+#include "harness/capsule/stored_report.h"
 #include "tests/harness/fuzz/json_mutator.h"
 #include "trainer/crc32.h"
 

@@ -1,4 +1,4 @@
-"""The single pass of harness/fold/ must give what PyTorch's operations give."""
+"""The single pass of harness/native/sketch/ must give what PyTorch's operations give."""
 
 import importlib
 import math

@@ -1,4 +1,4 @@
-"""Calls harness/fold/, which reads a tensor once where PyTorch's operations read it twice."""
+"""Calls harness/native/sketch/, which reads a tensor once where PyTorch's operations read it twice."""
 
 from __future__ import annotations
 

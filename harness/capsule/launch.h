@@ -1,0 +1,18 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "harness/capsule/child.h"
+
+namespace misstep::capsule {
+
+/// The variables that make any Python, and any program on the trainer library, save a capsule into `folder`.
+Variables watch_variables(const std::filesystem::path& folder);
+
+/// How the script was started, from the record of that name which `misstep watch` left for this user. Nothing if there
+/// is none that only this user could have written.
+std::optional<Command> recorded_launch(const std::string& name);
+
+}  // namespace misstep::capsule

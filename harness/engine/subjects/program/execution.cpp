@@ -1,0 +1,89 @@
+#include "harness/engine/subjects/program/execution.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <deque>
+#include <fstream>
+#include <sstream>
+
+#include "harness/engine/subjects/program/listener.h"
+#include "harness/scenario/scenario_json.h"
+#include "harness/support/installation.h"
+#include "harness/support/json_writer.h"
+#include "harness/support/text.h"
+
+namespace misstep::engine::program {
+namespace {
+
+constexpr std::size_t kOutputLines = 30;
+constexpr std::streamoff kOutputBytes = 1 << 16;
+
+void write_plan(const std::filesystem::path& path, const Scenario& scenario, const Plan& plan) {
+  JsonWriter json;
+  json.object([&] {
+    json.key("scenario").raw(to_json(scenario));
+    json.field("pretend", plan.pretend);
+    json.field("learned", plan.learned);
+    json.field("scale_factor", plan.scale_factor);
+    json.field("trace_batch", plan.trace_batch);
+    json.field("batches", plan.horizon.batches);
+    json.field("updates", plan.horizon.updates);
+    json.field("least_batches", plan.horizon.least_batches);
+    json.field("seconds", plan.horizon.seconds);
+  });
+  if (!(std::ofstream(path) << json.take() << std::flush))
+    throw std::system_error(errno, std::generic_category(), path.string());
+}
+
+}  // namespace
+
+Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan, const checker::script::Study* clean) {
+  write_plan(folder() / "plan.json", scenario, plan);
+  Listener listener(folder());
+  const auto processes =
+      launcher.start({.folder = folder(),
+                      .shadow = plan.resumes.value_or(folder()) / "shadow",
+                      .journal = plan.learned ? *plan.learned + "/imports" : "",
+                      .arguments = plan.resumes ? scenario.program.resume : std::vector<std::string>{},
+                      .seed = plan.seed,
+                      .fork = plan.fork});
+  listener.listen(processes, scenario.timeout, /*await_exit=*/!plan.learned);
+  for (int rank = 0; rank < std::ssize(processes) && !bad_exit; ++rank) {
+    if (processes[rank]->wait_status().value_or(0) != 0) bad_exit = processes[rank]->wait_status(), failed_rank_ = rank;
+  }
+  for (const auto& process : processes) process->hang_up();
+
+  torch_version = listener.torch_version();
+  scenario.trainer.ranks = listener.ranks();
+  scenario.program.declared.emplace_back("ranks");
+  listener.write_history(history(), to_json(scenario));
+  study = std::make_unique<checker::script::Study>(history::History::from_file(history()), listener.ranks(), clean);
+  for (int rank = std::min<int>(listener.ranks(), static_cast<int>(processes.size())); rank-- > 0;) {
+    const history::Ending ending = study->trace.ranks[rank].end.ending;
+    if (ending != history::Ending::completed && ending != history::Ending::blocked) failed_rank_ = rank;
+  }
+}
+
+std::optional<std::string> Execution::mark(const std::string& name) const {
+  std::ifstream file(folder() / name);
+  return file ? std::optional((std::ostringstream() << file.rdbuf()).str()) : std::nullopt;
+}
+
+std::string Execution::output() const {
+  std::ifstream file(Launcher::output_of(folder(), failed_rank_), std::ios::ate);
+  file.seekg(std::max<std::streamoff>(file.tellg() - kOutputBytes, 0));
+  const std::string our_frame = "  File \"" + python_folder().string();
+  std::deque<std::string> lines;
+  bool in_our_frame = false;
+  for (std::string line; std::getline(file, line);) {
+    in_our_frame = line.starts_with(our_frame) || (in_our_frame && line.starts_with("    "));
+    // A progress bar redraws its line.
+    const std::string shown = line.substr(line.substr(0, line.size() - 1).rfind('\r') + 1, 500);
+    if (!in_our_frame && !trim(shown).empty()) lines.push_back(shown);
+    if (lines.size() > kOutputLines) lines.pop_front();
+  }
+  return fmt::format("{}", fmt::join(lines, "\n"));
+}
+
+}  // namespace misstep::engine::program

@@ -1,0 +1,117 @@
+#include "harness/engine/subjects/program/launcher.h"
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+#include <system_error>
+
+#include "harness/engine/subjects/program/environment.h"
+#include "harness/support/installation.h"
+#include "harness/support/json_writer.h"
+
+namespace misstep::engine::program {
+
+Launcher::Launcher(const Scenario& scenario)
+    : command_(parse_command(scenario.program.command, scenario.program.directory)),
+      program_(scenario.program),
+      ranks_(program_.declares("ranks") ? scenario.trainer.ranks : command_.ranks.value_or(1)) {}
+
+std::filesystem::path Launcher::output_of(const std::filesystem::path& folder, int rank) {
+  return folder / fmt::format("rank{}.log", rank);
+}
+
+std::filesystem::path Launcher::server_socket(int rank) const {
+  return folder_.path() / fmt::format("{}.socket", rank);
+}
+
+Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
+                                 const std::filesystem::path& shadow) const {
+  Variables variables = file_guard(shadow, folder);
+  variables.merge(without_trackers(folder));
+  variables.merge(python_entry("misstep.probe"));
+  variables.merge(Variables{
+      {"PWD", program_.directory},
+      {"MISSTEP_FOLD_LIBRARY", (installation_prefix() / "lib/misstep/libmisstep-fold.so").string()},
+      {"PYTHONUNBUFFERED", "1"},
+      {"MPLBACKEND", "agg"},
+      {"GLOO_SOCKET_IFNAME", "lo"},
+      {"NCCL_SOCKET_IFNAME", "lo"},
+      // A compiled graph would hide the loss.
+      {"TORCHDYNAMO_DISABLE", "1"},
+      // Otherwise asking whether there is a GPU starts CUDA, which does not survive a fork.
+      {"PYTORCH_NVML_BASED_CUDA_CHECK", "1"},
+      // The number of threads stays, as sums depend on it. Idle ones must not spin while another case needs the core.
+      {"OMP_WAIT_POLICY", "passive"},
+      {"KMP_BLOCKTIME", "0"},
+  });
+  if (program_.hides_gpu) variables["CUDA_VISIBLE_DEVICES"] = "";
+  if (ranks_ == 1 && !command_.ranks && !program_.declares("ranks")) return variables;
+  for (const char* name : {"RANK", "LOCAL_RANK", "ROLE_RANK"}) variables[name] = std::to_string(rank);
+  for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"})
+    variables[name] = std::to_string(ranks_);
+  // The ranks meet through a file, so the port is only there to be read.
+  variables.merge(Variables{{"GROUP_RANK", "0"},
+                            {"GROUP_WORLD_SIZE", "1"},
+                            {"MASTER_ADDR", "127.0.0.1"},
+                            {"MASTER_PORT", "29500"},
+                            {"TORCHELASTIC_RUN_ID", "misstep"},
+                            {"TORCHELASTIC_RESTART_COUNT", "0"},
+                            {"TORCHELASTIC_MAX_RESTARTS", "0"}});
+  if (ranks_ > 1 && std::getenv("OMP_NUM_THREADS") == nullptr) variables["OMP_NUM_THREADS"] = "1";
+  return variables;
+}
+
+/// One for each rank, because a framework may fix its rank as it is imported.
+void Launcher::start_servers() {
+  std::vector<std::string> words = command_.python;
+  words.insert(words.end(), {"-c", "from misstep.probe.server import main; main()"});
+  words.insert(words.end(), command_.program.begin(), command_.program.end());
+  for (int rank = 0; rank < ranks_; ++rank) {
+    servers_.push_back(std::make_unique<Process>(words, program_.directory,
+                                                 variables_of(rank, folder_.path(), folder_.path() / "shadow"),
+                                                 output_of(folder_.path(), rank), listen_at(server_socket(rank))));
+  }
+}
+
+std::vector<std::unique_ptr<Process>> Launcher::start(const Start& start) {
+  const bool forks = start.fork && !command_.python.empty();
+  if (forks) std::call_once(servers_started_, [this] { start_servers(); });
+  std::vector<std::unique_ptr<Process>> processes;
+  for (int rank = 0; rank < ranks_; ++rank) {
+    Variables variables = variables_of(rank, start.folder, start.shadow);
+    variables["MISSTEP_RUN"] = start.folder.string();
+    variables["MISSTEP_SEED"] = std::to_string(start.seed);
+    std::vector<std::string> arguments = start.arguments;
+    if (command_.takes_local_rank) arguments.push_back(fmt::format("--local-rank={}", rank));
+    if (!forks) {
+      std::vector<std::string> words = command_.whole();
+      words.insert(words.end(), arguments.begin(), arguments.end());
+      processes.push_back(
+          std::make_unique<Process>(words, program_.directory, variables, output_of(start.folder, rank)));
+      continue;
+    }
+    JsonWriter request;
+    request.object([&] {
+      request.field("output", output_of(start.folder, rank).string());
+      request.field("journal", start.journal.string());
+      request.field("arguments", arguments);
+      request.key("environment").object([&] {
+        for (const auto& [name, value] : variables) request.field(name, value);
+      });
+    });
+    // A server that has died shows as a process that could not be started.
+    Descriptor connection;
+    try {
+      connection = connect_to(server_socket(rank));
+    } catch (const std::system_error&) {
+      processes.push_back(std::make_unique<Process>(std::vector<std::string>{"false"}, "/", Variables{},
+                                                    output_of(start.folder, rank)));
+      continue;
+    }
+    std::ignore = connection.send(request.take() + '\n');
+    processes.push_back(std::make_unique<Process>(std::move(connection)));
+  }
+  return processes;
+}
+
+}  // namespace misstep::engine::program

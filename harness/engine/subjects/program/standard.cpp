@@ -1,0 +1,138 @@
+#include "harness/engine/subjects/program/standard.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <regex>
+#include <set>
+#include <sstream>
+
+#include "harness/checker/script/judge.h"
+#include "harness/support/text.h"
+
+namespace misstep::engine::program {
+namespace {
+
+using checker::script::Loop;
+
+class Cases {
+ public:
+  explicit Cases(const Loop& loop) : end_(std::min(loop.batches, loop.sound_until.value_or(loop.batches))) {}
+
+  /// Unless the clean run was over by then, or had lost its weights.
+  void add(std::string_view kind, std::int64_t batch, std::string_view rest = "") {
+    const std::string name = fmt::format("{}@{}{}", kind, batch, rest);
+    if (batch >= 0 && batch < end_ && std::ranges::count(names, name) == 0) names.push_back(name);
+  }
+
+  std::vector<std::string> names{kCleanCase};
+
+ private:
+  std::int64_t end_;
+};
+
+void add_restarts(const Loop& loop, Cases& cases) {
+  const std::int64_t first_save = loop.saves.empty() ? loop.batches / 2 : loop.saves.front();
+  const std::int64_t later_save =
+      loop.saves.empty() ? first_save : loop.saves[loop.saves.size() / 2 - (loop.saves.size() == 2 ? 1 : 0)];
+  for (const std::int64_t save : {first_save, later_save}) {
+    cases.add("restart", save + 1);
+    cases.add("restart", save + 1 + (loop.window + 1) / 2);
+  }
+  if (loop.epoch) cases.add("restart", *loop.epoch + loop.window + 1);
+  if (loop.saves.size() > 1 && loop.saves.back() > first_save) cases.add("restart:save", first_save + 1);
+  // The scale must have moved before it is saved.
+  if (loop.has_scaler && later_save > 0 && later_save + 1 < loop.batches) {
+    cases.add("inf_grad", std::min(loop.steady, later_save - 1), fmt::format("+restart@{}", later_save + 1));
+  }
+}
+
+Fault fault_of(const std::string& text, const Place& place) {
+  static const std::regex kForm(R"((\w+)(?::(\w+))?@(\d{1,9})(-(\d{1,9})?)?(?:/rank(\d{1,2}))?)");
+  std::smatch parts;
+  if (text.size() > 80 || !std::regex_match(text, parts, kForm)) {
+    throw InputError(place, "expected `clean`, or KIND[:OPTION]@BATCH[-[LAST]][/rankN]",
+                     "for example: nan_loss@5, nan_grad@4-/rank1, alloc_failure:backward@7");
+  }
+  const auto kind = from_name<FaultKind>(parts.str(1));
+  if (!kind || kind == FaultKind::memory_limit) {
+    throw InputError(
+        place,
+        kind ? "a memory_limit needs a scenario file, for its size" : "unknown fault kind " + in_quotes(parts.str(1)),
+        kind ? "" : suggest(parts.str(1), strings_of(kNames<FaultKind>)));
+  }
+  Fault fault{.kind = *kind, .batch = {.from = std::stoll(parts.str(3))}};
+  if (!parts[4].matched) fault.batch = {{fault.batch.from}};
+  if (parts[5].matched) fault.batch.to = std::stoll(parts.str(5));
+  if (fault.batch.to.value_or(fault.batch.from) < fault.batch.from)
+    throw InputError(place, "its last batch is before its first");
+  if (parts[6].matched) fault.rank = {{std::stoll(parts.str(6))}};
+  const auto choose = [&]<typename Enum>(FaultKind owner, Enum& value) {
+    const auto named = fault.kind == owner ? from_name<Enum>(parts.str(2)) : std::nullopt;
+    value = named.value_or(value);
+    return named.has_value();
+  };
+  if (parts[2].matched && !choose(FaultKind::alloc_failure, fault.phase) && !choose(FaultKind::restart, fault.during) &&
+      !choose(FaultKind::rank_drift, fault.what) && !choose(FaultKind::degenerate_batch, fault.how)) {
+    throw InputError(place, fmt::format("{} has no option {}", parts.str(1), in_quotes(parts.str(2))));
+  }
+  return fault;
+}
+
+}  // namespace
+
+std::vector<std::string> standard_cases(const Loop& loop, bool can_resume) {
+  Cases cases(loop);
+  if (loop.updates == 0) return cases.names;
+  const std::int64_t first = loop.sound_until && loop.steady + loop.window >= *loop.sound_until ? 0 : loop.steady;
+  const std::int64_t last = first + loop.window - 1;
+  // With several optimizers, successive batches strike them in turn.
+  std::set<std::int64_t> places{first, first + (loop.window - 1) / 2, last};
+  if (loop.optimizers > 1) places.insert(first + 1);
+  // One rank alone is the harder case.
+  const std::string one = loop.ranks > 1 ? fmt::format("/rank{}", loop.ranks - 1) : "";
+  for (const char* kind : {"nan_loss", "inf_loss", "nan_activation", "grad_overflow", "nan_grad", "inf_grad"}) {
+    for (const std::int64_t batch : places) cases.add(kind, batch, one);
+  }
+  cases.add("nan_loss", 0, one);
+  if (loop.epoch && *loop.epoch != loop.window) {
+    for (const char* kind : {"nan_loss", "nan_grad"}) cases.add(kind, *loop.epoch - 1, one);
+  }
+  for (const char* kind : {"nan_loss", "nan_activation", "nan_grad"}) {
+    if (loop.ranks > 1) cases.add(kind, last, "/rank0");
+    if (loop.ranks > 1) cases.add(kind, last);
+  }
+  for (const char* kind : {"nan_loss", "nan_grad"}) cases.add(kind, first, fmt::format("-{}", last + loop.window));
+  for (const char* kind : {"nan_loss", "inf_loss", "nan_grad"}) cases.add(kind, first, "-");
+  if (loop.ranks > 1) cases.add("nan_loss", first, "-" + one);
+  cases.add("alloc_failure", last, one);
+  // No DDP module can go on from a backward pass that failed halfway.
+  if (loop.ranks == 1) cases.add("alloc_failure:backward", last);
+  if (can_resume) add_restarts(loop, cases);
+  return cases.names;
+}
+
+std::vector<Fault> faults_of_case(const std::string& name, const std::string& place) {
+  std::vector<Fault> faults;
+  if (name == kCleanCase) return faults;
+  std::istringstream parts(name + "+");
+  for (std::string part; std::getline(parts, part, '+');) faults.push_back(fault_of(part, {place}));
+  return faults;
+}
+
+void settle_case(const Scenario& scenario, Result& result) {
+  if (!result.outcome) return;
+  Scenario lenient = scenario;
+  // A loop need not survive a lack of memory or a kill. A crash that is its own doing is a finding already.
+  if (result.outcome != Outcome::timeout) lenient.expect.outcome = result.outcome;
+  checker::script::settle(lenient, result);
+  const bool has_no_target = scenario.faults.size() == 1 && scenario.faults[0].kind == FaultKind::nan_activation &&
+                             result.faults[0].fired == 0 && result.faults[0].missed;
+  if (has_no_target) {
+    result.status = Status::skipped;
+    result.doubts.clear();
+    result.problems = {"the script calls no module with parameters, whose output could be struck"};
+  }
+}
+
+}  // namespace misstep::engine::program

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <utility>
+#include <vector>
+
+#include "harness/explore/draw.h"
+#include "harness/explore/terrain.h"
+
+namespace misstep::explore {
+
+/// Puts faults into one case, at places that lean toward the edges.
+class Planner {
+ public:
+  Planner(const Terrain& terrain, std::size_t turn, Case& point) : terrain(terrain), turn_(turn), point_(point) {}
+
+  /// Unlike a random choice, this cannot miss a variant for long.
+  template <typename Value>
+  [[nodiscard]] Value in_turn(std::initializer_list<Value> values) const {
+    return values.begin()[turn_ % values.size()];
+  }
+
+  [[nodiscard]] std::int64_t windows() const { return std::ssize(terrain.windows); }
+
+  [[nodiscard]] std::int64_t first_resumable() const {
+    return static_cast<std::int64_t>(terrain.window_of(terrain.resumes_from.value_or(0)));
+  }
+
+  /// A window that satisfies `is_wanted`, or -1.
+  [[nodiscard]] std::int64_t window_where(bool Span::* is_wanted) const {
+    std::vector<std::int64_t> wanted;
+    for (std::int64_t window = 0; window < windows(); ++window) {
+      if (terrain.windows[window].*is_wanted) wanted.push_back(window);
+    }
+    return wanted.empty() ? -1 : element_of(wanted);
+  }
+
+  /// Mostly one with windows after it, where what a fault left behind shows.
+  [[nodiscard]] std::int64_t any_window() const {
+    if (const std::int64_t tail = window_where(&Span::tail); tail >= 0 && percent(20)) return tail;
+    return between(0, percent(85) ? std::max<std::int64_t>(0, windows() - 3) : windows() - 1);
+  }
+
+  [[nodiscard]] std::int64_t batch_in(std::int64_t window) const {
+    const Span& span = terrain.windows[std::min(window, windows() - 1)];
+    return one_of({span.first, span.last, between(span.first, span.last)});
+  }
+
+  /// A batch in each of `count` windows in a row, or that many batches if it is they that the patience counts.
+  [[nodiscard]] std::vector<std::int64_t> streak(std::int64_t first_window, std::int64_t count) const {
+    std::vector<std::int64_t> batches;
+    for (std::int64_t i = 0; i < count && first_window < windows(); ++i) {
+      const std::int64_t batch = terrain.windows[first_window].first + i;
+      if (terrain.patience_counts_losses ? batch > terrain.windows.back().last : first_window + i >= windows()) break;
+      batches.push_back(terrain.patience_counts_losses ? batch : batch_in(first_window + i));
+    }
+    return batches;
+  }
+
+  [[nodiscard]] Selection one_rank() const {
+    return terrain.ranks > 1 ? Selection{{between(0, terrain.ranks - 1)}} : Selection{};
+  }
+
+  /// On one rank or on all. The reference lasts until the next fault is added.
+  Fault& add(FaultKind kind, Selection batch) {
+    return point_.faults.emplace_back(
+        Fault{.kind = kind, .batch = std::move(batch), .rank = percent(50) ? one_rank() : Selection{}});
+  }
+  Fault& add_in(FaultKind kind, std::int64_t window) { return add(kind, {{batch_in(window)}}); }
+  Fault& add_anywhere(FaultKind kind) { return add_in(kind, any_window()); }
+  Fault& add_on_one_rank(FaultKind kind) {
+    Fault& fault = add_anywhere(kind);
+    fault.rank = one_rank();
+    return fault;
+  }
+
+  void meets(Edge edge) { point_.edges.push_back(edge); }
+
+  const Terrain& terrain;
+
+ private:
+  std::size_t turn_;
+  Case& point_;
+};
+
+}  // namespace misstep::explore
