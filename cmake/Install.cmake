@@ -2,7 +2,7 @@
 # and that includes LibTorch if `./dev` put it into .deps/. A wheel never holds LibTorch.
 
 set(programs misstep)
-foreach(program misstep-keeper misstep-worker)
+foreach(program misstep-reaper misstep-worker)
   if(TARGET ${program})
     list(APPEND programs ${program})
   endif()

@@ -48,8 +48,7 @@ std::string bytes_from_latin1(const std::string& text) {
 }  // namespace
 
 Variables watch_variables(const std::filesystem::path& folder) {
-  const engine::program::Variables entry = engine::program::python_entry("misstep.watch");
-  Variables variables(entry.begin(), entry.end());
+  Variables variables = engine::program::python_entry("misstep.watch");
   variables["MISSTEP_WATCH"] = std::filesystem::absolute(folder).lexically_normal().string();
   const std::time_t now = std::time(nullptr);
   std::tm local{};
@@ -57,7 +56,7 @@ Variables watch_variables(const std::filesystem::path& folder) {
   return variables;
 }
 
-std::optional<Command> recorded_launch(const std::string& name) {
+std::optional<Invocation> recorded_launch(const std::string& name) {
   if (name.empty() || name.find_first_not_of("0123456789abcdef") != std::string::npos) return std::nullopt;
   for (const std::filesystem::path& folder : record_folders()) {
     const std::filesystem::path path = folder / (name + ".json");
@@ -68,7 +67,7 @@ std::optional<Command> recorded_launch(const std::string& name) {
     } catch (const std::runtime_error&) {
       continue;
     }
-    Command command{.folder = bytes_from_latin1(get<std::string>(record, "folder").value_or(""))};
+    Invocation command{.folder = bytes_from_latin1(get<std::string>(record, "folder").value_or(""))};
     for (const std::string& word : get_list<std::string>(record, "command")) {
       command.words.push_back(bytes_from_latin1(word));
     }

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "harness/capsule/child.h"
+#include "harness/capsule/running.h"
 
 namespace misstep::capsule {
 
@@ -13,6 +13,6 @@ Variables watch_variables(const std::filesystem::path& folder);
 
 /// How the script was started, from the record of that name which `misstep watch` left for this user. Nothing if there
 /// is none that only this user could have written.
-std::optional<Command> recorded_launch(const std::string& name);
+std::optional<Invocation> recorded_launch(const std::string& name);
 
 }  // namespace misstep::capsule

@@ -63,13 +63,13 @@ std::optional<std::string> Replay::find_command() {
   return std::nullopt;
 }
 
-Command Replay::guarded(const std::string& shadow) const {
-  Command command = command_;
+Invocation Replay::guarded(const std::string& shadow) const {
+  Invocation command = command_;
   Variables& variables = command.variables;
   const auto recorded_path = variables.extract("PYTHONPATH");
   // What the user sets now comes before what the script read then.
   std::erase_if(variables, [](const auto& variable) { return std::getenv(variable.first.c_str()) != nullptr; });
-  const auto set = [&](const engine::program::Variables& more) {
+  const auto set = [&](const Variables& more) {
     for (const auto& [name, value] : more) variables[name] = value;
   };
   if (capsule_.producer == Producer::python) {
@@ -103,7 +103,7 @@ Diagnosis Replay::run(double timeout_seconds) {
 
 void Replay::debug() {
   std::filesystem::remove(answer());
-  Command command = guarded("debug-shadow");
+  Invocation command = guarded("debug-shadow");
   command.variables["MISSTEP_REPLAY_BREAK"] = "1";
   if (capsule_.producer == Producer::libtorch) {
     // The guard is for the program, and not for gdb.

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "harness/capsule/child.h"
 #include "harness/capsule/diagnosis.h"
+#include "harness/capsule/running.h"
 #include "harness/support/temporary_folder.h"
 
 namespace misstep::capsule {
@@ -25,12 +25,12 @@ class Replay {
  private:
   /// Why there is no command to run, if so.
   std::optional<std::string> find_command();
-  [[nodiscard]] Command guarded(const std::string& shadow) const;
+  [[nodiscard]] Invocation guarded(const std::string& shadow) const;
   [[nodiscard]] std::filesystem::path answer() const { return scratch_.path() / "own/answer.json"; }
 
   std::filesystem::path path_;
   Capsule capsule_;
-  Command command_;
+  Invocation command_;
   TemporaryFolder scratch_;
 };
 

@@ -15,7 +15,7 @@ misstep_library(misstep_commands
   PUBLIC misstep_capsule misstep_compare misstep_engine misstep_explore misstep_reports)
 target_compile_definitions(misstep_commands PUBLIC MISSTEP_VERSION="${PROJECT_VERSION}")
 misstep_program(misstep bin SOURCES arguments.cpp main.cpp LINK misstep_commands CLI11::CLI11)
-add_dependencies(misstep misstep-keeper)
+add_dependencies(misstep misstep-reaper)
 
 # misstep finds its shipped suite and its Python package under ../share/misstep from its own folder.
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/misstep")

@@ -122,8 +122,8 @@ void run_again(const Rerun& rerun, const fs::path& scratch, const ReplayOptions&
   const fs::path result = scratch / "report.json";
   const fs::path log = scratch / "output";
   fs::remove(result);
-  capsule::Command command{.words = rerun.arguments,
-                           .variables = {{kWithinReport, "1"}, {"GITHUB_ACTIONS", {}}, {"GITHUB_STEP_SUMMARY", {}}}};
+  capsule::Invocation command{.words = rerun.arguments,
+                              .variables = {{kWithinReport, "1"}, {"GITHUB_ACTIONS", {}}, {"GITHUB_STEP_SUMMARY", {}}}};
   std::vector<std::string> extra{"--report", result.string(), "--verbose"};
   if (options.debug && rerun.arguments[0] == "run")
     extra.insert(extra.end(), {"--tape", "--history", scratch / "kept"});
@@ -159,7 +159,7 @@ bool debug_tape(const Result& result, const fs::path& scratch) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(scratch / "kept", ignored)) {
     if (!entry.path().string().ends_with(ending)) continue;
-    const capsule::Command gdb{capsule::under_gdb({engine::default_worker_program(), entry.path(), "--break"})};
+    const capsule::Invocation gdb{capsule::under_gdb({engine::default_worker_program(), entry.path(), "--break"})};
     capsule::require_program(gdb);
     capsule::run_interactively(gdb);
     return true;

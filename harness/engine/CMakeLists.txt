@@ -1,5 +1,5 @@
 misstep_library(misstep_engine
-  SOURCES interrupt.cpp pool.cpp rank_record.cpp runner.cpp supervisor.cpp
+  SOURCES child.cpp interrupt.cpp pool.cpp process.cpp rank_record.cpp runner.cpp supervisor.cpp
     subjects/builtin/worker.cpp
     subjects/program/command.cpp
     subjects/program/environment.cpp
@@ -7,8 +7,7 @@ misstep_library(misstep_engine
     subjects/program/failure.cpp
     subjects/program/launcher.cpp
     subjects/program/listener.cpp
-    subjects/program/process.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp
   PUBLIC misstep_scenario misstep_script_checker Threads::Threads)
-misstep_program(misstep-keeper bin SOURCES subjects/program/keeper.cpp)
+misstep_program(misstep-reaper bin SOURCES reaper.cpp)

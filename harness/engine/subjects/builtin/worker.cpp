@@ -2,16 +2,14 @@
 
 #include <fmt/format.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <cstdlib>
 #include <sstream>
-#include <system_error>
+#include <stdexcept>
 
 #include "harness/engine/interrupt.h"
 #include "harness/support/worker_environment.h"
@@ -21,42 +19,35 @@ namespace {
 
 /// Loading a CUDA LibTorch from a cold disk, or over a network, can take this long.
 constexpr int kStartMilliseconds = 120'000;
+/// Killing and reaping ranks takes milliseconds. A worker that needs longer is stuck, and is killed with them.
 constexpr int kExitMilliseconds = 3'000;
+
+Variables variables_for(const std::filesystem::path& program) {
+  const WorkerEnvironment environment(program);
+  Variables variables;
+  for (char* const* entry = environment.entries(); *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    const std::size_t equals = assignment.find('=');
+    if (equals != std::string_view::npos)
+      variables.emplace(assignment.substr(0, equals), assignment.substr(equals + 1));
+  }
+  return variables;
+}
 
 }  // namespace
 
-Worker::Process::Process(const std::filesystem::path& program) {
-  const WorkerEnvironment environment(program);
-  std::array<int, 2> ends{-1, -1};
-  socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
-  socket = Descriptor(ends[0], "cannot make a socket");
-  const Descriptor theirs(ends[1], "cannot make a socket");
-
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, theirs.number(), STDIN_FILENO);
-  // In a group of its own, it does not get the terminal's Ctrl-C, and so is still there to clean up.
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  std::string path = program.string();
-  std::string flag = "--serve";
-  const std::array<char*, 3> arguments{path.data(), flag.data(), nullptr};
-  const int error = posix_spawn(&pid, path.c_str(), &actions, &attributes, arguments.data(), environment.entries());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) throw std::system_error(error, std::generic_category(), "cannot start " + path);
-}
+Worker::Process::Process(const std::filesystem::path& program)
+    : child({program.string(), "--serve"}, variables_for(program)) {}
 
 Worker::Process::~Process() {
   // Left to itself, the worker reaps its ranks. Killed, it would leave that to init.
+  const Descriptor& socket = child.socket();
   shutdown(socket.number(), SHUT_WR);
   LineReader reader;
   pollfd wait{socket.number(), POLLIN, 0};
   while (may_have_ranks && poll(&wait, 1, kExitMilliseconds) != 0 && reader.read(socket, [](std::string_view) {})) {
   }
-  kill(-pid, SIGKILL);
-  waitpid(pid, nullptr, 0);
+  kill(-child.pid(), SIGKILL);
 }
 
 Worker::Worker(const std::filesystem::path& program) : process_(program) {
@@ -96,7 +87,7 @@ void Worker::read_exits(const std::function<void(int, int)>& on_exit) {
 }
 
 void Worker::tell(const std::string& line) const {
-  if (!process_.socket.send(line + '\n')) throw std::runtime_error("the worker process has died");
+  if (!process_.child.socket().send(line + '\n')) throw std::runtime_error("the worker process has died");
 }
 
 void Worker::wait_until_readable() const {
@@ -107,7 +98,7 @@ void Worker::wait_until_readable() const {
 }
 
 void Worker::read_lines(const std::function<void(std::string_view)>& on_line) {
-  if (!reader_.read(process_.socket, on_line)) throw std::runtime_error("the worker process has died");
+  if (!reader_.read(process_.child.socket(), on_line)) throw std::runtime_error("the worker process has died");
 }
 
 std::filesystem::path default_worker_program() {

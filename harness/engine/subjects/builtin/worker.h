@@ -10,13 +10,12 @@
 //   worker: exit RANK WAIT_STATUS
 // When the socket closes, the worker kills its ranks and exits, so nothing outlives the engine however that ends.
 
-#include <sys/types.h>
-
 #include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
 
+#include "harness/engine/child.h"
 #include "harness/history/run_folder.h"
 #include "harness/support/descriptor.h"
 
@@ -35,7 +34,7 @@ class Worker {
   void start_ranks(const history::RunFolder& folder, int ranks, bool record_tapes);
   void kill_rank(int rank);
   /// To poll before `read_exits`.
-  [[nodiscard]] int descriptor() const { return process_.socket.number(); }
+  [[nodiscard]] int descriptor() const { return process_.child.socket().number(); }
   void read_exits(const std::function<void(int rank, int wait_status)>& on_exit);
 
  private:
@@ -45,8 +44,7 @@ class Worker {
     Process(const Process&) = delete;
     Process& operator=(const Process&) = delete;
 
-    Descriptor socket;
-    pid_t pid = 0;
+    Child child;
     bool may_have_ranks = false;
   };
 

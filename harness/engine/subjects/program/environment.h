@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string>
 
-#include "harness/engine/subjects/program/process.h"
+#include "harness/engine/child.h"
 
 namespace misstep::engine::program {
 

@@ -10,6 +10,20 @@
 #include "harness/support/json_writer.h"
 
 namespace misstep::engine::program {
+namespace {
+
+/// No connection if the server has died, which shows as a process that could not be started.
+Descriptor ask_server(const std::filesystem::path& socket, const std::string& request) {
+  try {
+    Descriptor connection = connect_to(socket);
+    std::ignore = connection.send(request + '\n');
+    return connection;
+  } catch (const std::system_error&) {
+    return {};
+  }
+}
+
+}  // namespace
 
 Launcher::Launcher(const Scenario& scenario)
     : command_(parse_command(scenario.program.command, scenario.program.directory)),
@@ -67,9 +81,9 @@ void Launcher::start_servers() {
   words.insert(words.end(), {"-c", "from misstep.probe.server import main; main()"});
   words.insert(words.end(), command_.program.begin(), command_.program.end());
   for (int rank = 0; rank < ranks_; ++rank) {
-    servers_.push_back(std::make_unique<Process>(words, program_.directory,
-                                                 variables_of(rank, folder_.path(), folder_.path() / "shadow"),
-                                                 output_of(folder_.path(), rank), listen_at(server_socket(rank))));
+    const Invocation server{words, program_.directory, variables_of(rank, folder_.path(), folder_.path() / "shadow")};
+    servers_.push_back(
+        std::make_unique<Process>(server, output_of(folder_.path(), rank), listen_at(server_socket(rank))));
   }
 }
 
@@ -87,7 +101,7 @@ std::vector<std::unique_ptr<Process>> Launcher::start(const Start& start) {
       std::vector<std::string> words = command_.whole();
       words.insert(words.end(), arguments.begin(), arguments.end());
       processes.push_back(
-          std::make_unique<Process>(words, program_.directory, variables, output_of(start.folder, rank)));
+          std::make_unique<Process>(Invocation{words, program_.directory, variables}, output_of(start.folder, rank)));
       continue;
     }
     JsonWriter request;
@@ -99,17 +113,7 @@ std::vector<std::unique_ptr<Process>> Launcher::start(const Start& start) {
         for (const auto& [name, value] : variables) request.field(name, value);
       });
     });
-    // A server that has died shows as a process that could not be started.
-    Descriptor connection;
-    try {
-      connection = connect_to(server_socket(rank));
-    } catch (const std::system_error&) {
-      processes.push_back(std::make_unique<Process>(std::vector<std::string>{"false"}, "/", Variables{},
-                                                    output_of(start.folder, rank)));
-      continue;
-    }
-    std::ignore = connection.send(request.take() + '\n');
-    processes.push_back(std::make_unique<Process>(std::move(connection)));
+    processes.push_back(std::make_unique<Process>(ask_server(server_socket(rank), request.take())));
   }
   return processes;
 }

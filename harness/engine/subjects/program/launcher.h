@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
+#include "harness/engine/process.h"
 #include "harness/engine/subjects/program/command.h"
-#include "harness/engine/subjects/program/process.h"
 #include "harness/scenario/scenario.h"
 #include "harness/support/temporary_folder.h"
 

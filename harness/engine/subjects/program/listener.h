@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "harness/engine/process.h"
 #include "harness/engine/rank_record.h"
-#include "harness/engine/subjects/program/process.h"
 
 namespace misstep::engine::program {
 
