@@ -1,12 +1,13 @@
 misstep_library(misstep_engine
   SOURCES child.cpp interrupt.cpp pool.cpp process.cpp rank_record.cpp runner.cpp supervisor.cpp
+    subjects/builtin/run.cpp
     subjects/builtin/worker.cpp
     subjects/program/command.cpp
     subjects/program/environment.cpp
     subjects/program/execution.cpp
     subjects/program/failure.cpp
     subjects/program/launcher.cpp
-    subjects/program/listener.cpp
+    subjects/program/processes.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp
   PUBLIC misstep_scenario misstep_script_checker Threads::Threads)

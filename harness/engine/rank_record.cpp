@@ -6,10 +6,14 @@
 #include <utility>
 
 #include "harness/history/codec.h"
+#include "harness/support/assert.h"
 
 namespace misstep::engine {
 
 using namespace history;
+
+/// Large enough that copying costs few system calls, and small enough for the stack.
+constexpr std::size_t kBlockBytes = 1 << 16;
 
 RankRecord::RankRecord(int rank, const std::filesystem::path& spool)
     : rank_(rank), path_(spool), spool_(spool, std::ios::in | std::ios::out | std::ios::trunc | std::ios::binary) {}
@@ -39,15 +43,25 @@ void RankRecord::end(End end) {
   if (!end_) end_ = std::move(end);
 }
 
-std::optional<Stance> RankRecord::stance() const {
+std::optional<Stance> RankRecord::position() const {
   if (!announcements_.empty()) return announcements_.front().collective;
   return end_ ? std::optional<Stance>(*end_) : std::nullopt;
 }
 
+void RankRecord::pass_collective() {
+  MISSTEP_ASSERT(!announcements_.empty());
+  announcements_.pop_front();
+}
+
+bool RankRecord::has_completed() const {
+  return announcements_.empty() && end_ && end_->ending == Ending::completed && !end_->cut;
+}
+
 void RankRecord::copy_to(std::ostream& history) {
   const bool waits = !announcements_.empty();
+  MISSTEP_ASSERT(waits ? announcements_.front().end_offset <= size_ : has_ended());
   spool_.seekg(0);
-  char block[1 << 16];
+  char block[kBlockBytes];
   for (std::size_t left = waits ? announcements_.front().end_offset : size_; left > 0;) {
     const auto count = static_cast<std::streamsize>(std::min(left, sizeof block));
     if (!spool_.read(block, count)) throw std::system_error(errno, std::generic_category(), path_.string());

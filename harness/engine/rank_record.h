@@ -21,8 +21,11 @@ class RankRecord {
   void end(history::End end);
 
   /// Its first collective that is not matched yet, or else its end. Nothing while it is still working toward either.
-  [[nodiscard]] std::optional<history::Stance> stance() const;
-  void pass_collective() { announcements_.pop_front(); }
+  [[nodiscard]] std::optional<history::Stance> position() const;
+  void pass_collective();
+  [[nodiscard]] bool has_ended() const { return end_.has_value(); }
+  /// It came to the end of its own training: it waits for no peer, and the probe did not cut it short.
+  [[nodiscard]] bool has_completed() const;
   /// It has fired a rank_kill or a restart, and waits for the signal.
   [[nodiscard]] bool awaits_kill() const { return awaits_kill_; }
   /// The place in the plan of the restart that it has fired, unless it got there past an unmatched collective.
@@ -30,7 +33,7 @@ class RankRecord {
   /// It ran out of time, or the harness failed in it.
   [[nodiscard]] bool gave_no_verdict() const;
 
-  /// Writes the events up to the stance. What a rank did past an unmatched collective depends on timing.
+  /// Writes the events up to its position. What a rank did past an unmatched collective depends on timing.
   void copy_to(std::ostream& history);
 
  private:

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "harness/checker/checker.h"
+#include "harness/engine/subjects/builtin/run.h"
 #include "harness/engine/subjects/program/subject.h"
-#include "harness/engine/supervisor.h"
 #include "trainer/atomic_file.h"
 
 namespace misstep::engine {

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "harness/checker/result.h"
+#include "harness/engine/subjects/builtin/run.h"
 #include "harness/engine/subjects/builtin/worker.h"
-#include "harness/engine/supervisor.h"
 #include "harness/support/temporary_folder.h"
 
 namespace misstep::engine {

@@ -3,199 +3,204 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
-#include <cmath>
-#include <cstring>
-#include <fstream>
-#include <set>
-#include <vector>
+#include <csignal>
+#include <utility>
 
 #include "harness/engine/interrupt.h"
-#include "harness/engine/rank_record.h"
 #include "harness/history/codec.h"
-#include "harness/scenario/scenario_json.h"
-#include "harness/support/text.h"
+#include "harness/scenario/document.h"
+#include "harness/scenario/most_ranks.h"
+#include "harness/support/assert.h"
 
 namespace misstep::engine {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-using history::End;
-using history::Ending;
-
-struct Rank {
-  RankRecord record;
-  Descriptor listener;
-  Descriptor connection;
-  LineReader reader;
-  std::optional<int> wait_status;
-};
-
-std::string last_line_of(const std::filesystem::path& path) {
-  std::ifstream file(path);
-  std::string last;
-  for (std::string line; std::getline(file, line);) {
-    if (!trim(line).empty()) last = trim(line).substr(0, 300);
-  }
-  return last;
+int poll_milliseconds(std::optional<double> seconds) {
+  if (!seconds) return -1;
+  const std::chrono::duration<double> left(std::max(*seconds, 0.0));
+  return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(left).count());
 }
 
-void flush_or_throw(std::ostream& file, const std::filesystem::path& path) {
-  if (!file.flush()) throw std::system_error(errno, std::generic_category(), path.string());
+int count_in(const Node& hello, const char* key) {
+  const Node* node = hello.find(key);
+  if (node == nullptr || !node->is<std::uint64_t>() || std::get<std::uint64_t>(node->value) > kMostRanksInRun) {
+    throw std::runtime_error(fmt::format("misstep runs at most {} ranks", kMostRanksInRun));
+  }
+  return static_cast<int>(std::get<std::uint64_t>(node->value));
 }
 
-class Supervisor {
- public:
-  Supervisor(Worker& worker, const Scenario& scenario, const history::RunFolder& folder)
-      : worker_(worker), scenario_(scenario), folder_(folder) {
-    ranks_.reserve(scenario.trainer.ranks);
-    for (int rank = 0; rank < scenario.trainer.ranks; ++rank) {
-      ranks_.push_back({RankRecord(rank, folder.events(rank)), listen_at(folder.socket(rank))});
-    }
-  }
-
-  /// Appends the ranks' events to `file`, each after `launch`.
-  void run(bool record_tapes, const std::optional<history::Launch>& launch, std::ostream& file) {
-    worker_.start_ranks(folder_, scenario_.trainer.ranks, record_tapes);
-
-    const auto deadline = Clock::now() + std::chrono::duration<double>(scenario_.timeout);
-    bool settled = false;
-    while (!settled && Clock::now() < deadline) {
-      wait(static_cast<int>(std::ceil(std::chrono::duration<double, std::milli>(deadline - Clock::now()).count())));
-      settled = advance();
-    }
-    for (Rank& rank : ranks_) {
-      if (rank.record.awaits_kill()) continue;
-      rank.record.end({Ending::timeout, fmt::format("it was still running after {:g} s", scenario_.timeout)});
-    }
-    stop_ranks();
-
-    for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-      if (launch) file << history::encode(rank, *launch);
-      ranks_[rank].record.copy_to(file);
-      std::filesystem::remove(folder_.socket(rank));
-    }
-    flush_or_throw(file, folder_.history());
-    std::filesystem::remove(folder_.board());
-    std::filesystem::remove(folder_.store());
-  }
-
-  [[nodiscard]] bool gave_no_verdict() const {
-    return std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.record.gave_no_verdict(); });
-  }
-
-  /// The places in the plan of the restarts that ended the launch.
-  [[nodiscard]] std::set<std::int64_t> restarts() const {
-    std::set<std::int64_t> fired;
-    for (const Rank& rank : ranks_) {
-      if (const auto index = rank.record.restart()) fired.insert(*index);
-    }
-    return fired;
-  }
-
- private:
-  /// Passes the collectives that every rank has announced alike. True once no rank can get any further.
-  bool advance() {
-    for (;;) {
-      std::vector<history::Stance> stances;
-      for (const Rank& rank : ranks_) {
-        const auto stance = rank.record.stance();
-        if (!stance && !rank.record.awaits_kill()) return false;
-        stances.push_back(stance.value_or(End{}));
-      }
-      if (!history::all_match(stances)) return true;
-      for (Rank& rank : ranks_) rank.record.pass_collective();
-    }
-  }
-
-  void stop_ranks() {
-    for (int rank = 0; rank < std::ssize(ranks_); ++rank) worker_.kill_rank(rank);
-    while (std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.wait_status || rank.connection; }))
-      wait(1000);
-  }
-
-  void wait(int milliseconds) {
-    std::vector<pollfd> waits{{interrupt_descriptor(), POLLIN, 0}, {worker_.descriptor(), POLLIN, 0}};
-    for (const Rank& rank : ranks_)
-      waits.push_back({(rank.listener ? rank.listener : rank.connection).number(), POLLIN, 0});
-    poll(waits.data(), waits.size(), std::max(milliseconds, 0));
-    if (interrupted()) throw Interrupted{};
-
-    for (std::size_t i = 0; i < ranks_.size(); ++i) {
-      Rank& rank = ranks_[i];
-      if (waits[i + 2].revents != 0) receive(rank);
-    }
-    if (waits[1].revents != 0) worker_.read_exits([&](int rank, int status) { ranks_.at(rank).wait_status = status; });
-    for (int rank = 0; rank < std::ssize(ranks_); ++rank) notice_death(rank);
-  }
-
-  static void receive(Rank& rank) {
-    if (rank.listener) {
-      rank.connection =
-          Descriptor(accept4(rank.listener.number(), nullptr, nullptr, SOCK_CLOEXEC), "cannot reach a rank");
-      rank.listener = {};
-    } else if (!rank.reader.read(rank.connection, [&](std::string_view line) { rank.record.take(line); })) {
-      rank.connection = {};
-    }
-  }
-
-  /// Gives an end to a rank that is dead, once all that it sent has been read.
-  void notice_death(int number) {
-    Rank& rank = ranks_[number];
-    if (!rank.wait_status) return;
-    pollfd pending{rank.listener.number(), POLLIN, 0};
-    if (poll(&pending, 1, 0) > 0) receive(rank);
-    if (rank.connection) return;
-
-    const int status = *rank.wait_status;
-    std::string reason = WIFSIGNALED(status) ? fmt::format("rank {} was killed by signal {}", number, WTERMSIG(status))
-                                             : fmt::format("rank {} exited with code {}", number, WEXITSTATUS(status));
-    if (!rank.record.stance() && !rank.record.awaits_kill()) {
-      if (const std::string said = last_line_of(folder_.output(number)); !said.empty()) reason += ": " + said;
-    }
-    rank.record.end({rank.listener ? Ending::error : Ending::crashed, reason});
-  }
-
-  Worker& worker_;
-  const Scenario& scenario_;
-  const history::RunFolder& folder_;
-  std::vector<Rank> ranks_;
-};
+/// 0 if it is not known.
+pid_t peer_of(const Descriptor& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(socket.number(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
+}
 
 }  // namespace
 
-void supervise(Worker& worker, const Scenario& scenario, const history::RunFolder& folder, Extras extras) {
-  const std::string plan = to_json(scenario);
-  std::ofstream plan_file(folder.scenario());
-  flush_or_throw(plan_file << plan, folder.scenario());
-  std::ofstream file(folder.history(), std::ios::binary);
-  file << history::encode(history::Header{worker.torch_version(), plan});
+Supervisor::Supervisor(RankProcesses& processes, std::vector<RankSocket> sockets, history::RunFolder folder,
+                       Supervision rules)
+    : processes_(processes), sockets_(std::move(sockets)), folder_(std::move(folder)), rules_(rules) {
+  MISSTEP_ASSERT(rules.ranks > 0 && rules.timeout_seconds > 0);
+  grow_to(rules.ranks);
+}
 
-  std::ofstream spent(folder.spent_faults());
-  std::optional<history::Launch> launch;
-  for (;; launch = history::Launch{}) {
-    Supervisor supervisor(worker, scenario, folder);
-    supervisor.run(extras.tapes && !launch, launch, file);
-    if (supervisor.gave_no_verdict()) return;
-    if (supervisor.restarts().empty()) break;
-    for (const std::int64_t index : supervisor.restarts()) spent << index << '\n';
-    flush_or_throw(spent, folder.spent_faults());
-  }
-  if (!launch || !extras.reference) return;
+void Supervisor::run() {
+  MISSTEP_ASSERT(!has_run_);
+  has_run_ = true;
+  do {
+    step(seconds_left());
+  } while (pass_matched_collectives() && seconds_left() > 0);
 
-  // In a folder of its own, so that it finds no checkpoint and leaves the restarted run's alone.
-  const history::RunFolder unbroken{folder.path / "r"};
-  std::filesystem::create_directory(unbroken.path);
-  std::filesystem::copy_file(folder.scenario(), unbroken.scenario());
-  std::ofstream all_restarts(unbroken.spent_faults());
-  for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
-    if (scenario.faults[index].kind == FaultKind::restart) all_restarts << index << '\n';
+  // A rank that has an end keeps it, and one that waits in a collective is written as blocked.
+  const std::string reason = rules_.events_renew_timeout
+                                 ? fmt::format("no rank made any progress for {:g} s", rules_.timeout_seconds)
+                                 : fmt::format("it was still running after {:g} s", rules_.timeout_seconds);
+  for (Rank& rank : ranks_) {
+    if (!awaits_kill(rank)) rank.record.end({history::Ending::timeout, reason});
   }
-  flush_or_throw(all_restarts, unbroken.spent_faults());
-  Supervisor(worker, scenario, unbroken).run(/*record_tapes=*/false, history::Launch{.reference = true}, file);
+}
+
+void Supervisor::await_exits() {
+  MISSTEP_ASSERT(has_run_);
+  while (!processes_.all_exited() && seconds_left() > 0) step(seconds_left());
+}
+
+void Supervisor::await_deaths() {
+  MISSTEP_ASSERT(has_run_);
+  while (!processes_.all_exited() || !caught_up_) step(std::nullopt);
+}
+
+void Supervisor::write_events(std::ostream& file, const std::optional<history::Launch>& launch) {
+  for (int rank = 0; rank < ranks(); ++rank) {
+    MISSTEP_ASSERT(ranks_[rank].record.has_ended());
+    if (launch) file << history::encode(rank, *launch);
+    ranks_[rank].record.copy_to(file);
+  }
+}
+
+bool Supervisor::all_completed() const {
+  return std::ranges::all_of(ranks_, [](const Rank& rank) { return rank.record.has_completed(); });
+}
+
+bool Supervisor::gave_no_verdict() const {
+  return std::ranges::any_of(ranks_, [](const Rank& rank) { return rank.record.gave_no_verdict(); });
+}
+
+std::set<std::int64_t> Supervisor::restarts() const {
+  std::set<std::int64_t> fired;
+  for (const Rank& rank : ranks_) {
+    if (const auto index = rank.record.restart()) fired.insert(*index);
+  }
+  return fired;
+}
+
+/// Passes the collectives that every rank has announced alike. False once no rank can get any further.
+bool Supervisor::pass_matched_collectives() {
+  for (;;) {
+    std::vector<history::Stance> positions;
+    for (const Rank& rank : ranks_) {
+      const auto position = rank.record.position();
+      if (!position && !awaits_kill(rank)) return true;
+      positions.push_back(position.value_or(history::End{}));
+    }
+    if (!history::all_match(positions)) return false;
+    for (Rank& rank : ranks_) rank.record.pass_collective();
+  }
+}
+
+/// A death counts only when there is nothing left to read, so a rank's last words always come first.
+void Supervisor::step(std::optional<double> most_seconds) {
+  caught_up_ = !take_news(caught_up_ ? poll_milliseconds(most_seconds) : 0);
+  for (int number = 0; caught_up_ && number < ranks(); ++number) {
+    Rank& rank = ranks_[number];
+    if (rank.record.has_ended()) continue;
+    if (auto end = processes_.end_of(number, rank.contact, rank.record)) rank.record.end(*std::move(end));
+  }
+}
+
+/// False if there was none in that time.
+bool Supervisor::take_news(int milliseconds) {
+  const std::vector<int> exits = processes_.descriptors();
+  std::vector<pollfd> waits{{interrupt_descriptor(), POLLIN, 0}};
+  for (const Connection& connection : connections_) waits.push_back({connection.socket.number(), POLLIN, 0});
+  for (const RankSocket& socket : sockets_) waits.push_back({socket.listener.number(), POLLIN, 0});
+  for (const int descriptor : exits) waits.push_back({descriptor, POLLIN, 0});
+  // A poll that a signal cut short has not shown that there is nothing to read.
+  const bool has_news = poll(waits.data(), waits.size(), milliseconds) != 0;
+  if (interrupted()) throw Interrupted{};
+
+  auto wait = waits.begin() + 1;
+  for (Connection& connection : connections_) {
+    if (wait++->revents != 0) receive(connection);
+  }
+  std::erase_if(connections_, [](const Connection& connection) { return !connection.socket; });
+  for (RankSocket& socket : sockets_) {
+    if (wait++->revents != 0) accept(socket);
+  }
+  for (std::size_t index = 0; index < exits.size(); ++index) {
+    if (wait++->revents == 0) continue;
+    processes_.read(index);
+    notice_orphaned_sockets();
+  }
+  MISSTEP_ASSERT(wait == waits.end());
+  return has_news;
+}
+
+void Supervisor::accept(RankSocket& socket) {
+  Connection& connection = connections_.emplace_back();
+  connection.socket =
+      Descriptor(accept4(socket.listener.number(), nullptr, nullptr, SOCK_CLOEXEC), "cannot reach a rank");
+  connection.peer = peer_of(connection.socket);
+  if (!socket.rank) return;
+  socket.listener = {};
+  bind(connection, *socket.rank);
+}
+
+void Supervisor::receive(Connection& connection) {
+  const bool open = connection.reader.read(connection.socket, [&](std::string_view line) {
+    if (rules_.events_renew_timeout) watch_ = {};
+    connection.rank ? ranks_[*connection.rank].record.take(line) : greet(connection, line);
+  });
+  if (open) return;
+  connection.socket = {};
+  if (connection.rank) ranks_[*connection.rank].contact = Contact::lost;
+}
+
+void Supervisor::greet(Connection& connection, std::string_view line) {
+  const Node hello = parse_document(line, "a rank's first line", /*has_lines=*/false);
+  const int rank = count_in(hello, "rank");
+  grow_to(std::max(count_in(hello, "ranks"), rank + 1));
+  if (ranks_[rank].contact != Contact::none_yet) {
+    throw std::runtime_error(
+        fmt::format("two processes train as rank {}: a script that starts its own ranks needs no --ranks", rank));
+  }
+  bind(connection, rank);
+  if (const Node* torch = hello.find("torch"); torch != nullptr && torch->is<std::string>())
+    torch_version_ = std::get<std::string>(torch->value);
+}
+
+void Supervisor::bind(Connection& connection, int rank) {
+  MISSTEP_ASSERT(!connection.rank && rank >= 0 && rank < ranks());
+  MISSTEP_ASSERT(ranks_[rank].contact == Contact::none_yet);
+  connection.rank = rank;
+  ranks_[rank].contact = Contact::open;
+}
+
+/// A child of a dead rank may hold its socket open. Shutting it lets what was sent be read, and then its end.
+void Supervisor::notice_orphaned_sockets() {
+  for (const Connection& connection : connections_) {
+    if (connection.peer > 0 && kill(connection.peer, 0) != 0 && errno == ESRCH)
+      shutdown(connection.socket.number(), SHUT_RD);
+  }
+}
+
+void Supervisor::grow_to(int ranks) {
+  for (int rank = this->ranks(); rank < ranks; ++rank) ranks_.push_back({RankRecord(rank, folder_.events(rank))});
 }
 
 }  // namespace misstep::engine

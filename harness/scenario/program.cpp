@@ -29,6 +29,7 @@ void resolve_program(Scenario& scenario, const Node& document) {
   if (program.declares("preset"))
     program.declared.insert(program.declared.end(), kKeysOfPreset.begin(), kKeysOfPreset.end());
   program.hides_gpu = document.find("device") != nullptr && scenario.device == DeviceKind::cpu;
+  program.has_timeout = document.find("timeout") != nullptr;
   const bool named = !program.directory.empty();
   const auto path = beside(document.place_of(named ? "directory" : "command"), named ? program.directory : ".");
   program.directory = std::filesystem::absolute(path).lexically_normal().string();

@@ -80,6 +80,8 @@ struct Program {
   bool hides_gpu = false;               ///< The scenario asks for the CPU in so many words.
   /// The dotted paths of the keys that were written under `trainer`. The policy's other values mean nothing.
   std::vector<std::string> declared;
+  /// The scenario wrote `timeout`, which then limits a whole run. Otherwise it limits the time between two events.
+  bool has_timeout = false;
 
   explicit operator bool() const { return !command.empty(); }
   /// Whether `key` was written, or a preset that fills it.

@@ -2,7 +2,7 @@
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O0>)
 
 misstep_test(misstep_engine_test
-  SOURCES engine/defects_test.cpp engine/random_plans_test.cpp
+  SOURCES engine/defects_test.cpp engine/random_plans_test.cpp engine/supervisor_test.cpp
   LINK misstep_engine)
 target_compile_definitions(misstep_engine_test PRIVATE MISSTEP_WORKER_PROGRAM="$<TARGET_FILE:misstep-worker>")
 add_dependencies(misstep_engine_test misstep-worker)

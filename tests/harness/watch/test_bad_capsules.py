@@ -1,9 +1,11 @@
 """A damaged capsule is refused with the cause, and nothing in a capsule is ever run."""
 
 import json
+import re
 import struct
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,3 +96,11 @@ def test_a_script_that_fails_or_hangs_first_is_explained(misstep, root):
 def test_a_folder_must_hold_one_capsule(misstep):
     assert "holds 0 capsules" in misstep("replay", ".").err
     assert misstep("replay", "absent.safetensors").code == 2
+
+
+def test_a_replay_leaves_no_process_even_in_another_session(misstep, sample):
+    nap = [sys.executable, "-c", "import time; time.sleep(600)"]
+    misstep.write("train.py", f"import subprocess\nprint('pid', subprocess.Popen({nap}, start_new_session=True).pid)")
+    misstep.folder.joinpath("capsule.safetensors").write_bytes(sample)
+    done = misstep("replay", "capsule.safetensors", "--", sys.executable, "train.py")
+    assert not Path("/proc", re.search(r"pid (\d+)", done.out)[1]).exists()

@@ -7,7 +7,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "harness/engine/subjects/program/listener.h"
+#include "harness/engine/subjects/program/processes.h"
+#include "harness/history/codec.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/support/installation.h"
 #include "harness/support/json_writer.h"
@@ -16,7 +17,10 @@
 namespace misstep::engine::program {
 namespace {
 
+/// Enough for a traceback, and little enough for a screen.
 constexpr std::size_t kOutputLines = 30;
+constexpr std::size_t kOutputLineBytes = 500;
+/// Only the end of a log is read, however long it has grown.
 constexpr std::streamoff kOutputBytes = 1 << 16;
 
 void write_plan(const std::filesystem::path& path, const Scenario& scenario, const Plan& plan) {
@@ -36,30 +40,45 @@ void write_plan(const std::filesystem::path& path, const Scenario& scenario, con
     throw std::system_error(errno, std::generic_category(), path.string());
 }
 
+void write_history(const std::filesystem::path& path, const Scenario& scenario, Supervisor& supervisor) {
+  std::ofstream file(path, std::ios::binary);
+  file << history::encode(history::Header{supervisor.torch_version(), to_json(scenario)});
+  supervisor.write_events(file);
+  if (!file.flush()) throw std::system_error(errno, std::generic_category(), path.string());
+}
+
 }  // namespace
 
 Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan, const checker::script::Study* clean) {
   write_plan(folder() / "plan.json", scenario, plan);
-  Listener listener(folder());
-  const auto processes =
-      launcher.start({.folder = folder(),
-                      .shadow = plan.resumes.value_or(folder()) / "shadow",
-                      .journal = plan.learned ? *plan.learned + "/imports" : "",
-                      .arguments = plan.resumes ? scenario.program.resume : std::vector<std::string>{},
-                      .seed = plan.seed,
-                      .fork = plan.fork});
-  listener.listen(processes, scenario.timeout, /*await_exit=*/!plan.learned);
-  for (int rank = 0; rank < std::ssize(processes) && !bad_exit; ++rank) {
-    if (processes[rank]->wait_status().value_or(0) != 0) bad_exit = processes[rank]->wait_status(), failed_rank_ = rank;
+  std::vector<RankSocket> sockets;
+  sockets.push_back({listen_at(folder() / "events.socket")});
+  Processes processes(launcher.start({.folder = folder(),
+                                      .shadow = plan.resumes.value_or(folder()) / "shadow",
+                                      .journal = plan.learned ? *plan.learned + "/imports" : "",
+                                      .arguments = plan.resumes ? scenario.program.resume : std::vector<std::string>{},
+                                      .seed = plan.seed,
+                                      .fork = plan.fork}));
+  Supervisor supervisor(processes, std::move(sockets), {folder()},
+                        {.ranks = processes.size(),
+                         .timeout_seconds = scenario.timeout,
+                         .events_renew_timeout = !scenario.program.has_timeout});
+  supervisor.run();
+  // Only an exit that was waited for counts: whether another has arrived by now is a matter of timing.
+  if (!plan.learned && supervisor.all_completed()) {
+    supervisor.await_exits();
+    for (int rank = 0; rank < processes.size() && !bad_exit; ++rank) {
+      if (processes.wait_status(rank).value_or(0) != 0) bad_exit = processes.wait_status(rank), failed_rank_ = rank;
+    }
   }
-  for (const auto& process : processes) process->hang_up();
+  processes.hang_up();
 
-  torch_version = listener.torch_version();
-  scenario.trainer.ranks = listener.ranks();
+  torch_version = supervisor.torch_version();
+  scenario.trainer.ranks = supervisor.ranks();
   scenario.program.declared.emplace_back("ranks");
-  listener.write_history(history(), to_json(scenario));
-  study = std::make_unique<checker::script::Study>(history::History::from_file(history()), listener.ranks(), clean);
-  for (int rank = std::min<int>(listener.ranks(), static_cast<int>(processes.size())); rank-- > 0;) {
+  write_history(history(), scenario, supervisor);
+  study = std::make_unique<checker::script::Study>(history::History::from_file(history()), supervisor.ranks(), clean);
+  for (int rank = processes.size(); rank-- > 0;) {
     const history::Ending ending = study->trace.ranks[rank].end.ending;
     if (ending != history::Ending::completed && ending != history::Ending::blocked) failed_rank_ = rank;
   }
@@ -79,7 +98,7 @@ std::string Execution::output() const {
   for (std::string line; std::getline(file, line);) {
     in_our_frame = line.starts_with(our_frame) || (in_our_frame && line.starts_with("    "));
     // A progress bar redraws its line.
-    const std::string shown = line.substr(line.substr(0, line.size() - 1).rfind('\r') + 1, 500);
+    const std::string shown = line.substr(line.substr(0, line.size() - 1).rfind('\r') + 1, kOutputLineBytes);
     if (!in_our_frame && !trim(shown).empty()) lines.push_back(shown);
     if (lines.size() > kOutputLines) lines.pop_front();
   }
