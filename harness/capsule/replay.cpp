@@ -63,7 +63,7 @@ std::optional<std::string> Replay::find_command() {
   return std::nullopt;
 }
 
-Invocation Replay::guarded(const std::string& shadow) const {
+Invocation Replay::shadowed(const std::string& shadow) const {
   Invocation command = command_;
   Variables& variables = command.variables;
   const auto recorded_path = variables.extract("PYTHONPATH");
@@ -77,7 +77,7 @@ Invocation Replay::guarded(const std::string& shadow) const {
     if (recorded_path) *variables["PYTHONPATH"] += ":" + recorded_path.mapped().value_or("");
   }
   std::filesystem::create_directory(scratch_.path() / shadow);
-  set(engine::program::file_guard(scratch_.path() / shadow, answer().parent_path()));
+  set(engine::program::file_shadow(scratch_.path() / shadow, answer().parent_path()));
   set(engine::program::without_trackers(answer().parent_path()));
   for (const char* name : {"MISSTEP_WATCH", "MISSTEP_REPLAY_BREAK", "RANK", "LOCAL_RANK", "WORLD_SIZE"}) {
     variables[name] = std::nullopt;
@@ -90,7 +90,7 @@ Invocation Replay::guarded(const std::string& shadow) const {
 Diagnosis Replay::run(double timeout_seconds) {
   if (auto lack = find_command()) return {.error = std::move(lack)};
   const std::filesystem::path log = scratch_.path() / "output";
-  const Ending ending = run_quietly(guarded("shadow"), log, answer(), timeout_seconds);
+  const Ending ending = run_quietly(shadowed("shadow"), log, answer(), timeout_seconds);
   if (std::filesystem::exists(answer())) {
     return parse_diagnosis(read_text_file(answer(), {answer().string()}, kMaxAnswerBytes), capsule_);
   }
@@ -103,10 +103,10 @@ Diagnosis Replay::run(double timeout_seconds) {
 
 void Replay::debug() {
   std::filesystem::remove(answer());
-  Invocation command = guarded("debug-shadow");
+  Invocation command = shadowed("debug-shadow");
   command.variables["MISSTEP_REPLAY_BREAK"] = "1";
   if (capsule_.producer == Producer::libtorch) {
-    // The guard is for the program, and not for gdb.
+    // The file shadow is for the program, and not for gdb.
     const std::string preload = "set environment LD_PRELOAD " + *command.variables.extract("LD_PRELOAD").mapped();
     command.words = under_gdb(command.words);
     command.words.insert(command.words.begin() + 1, {"-ex", preload, "-ex", "handle SIGSYS nostop noprint pass"});

@@ -25,7 +25,7 @@ class Replay {
  private:
   /// Why there is no command to run, if so.
   std::optional<std::string> find_command();
-  [[nodiscard]] Invocation guarded(const std::string& shadow) const;
+  [[nodiscard]] Invocation shadowed(const std::string& shadow) const;
   [[nodiscard]] std::filesystem::path answer() const { return scratch_.path() / "own/answer.json"; }
 
   std::filesystem::path path_;

@@ -37,7 +37,7 @@ struct Case {
   std::vector<Fault> faults;
   bool rerun = false;
   /// What it was made to test, and the edges that its faults' batches and ranks alone do not show.
-  std::string aim;
+  std::string strategy;
   std::vector<Edge> edges;
 };
 

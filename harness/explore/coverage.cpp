@@ -16,7 +16,7 @@ void add_edges_of(std::int64_t batch, const Span& window, std::set<Edge>& edges)
 
 }  // namespace
 
-void Coverage::add(const Case& point, const Terrain& terrain, const Result& result) {
+void Coverage::add(const Case& point, const RunLayout& layout, const Result& result) {
   std::set<FaultKind> fired;
   std::set<Edge> met;
   std::set<std::size_t> struck_windows;
@@ -25,14 +25,14 @@ void Coverage::add(const Case& point, const Terrain& terrain, const Result& resu
     const Fault& fault = point.faults[i];
     fired.insert(fault.kind);
     met.insert(point.edges.begin(), point.edges.end());
-    if (terrain.ranks > 1 && fault.rank.listed.size() == 1) met.insert(Edge::one_rank);
+    if (layout.ranks > 1 && fault.rank.listed.size() == 1) met.insert(Edge::one_rank);
     std::set<std::size_t> windows;
-    for (const std::int64_t batch : terrain.batches_in(fault.batch)) {
+    for (const std::int64_t batch : layout.batches_in(fault.batch)) {
       // A fault that strikes before its batch may end the run there.
       if (!windows.empty() && batch >= result.batches_run) break;
-      const std::size_t window = terrain.window_of(batch);
+      const std::size_t window = layout.window_of(batch);
       windows.insert(window);
-      add_edges_of(batch, terrain.windows[window], met);
+      add_edges_of(batch, layout.windows[window], met);
     }
     struck_windows.merge(windows);
     if (!windows.empty()) met.insert(Edge::two_at_once);

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "harness/explore/terrain.h"
+#include "harness/explore/run_layout.h"
 
 namespace misstep::explore {
 
@@ -17,7 +17,7 @@ struct Coverage {
   /// For each key that was varied, the cases with each of its values, which are JSON.
   std::map<std::string, std::map<std::string, std::int64_t>> settings;
 
-  void add(const Case& point, const Terrain& terrain, const Result& result);
+  void add(const Case& point, const RunLayout& layout, const Result& result);
 };
 
 }  // namespace misstep::explore

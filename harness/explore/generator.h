@@ -4,19 +4,19 @@
 #include <optional>
 #include <vector>
 
+#include "harness/explore/run_layout.h"
 #include "harness/explore/space.h"
-#include "harness/explore/terrain.h"
 
 namespace misstep::explore {
 
-struct Aim;
+struct Strategy;
 
 /// Numbers the cases of a space. A case depends on its number and the scenario's seed, and never on a planted defect or
 /// on how another case went. RapidCheck keeps global state, so only one thread may use generators at a time.
 class Generator {
  public:
-  /// `measured` is a program's terrain, which is the same for all its cases.
-  Generator(const Space& space, std::optional<Terrain> measured);
+  /// `measured` is a program's layout, which is the same for all its cases.
+  Generator(const Space& space, std::optional<RunLayout> measured);
 
   /// Case 0: the scenario without its faults, run twice.
   static Case clean_case();
@@ -27,14 +27,14 @@ class Generator {
   [[nodiscard]] std::optional<Case> without_faults(std::size_t number) const;
 
   /// Nothing if the case's settings do not fit together.
-  [[nodiscard]] std::optional<Terrain> terrain_of(const Case& point) const;
+  [[nodiscard]] std::optional<RunLayout> layout_of(const Case& point) const;
 
  private:
-  [[nodiscard]] std::optional<Case> draw(const Aim& aim, std::size_t turn, Reach reach) const;
+  [[nodiscard]] std::optional<Case> draw(const Strategy& strategy, std::size_t turn, Reach reach) const;
 
   const Space& space_;
-  std::optional<Terrain> measured_;
-  std::vector<const Aim*> aims_;  ///< Those that the space has room for.
+  std::optional<RunLayout> measured_;
+  std::vector<const Strategy*> strategies_;  ///< Those that the space has room for.
 };
 
 }  // namespace misstep::explore

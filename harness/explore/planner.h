@@ -6,14 +6,14 @@
 #include <vector>
 
 #include "harness/explore/draw.h"
-#include "harness/explore/terrain.h"
+#include "harness/explore/run_layout.h"
 
 namespace misstep::explore {
 
 /// Puts faults into one case, at places that lean toward the edges.
 class Planner {
  public:
-  Planner(const Terrain& terrain, std::size_t turn, Case& point) : terrain(terrain), turn_(turn), point_(point) {}
+  Planner(const RunLayout& layout, std::size_t turn, Case& point) : layout(layout), turn_(turn), point_(point) {}
 
   /// Unlike a random choice, this cannot miss a variant for long.
   template <typename Value>
@@ -21,17 +21,17 @@ class Planner {
     return values.begin()[turn_ % values.size()];
   }
 
-  [[nodiscard]] std::int64_t windows() const { return std::ssize(terrain.windows); }
+  [[nodiscard]] std::int64_t windows() const { return std::ssize(layout.windows); }
 
   [[nodiscard]] std::int64_t first_resumable() const {
-    return static_cast<std::int64_t>(terrain.window_of(terrain.resumes_from.value_or(0)));
+    return static_cast<std::int64_t>(layout.window_of(layout.resumes_from.value_or(0)));
   }
 
   /// A window that satisfies `is_wanted`, or -1.
   [[nodiscard]] std::int64_t window_where(bool Span::* is_wanted) const {
     std::vector<std::int64_t> wanted;
     for (std::int64_t window = 0; window < windows(); ++window) {
-      if (terrain.windows[window].*is_wanted) wanted.push_back(window);
+      if (layout.windows[window].*is_wanted) wanted.push_back(window);
     }
     return wanted.empty() ? -1 : element_of(wanted);
   }
@@ -43,7 +43,7 @@ class Planner {
   }
 
   [[nodiscard]] std::int64_t batch_in(std::int64_t window) const {
-    const Span& span = terrain.windows[std::min(window, windows() - 1)];
+    const Span& span = layout.windows[std::min(window, windows() - 1)];
     return one_of({span.first, span.last, between(span.first, span.last)});
   }
 
@@ -51,15 +51,15 @@ class Planner {
   [[nodiscard]] std::vector<std::int64_t> streak(std::int64_t first_window, std::int64_t count) const {
     std::vector<std::int64_t> batches;
     for (std::int64_t i = 0; i < count && first_window < windows(); ++i) {
-      const std::int64_t batch = terrain.windows[first_window].first + i;
-      if (terrain.patience_counts_losses ? batch > terrain.windows.back().last : first_window + i >= windows()) break;
-      batches.push_back(terrain.patience_counts_losses ? batch : batch_in(first_window + i));
+      const std::int64_t batch = layout.windows[first_window].first + i;
+      if (layout.patience_counts_losses ? batch > layout.windows.back().last : first_window + i >= windows()) break;
+      batches.push_back(layout.patience_counts_losses ? batch : batch_in(first_window + i));
     }
     return batches;
   }
 
   [[nodiscard]] Selection one_rank() const {
-    return terrain.ranks > 1 ? Selection{{between(0, terrain.ranks - 1)}} : Selection{};
+    return layout.ranks > 1 ? Selection{{between(0, layout.ranks - 1)}} : Selection{};
   }
 
   /// On one rank or on all. The reference lasts until the next fault is added.
@@ -77,7 +77,7 @@ class Planner {
 
   void meets(Edge edge) { point_.edges.push_back(edge); }
 
-  const Terrain& terrain;
+  const RunLayout& layout;
 
  private:
   std::size_t turn_;

@@ -53,7 +53,7 @@ class Search {
     found_.deterministic = is_deterministic(clean.result);
     generator_.emplace(space_, measure_program(clean.result));
     if (!ends_search(clean.result)) doubt_if_unfit(clean.result);
-    const bool is_over = ends_search(clean.result) || !generator_->terrain_of({});
+    const bool is_over = ends_search(clean.result) || !generator_->layout_of({});
     if (is_over || clean.result.status != Status::passed || is_asked_for(0))
       record(0, Generator::clean_case(), std::move(clean));
     if (is_over) return;
@@ -71,12 +71,12 @@ class Search {
     return number >= options_.first && number % options_.shards == options_.shard;
   }
 
-  [[nodiscard]] std::optional<Terrain> measure_program(const Result& clean) const {
+  [[nodiscard]] std::optional<RunLayout> measure_program(const Result& clean) const {
     if (!space_.scenario().program) return std::nullopt;
     // The runner still holds the subject, so this runs nothing.
     const auto subject = engine::program::Subject::of(space_.scenario());
     const checker::script::Loop* loop = clean.outcome ? subject->learn() : nullptr;
-    return loop != nullptr ? measured_terrain(space_.scenario(), clean, *loop) : Terrain{};
+    return loop != nullptr ? measured_layout(space_.scenario(), clean, *loop) : RunLayout{};
   }
 
   /// A search that cannot be repeated, or that has nowhere to put a fault, is no evidence that the loop is sound.
@@ -85,7 +85,7 @@ class Search {
       clean.status = Status::inconclusive;
       clean.problems.emplace_back(why);
     };
-    if (!generator_->terrain_of({})) doubt("the clean run had no window to put a fault in");
+    if (!generator_->layout_of({})) doubt("the clean run had no window to put a fault in");
     if (found_.deterministic == false && std::ranges::count(options_.allowed, kRerunProperty) == 0) {
       doubt(
           "the subject is not deterministic, so a case that passed may fail another time: seed it, or pass "
@@ -122,8 +122,8 @@ class Search {
   }
 
   void record(std::size_t number, const Case& point, Trial trial) {
-    if (const auto terrain = generator_->terrain_of(point)) found_.coverage.add(point, *terrain, trial.result);
-    trial.scenario.about = fmt::format("Case {}: {}.", number, point.aim);
+    if (const auto layout = generator_->layout_of(point)) found_.coverage.add(point, *layout, trial.result);
+    trial.scenario.about = fmt::format("Case {}: {}.", number, point.strategy);
     found_.trials.push_back({std::move(trial), number});
     if (found_.trials.back().result.status == Status::failed) shrink_last(point);
   }

@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "harness/explore/draw.h"
+#include "harness/explore/run_layout.h"
 #include "harness/explore/scenario_text.h"
-#include "harness/explore/terrain.h"
 
 namespace misstep::explore {
 namespace {
@@ -128,7 +128,7 @@ class SetupDraw {
     if (is_open("workload.samples")) return set("workload.epochs", epochs);
 
     // The epoch's length is given, so the room must come from more epochs, or else from smaller windows.
-    const std::int64_t windows = std::ssize(planned_terrain(scenario).windows);
+    const std::int64_t windows = std::ssize(planned_layout(scenario).windows);
     const std::int64_t in_epoch = std::max<std::int64_t>(1, windows / scenario.workload.epochs);
     set("workload.epochs",
         std::max<std::int64_t>((needed + in_epoch - 1) / in_epoch, std::min<std::int64_t>(epochs, 2)));

@@ -30,7 +30,7 @@ std::vector<std::int64_t> steps_towards(std::int64_t value, std::int64_t target)
   return steps;
 }
 
-Cases with_fewer_faults(const Case& point, const Terrain& terrain) {
+Cases with_fewer_faults(const Case& point, const RunLayout& layout) {
   Cases smaller;
   rc::seq::forEach(rc::shrink::removeChunks(point.faults),
                    [&](std::vector<Fault> faults) { smaller.emplace_back(point).faults = std::move(faults); });
@@ -38,7 +38,7 @@ Cases with_fewer_faults(const Case& point, const Terrain& terrain) {
   for (std::ptrdiff_t kept = 0; kept < std::ssize(point.faults); ++kept) {
     for (std::ptrdiff_t lost = 0; lost < std::ssize(point.faults); ++lost) {
       Batches both;
-      std::ranges::set_union(terrain.batches_in(point.faults[kept].batch), terrain.batches_in(point.faults[lost].batch),
+      std::ranges::set_union(layout.batches_in(point.faults[kept].batch), layout.batches_in(point.faults[lost].batch),
                              std::back_inserter(both));
       if (kept == lost || both.empty()) continue;
       std::vector<Fault>& faults = smaller.emplace_back(point).faults;
@@ -49,13 +49,13 @@ Cases with_fewer_faults(const Case& point, const Terrain& terrain) {
   return smaller;
 }
 
-std::vector<Batches> fewer_or_earlier(const Batches& batches, const Terrain& terrain) {
+std::vector<Batches> fewer_or_earlier(const Batches& batches, const RunLayout& layout) {
   std::vector<Batches> smaller;
   for (const std::int64_t count : steps_towards(std::ssize(batches), 1))
     smaller.emplace_back(batches.begin(), batches.begin() + count);
   Batches one_a_window;
   std::ranges::unique_copy(batches, std::back_inserter(one_a_window), {},
-                           [&](std::int64_t batch) { return terrain.window_of(batch); });
+                           [&](std::int64_t batch) { return layout.window_of(batch); });
   if (one_a_window != batches) smaller.push_back(one_a_window);
   for (std::size_t i = 0; i + 1 < batches.size() && (i == 0 || batches.size() <= kLongestListToThin); ++i)
     std::erase(smaller.emplace_back(batches), batches[i]);
@@ -65,7 +65,7 @@ std::vector<Batches> fewer_or_earlier(const Batches& batches, const Terrain& ter
   return smaller;
 }
 
-Cases with_simpler_fault(const Case& point, const Terrain& terrain, std::size_t index) {
+Cases with_simpler_fault(const Case& point, const RunLayout& layout, std::size_t index) {
   const Fault& fault = point.faults[index];
   Cases smaller;
   // A limit has no default, and a stall's would only take longer.
@@ -76,7 +76,7 @@ Cases with_simpler_fault(const Case& point, const Terrain& terrain, std::size_t 
                     .of_peak = fault.of_peak,
                     .seconds = fault.seconds};
   smaller.emplace_back(point).faults[index] = plain;
-  for (Batches& batches : fewer_or_earlier(terrain.batches_in(fault.batch), terrain))
+  for (Batches& batches : fewer_or_earlier(layout.batches_in(fault.batch), layout))
     smaller.emplace_back(point).faults[index].batch = selection_of(std::move(batches));
   return smaller;
 }
@@ -123,7 +123,7 @@ class Shrinker {
   void simplify_faults() {
     for (std::size_t index = 0; index < best_.point.faults.size(); ++index) {
       descend(Keep::every_failure,
-              [&](const Case& point, const Terrain& terrain) { return with_simpler_fault(point, terrain, index); });
+              [&](const Case& point, const RunLayout& layout) { return with_simpler_fault(point, layout, index); });
     }
   }
 
@@ -131,13 +131,13 @@ class Shrinker {
     // From the last, as later ones were chosen to suit earlier ones.
     const std::vector<Setting> settings = best_.point.settings;
     for (auto setting = settings.rbegin(); setting != settings.rend(); ++setting) {
-      descend(Keep::every_failure, [&](const Case& point, const Terrain& terrain) {
-        return with_simpler_setting(point, terrain, setting->path);
+      descend(Keep::every_failure, [&](const Case& point, const RunLayout& layout) {
+        return with_simpler_setting(point, layout, setting->path);
       });
     }
   }
 
-  [[nodiscard]] Cases with_simpler_setting(const Case& point, const Terrain& terrain, const std::string& path) const {
+  [[nodiscard]] Cases with_simpler_setting(const Case& point, const RunLayout& layout, const std::string& path) const {
     const auto found = std::ranges::find(point.settings, path, &Setting::path);
     if (found == point.settings.end()) return {};
     const std::ptrdiff_t index = found - point.settings.begin();
@@ -152,7 +152,7 @@ class Shrinker {
       smaller.emplace_back(point).settings[index].json = json_of(lower);
     // A burst that is just within the limit must shrink with it.
     for (std::size_t i = 0; is_patience && value > 0 && i < point.faults.size(); ++i) {
-      const Batches batches = terrain.batches_in(point.faults[i].batch);
+      const Batches batches = layout.batches_in(point.faults[i].batch);
       if (batches.size() < 2) continue;
       Case& both = smaller.emplace_back(point);
       both.settings[index].json = json_of(value - 1);
@@ -160,17 +160,17 @@ class Shrinker {
     }
 
     for (Case& candidate : smaller) {
-      const auto reshaped = generator_.terrain_of(candidate);
-      for (Fault& fault : candidate.faults) fault = reshaped ? moved(fault, terrain, *reshaped) : fault;
+      const auto reshaped = generator_.layout_of(candidate);
+      for (Fault& fault : candidate.faults) fault = reshaped ? moved(fault, layout, *reshaped) : fault;
     }
     return smaller;
   }
 
   /// Follows RapidCheck's tree of ever smaller cases down to one that has no failing child.
-  void descend(Keep keep, const std::function<Cases(const Case&, const Terrain&)>& smaller) {
+  void descend(Keep keep, const std::function<Cases(const Case&, const RunLayout&)>& smaller) {
     const auto children = [&](const Case& point) {
-      const auto terrain = generator_.terrain_of(point);
-      return rc::seq::fromContainer(terrain ? smaller(point, *terrain) : Cases{});
+      const auto layout = generator_.layout_of(point);
+      return rc::seq::fromContainer(layout ? smaller(point, *layout) : Cases{});
     };
     rc::shrinkable::findLocalMin(rc::shrinkable::shrinkRecur(best_.point, children),
                                  [&](const Case& candidate) { return accept(candidate, keep); });
@@ -179,8 +179,8 @@ class Shrinker {
   bool accept(const Case& candidate, Keep keep) {
     if (!seen_.insert(key_of(candidate)).second || !space_.scenario_of(candidate)) return false;
     // A plan that no loop could answer would fail for a reason of its own.
-    const auto terrain = generator_.terrain_of(candidate);
-    if (!terrain || (!terrain->admits(candidate.faults) && terrain->admits(best_.point.faults))) return false;
+    const auto layout = generator_.layout_of(candidate);
+    if (!layout || (!layout->admits(candidate.faults) && layout->admits(best_.point.faults))) return false;
     if (best_.runs == budget_ || engine::interrupted()) throw OutOfRuns{};
     ++best_.runs;
     const std::vector<std::string> failed = failures_of_(candidate);

@@ -1,4 +1,4 @@
-# The file guard, which is loaded into other people's programs and so may need nothing but the C library.
+# The file shadow, which is loaded into other people's programs and so may need nothing but the C library.
 add_library(misstep-guard MODULE
   libc_attributes.cpp libc_files.cpp libc_folders.cpp libc_programs.cpp libc_sockets.cpp
   operations.cpp raw_renames.cpp shadow.cpp view.cpp)

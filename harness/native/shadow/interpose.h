@@ -8,28 +8,28 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 
-/// Defines the C library's function `name`. In C++ it is `guarded_name`, so that it cannot clash with the headers,
+/// Defines the C library's function `name`. In C++ it is `shadowed_name`, so that it cannot clash with the headers,
 /// whose declarations vary with the library's version and the compiler's flags.
-#define MISSTEP_REPLACE(Result, name, ...)                                                 \
-  extern "C" [[gnu::visibility("default")]] Result guarded_##name(__VA_ARGS__) asm(#name); \
-  Result guarded_##name(__VA_ARGS__)
+#define MISSTEP_REPLACE(Result, name, ...)                                                  \
+  extern "C" [[gnu::visibility("default")]] Result shadowed_##name(__VA_ARGS__) asm(#name); \
+  Result shadowed_##name(__VA_ARGS__)
 
 /// Gives a replaced function a second name.
-#define MISSTEP_ALIAS(alias_name, name) \
-  extern "C"                            \
-      [[gnu::visibility("default"), gnu::alias(#name)]] decltype(guarded_##name) guarded_##alias_name asm(#alias_name)
+#define MISSTEP_ALIAS(alias_name, name)                                                                             \
+  extern "C" [[gnu::visibility("default"), gnu::alias(#name)]] decltype(shadowed_##name) shadowed_##alias_name asm( \
+      #alias_name)
 
 /// The function that `name` replaces.
-#define MISSTEP_NEXT(name)                                                                    \
-  [] {                                                                                        \
-    static std::atomic<void*> next;                                                           \
-    if (next.load(std::memory_order_relaxed) == nullptr) next = dlsym(RTLD_NEXT, #name);      \
-    return reinterpret_cast<decltype(&guarded_##name)>(next.load(std::memory_order_relaxed)); \
+#define MISSTEP_NEXT(name)                                                                     \
+  [] {                                                                                         \
+    static std::atomic<void*> next;                                                            \
+    if (next.load(std::memory_order_relaxed) == nullptr) next = dlsym(RTLD_NEXT, #name);       \
+    return reinterpret_cast<decltype(&shadowed_##name)>(next.load(std::memory_order_relaxed)); \
   }()
 
 // NOLINTEND(bugprone-macro-parentheses)
 
-namespace misstep::guard {
+namespace misstep::shadow {
 
 /// For a function of the C library that is called inside an operation.
 inline long result_of(long returned) { return returned < 0 ? -errno : returned; }
@@ -41,4 +41,4 @@ inline std::nullptr_t fail_with(long error) {
 
 inline bool follows(int flags) { return (flags & AT_SYMLINK_NOFOLLOW) == 0; }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -6,7 +6,7 @@
 
 #include "harness/native/shadow/interpose.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
 /// A folder keeps its identity when it moves into the shadow, since `rm -r` and `shutil.rmtree` check that it has.
@@ -72,9 +72,11 @@ MISSTEP_REPLACE(int, fstatat, int folder, const char* path, struct stat* status,
     return keep_identity(sys(SYS_newfstatat, at, actual, status, flags), at, actual, status);
   }));
 }
-MISSTEP_REPLACE(int, stat, const char* path, struct stat* status) { return guarded_fstatat(AT_FDCWD, path, status, 0); }
+MISSTEP_REPLACE(int, stat, const char* path, struct stat* status) {
+  return shadowed_fstatat(AT_FDCWD, path, status, 0);
+}
 MISSTEP_REPLACE(int, lstat, const char* path, struct stat* status) {
-  return guarded_fstatat(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
+  return shadowed_fstatat(AT_FDCWD, path, status, AT_SYMLINK_NOFOLLOW);
 }
 MISSTEP_REPLACE(int, fstat, int descriptor, struct stat* status) {
   return finish(keep_identity(sys(SYS_fstat, descriptor, status), descriptor, "", status));
@@ -86,11 +88,11 @@ MISSTEP_ALIAS(fstat64, fstat);
 
 // What programs built before glibc 2.33 call, which includes conda's and most wheels.
 MISSTEP_REPLACE(int, __fxstatat, int, int folder, const char* path, struct stat* status, int flags) {
-  return guarded_fstatat(folder, path, status, flags);
+  return shadowed_fstatat(folder, path, status, flags);
 }
-MISSTEP_REPLACE(int, __xstat, int, const char* path, struct stat* status) { return guarded_stat(path, status); }
-MISSTEP_REPLACE(int, __lxstat, int, const char* path, struct stat* status) { return guarded_lstat(path, status); }
-MISSTEP_REPLACE(int, __fxstat, int, int descriptor, struct stat* status) { return guarded_fstat(descriptor, status); }
+MISSTEP_REPLACE(int, __xstat, int, const char* path, struct stat* status) { return shadowed_stat(path, status); }
+MISSTEP_REPLACE(int, __lxstat, int, const char* path, struct stat* status) { return shadowed_lstat(path, status); }
+MISSTEP_REPLACE(int, __fxstat, int, int descriptor, struct stat* status) { return shadowed_fstat(descriptor, status); }
 MISSTEP_ALIAS(__fxstatat64, __fxstatat);
 MISSTEP_ALIAS(__xstat64, __xstat);
 MISSTEP_ALIAS(__lxstat64, __lxstat);
@@ -119,7 +121,7 @@ MISSTEP_ALIAS(statfs64, statfs);
 MISSTEP_ALIAS(statvfs64, statvfs);
 MISSTEP_REPLACE(long, pathconf, const char* path, int name) {
   Place place;
-  const bool found = guards(path) && resolve(AT_FDCWD, path, true, place) == 0;
+  const bool found = is_shadowed(path) && resolve(AT_FDCWD, path, true, place) == 0;
   return MISSTEP_NEXT(pathconf)(found ? place.actual.c_str() : path, name);
 }
 
@@ -129,9 +131,9 @@ MISSTEP_REPLACE(int, faccessat, int folder, const char* path, int mode, int flag
                       : result_of(MISSTEP_NEXT(faccessat)(at, actual, mode, flags));
   }));
 }
-MISSTEP_REPLACE(int, access, const char* path, int mode) { return guarded_faccessat(AT_FDCWD, path, mode, 0); }
+MISSTEP_REPLACE(int, access, const char* path, int mode) { return shadowed_faccessat(AT_FDCWD, path, mode, 0); }
 MISSTEP_REPLACE(int, eaccess, const char* path, int mode) {
-  return guarded_faccessat(AT_FDCWD, path, mode, AT_EACCESS);
+  return shadowed_faccessat(AT_FDCWD, path, mode, AT_EACCESS);
 }
 MISSTEP_ALIAS(euidaccess, eaccess);
 
@@ -140,9 +142,9 @@ MISSTEP_REPLACE(int, fchmodat, int folder, const char* path, mode_t mode, int fl
     return result_of(MISSTEP_NEXT(fchmodat)(at, actual, mode, flags));
   });
 }
-MISSTEP_REPLACE(int, chmod, const char* path, mode_t mode) { return guarded_fchmodat(AT_FDCWD, path, mode, 0); }
+MISSTEP_REPLACE(int, chmod, const char* path, mode_t mode) { return shadowed_fchmodat(AT_FDCWD, path, mode, 0); }
 MISSTEP_REPLACE(int, lchmod, const char* path, mode_t mode) {
-  return guarded_fchmodat(AT_FDCWD, path, mode, AT_SYMLINK_NOFOLLOW);
+  return shadowed_fchmodat(AT_FDCWD, path, mode, AT_SYMLINK_NOFOLLOW);
 }
 MISSTEP_REPLACE(int, fchmod, int descriptor, mode_t mode) { return change_by_descriptor(SYS_fchmod, descriptor, mode); }
 
@@ -152,10 +154,10 @@ MISSTEP_REPLACE(int, fchownat, int folder, const char* path, uid_t user, gid_t g
   });
 }
 MISSTEP_REPLACE(int, chown, const char* path, uid_t user, gid_t group) {
-  return guarded_fchownat(AT_FDCWD, path, user, group, 0);
+  return shadowed_fchownat(AT_FDCWD, path, user, group, 0);
 }
 MISSTEP_REPLACE(int, lchown, const char* path, uid_t user, gid_t group) {
-  return guarded_fchownat(AT_FDCWD, path, user, group, AT_SYMLINK_NOFOLLOW);
+  return shadowed_fchownat(AT_FDCWD, path, user, group, AT_SYMLINK_NOFOLLOW);
 }
 MISSTEP_REPLACE(int, fchown, int descriptor, uid_t user, gid_t group) {
   return change_by_descriptor(SYS_fchown, descriptor, user, group);
@@ -166,7 +168,7 @@ MISSTEP_REPLACE(int, utimensat, int folder, const char* path, const timespec* ti
                           [&](int at, const char* actual) { return sys(SYS_utimensat, at, actual, times, flags); });
 }
 MISSTEP_REPLACE(int, futimens, int descriptor, const timespec* times) {
-  return guarded_utimensat(descriptor, nullptr, times, 0);
+  return shadowed_utimensat(descriptor, nullptr, times, 0);
 }
 MISSTEP_REPLACE(int, futimesat, int folder, const char* path, const timeval* times) {
   return set_microseconds(folder, path, times, 0);
@@ -181,9 +183,9 @@ MISSTEP_REPLACE(int, futimes, int descriptor, const timeval* times) {
   return set_microseconds(descriptor, nullptr, times, 0);
 }
 MISSTEP_REPLACE(int, utime, const char* path, const utimbuf* seconds) {
-  if (seconds == nullptr) return guarded_utimes(path, nullptr);
+  if (seconds == nullptr) return shadowed_utimes(path, nullptr);
   const timeval times[] = {{seconds->actime, 0}, {seconds->modtime, 0}};
-  return guarded_utimes(path, times);
+  return shadowed_utimes(path, times);
 }
 
 MISSTEP_REPLACE(ssize_t, getxattr, const char* path, const char* name, void* value, size_t size) {
@@ -217,4 +219,4 @@ MISSTEP_REPLACE(int, fremovexattr, int descriptor, const char* name) {
   return change_by_descriptor(SYS_fremovexattr, descriptor, name);
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

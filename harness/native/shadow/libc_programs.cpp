@@ -1,17 +1,17 @@
-// Running and loading what the process has built, and keeping its children guarded.
+// Running and loading what the process has built, and keeping its children shadowed.
 
 #include <alloca.h>
 
 #include "harness/native/shadow/interpose.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
 using Strings = const char* const*;
 
 /// Where a program or library lies. A bare name is left to the caller's search if it `searches`.
 const char* locate(const char* path, bool searches, Place& place) {
-  if (!guards(path) || (searches && std::strchr(path, '/') == nullptr)) return path;
+  if (!is_shadowed(path) || (searches && std::strchr(path, '/') == nullptr)) return path;
   if (resolve(AT_FDCWD, path, true, place) < 0) return path;
   // An unchanged program keeps the name that it was called by, from which it may find its own files.
   struct stat named;
@@ -29,9 +29,9 @@ const char* entry_of(Strings environment, std::string_view start) {
   return nullptr;
 }
 
-/// `subprocess.run(..., env={...})` would otherwise start a child without the guard.
+/// `subprocess.run(..., env={...})` would otherwise start a child without the file shadow.
 template <class Start>
-int start_guarded(const char* path, bool searches, Strings environment, Start start) {
+int start_shadowed(const char* path, bool searches, Strings environment, Start start) {
   if (shadow_folder() == nullptr) return start(path, environment);
   constexpr std::string_view kInherited[] = {"LD_PRELOAD=", "MISSTEP_SHADOW=", "MISSTEP_UNGUARDED="};
   size_t count = 0;
@@ -58,27 +58,27 @@ int start_guarded(const char* path, bool searches, Strings environment, Start st
 }  // namespace
 
 MISSTEP_REPLACE(int, execve, const char* path, Strings arguments, Strings environment) {
-  return start_guarded(path, false, environment, [&](const char* actual, Strings whole) {
+  return start_shadowed(path, false, environment, [&](const char* actual, Strings whole) {
     return finish(sys(SYS_execve, actual, arguments, whole));
   });
 }
 MISSTEP_REPLACE(int, execvpe, const char* path, Strings arguments, Strings environment) {
-  return start_guarded(path, true, environment, [&](const char* actual, Strings whole) {
+  return start_shadowed(path, true, environment, [&](const char* actual, Strings whole) {
     return MISSTEP_NEXT(execvpe)(actual, arguments, whole);
   });
 }
-MISSTEP_REPLACE(int, execv, const char* path, Strings arguments) { return guarded_execve(path, arguments, environ); }
-MISSTEP_REPLACE(int, execvp, const char* path, Strings arguments) { return guarded_execvpe(path, arguments, environ); }
+MISSTEP_REPLACE(int, execv, const char* path, Strings arguments) { return shadowed_execve(path, arguments, environ); }
+MISSTEP_REPLACE(int, execvp, const char* path, Strings arguments) { return shadowed_execvpe(path, arguments, environ); }
 
 MISSTEP_REPLACE(int, posix_spawn, pid_t* child, const char* path, void* actions, void* options, Strings arguments,
                 Strings environment) {
-  return start_guarded(path, false, environment, [&](const char* actual, Strings whole) {
+  return start_shadowed(path, false, environment, [&](const char* actual, Strings whole) {
     return MISSTEP_NEXT(posix_spawn)(child, actual, actions, options, arguments, whole);
   });
 }
 MISSTEP_REPLACE(int, posix_spawnp, pid_t* child, const char* path, void* actions, void* options, Strings arguments,
                 Strings environment) {
-  return start_guarded(path, true, environment, [&](const char* actual, Strings whole) {
+  return start_shadowed(path, true, environment, [&](const char* actual, Strings whole) {
     return MISSTEP_NEXT(posix_spawnp)(child, actual, actions, options, arguments, whole);
   });
 }
@@ -86,14 +86,15 @@ MISSTEP_REPLACE(int, posix_spawnp, pid_t* child, const char* path, void* actions
 MISSTEP_REPLACE(int, posix_spawn_file_actions_addopen, void* actions, int descriptor, const char* path, int flags,
                 mode_t mode) {
   Place place;
-  if (const long error = guards(path) ? prepare_open(AT_FDCWD, path, flags, place) : 0) return static_cast<int>(-error);
-  return MISSTEP_NEXT(posix_spawn_file_actions_addopen)(actions, descriptor, guards(path) ? place.actual.c_str() : path,
-                                                        flags, mode);
+  if (const long error = is_shadowed(path) ? prepare_open(AT_FDCWD, path, flags, place) : 0)
+    return static_cast<int>(-error);
+  return MISSTEP_NEXT(posix_spawn_file_actions_addopen)(actions, descriptor,
+                                                        is_shadowed(path) ? place.actual.c_str() : path, flags, mode);
 }
 MISSTEP_REPLACE(int, posix_spawn_file_actions_addchdir_np, void* actions, const char* path) {
   Place place;
-  if (const long error = guards(path) ? prepare_entering(path, place) : 0) return static_cast<int>(-error);
-  return MISSTEP_NEXT(posix_spawn_file_actions_addchdir_np)(actions, guards(path) ? place.actual.c_str() : path);
+  if (const long error = is_shadowed(path) ? prepare_entering(path, place) : 0) return static_cast<int>(-error);
+  return MISSTEP_NEXT(posix_spawn_file_actions_addchdir_np)(actions, is_shadowed(path) ? place.actual.c_str() : path);
 }
 
 // dlopen searches the run path of whichever library its return address lies in. So this must end in a tail call, and
@@ -102,4 +103,4 @@ MISSTEP_REPLACE(void*, dlopen, const char* path, int flags) {
   return MISSTEP_NEXT(dlopen)(locate_library(path), flags);
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -8,16 +8,16 @@
 
 #include "harness/native/shadow/interpose.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
 constexpr size_t kPathOffset = offsetof(sockaddr_un, sun_path);
 
-bool guarded_path_of(const sockaddr_un* address, socklen_t size, Path& path) {
+bool shadowed_path_of(const sockaddr_un* address, socklen_t size, Path& path) {
   if (address == nullptr || size <= kPathOffset || size > sizeof *address || address->sun_family != AF_UNIX)
     return false;
   path.assign({address->sun_path, strnlen(address->sun_path, size - kPathOffset)});
-  return guards(path.c_str());
+  return is_shadowed(path.c_str());
 }
 
 bool set_address(sockaddr_un& address, const Path& path) {
@@ -50,7 +50,7 @@ bool name_record_of(int socket, Path& record) {
 
 MISSTEP_REPLACE(int, bind, int socket, const sockaddr_un* address, socklen_t size) {
   Path path;
-  if (!guarded_path_of(address, size, path)) return MISSTEP_NEXT(bind)(socket, address, size);
+  if (!shadowed_path_of(address, size, path)) return MISSTEP_NEXT(bind)(socket, address, size);
   const long result = create_at(AT_FDCWD, path.c_str(), [&](int, const char* actual) {
     return with_address(actual, [&](const sockaddr_un* real) { return sys(SYS_bind, socket, real, sizeof *real); });
   });
@@ -63,7 +63,7 @@ MISSTEP_REPLACE(int, bind, int socket, const sockaddr_un* address, socklen_t siz
 
 MISSTEP_REPLACE(int, connect, int socket, const sockaddr_un* address, socklen_t size) {
   Path path;
-  if (!guarded_path_of(address, size, path)) return MISSTEP_NEXT(connect)(socket, address, size);
+  if (!shadowed_path_of(address, size, path)) return MISSTEP_NEXT(connect)(socket, address, size);
   return finish(look_at(AT_FDCWD, path.c_str(), true, [&](int, const char* actual) {
     return with_address(actual, [&](const sockaddr_un* real) { return sys(SYS_connect, socket, real, sizeof *real); });
   }));
@@ -72,7 +72,7 @@ MISSTEP_REPLACE(int, connect, int socket, const sockaddr_un* address, socklen_t 
 MISSTEP_REPLACE(ssize_t, sendto, int socket, const void* data, size_t count, int flags, const sockaddr_un* address,
                 socklen_t size) {
   Path path;
-  if (!guarded_path_of(address, size, path)) return MISSTEP_NEXT(sendto)(socket, data, count, flags, address, size);
+  if (!shadowed_path_of(address, size, path)) return MISSTEP_NEXT(sendto)(socket, data, count, flags, address, size);
   return finish(look_at(AT_FDCWD, path.c_str(), true, [&](int, const char* actual) {
     return with_address(actual, [&](const sockaddr_un* real) {
       return sys(SYS_sendto, socket, data, count, flags, real, sizeof *real);
@@ -87,7 +87,7 @@ MISSTEP_REPLACE(int, getsockname, int socket, sockaddr_un* address, socklen_t* s
   Path record;
   Path path;
   const bool renamed = sys(SYS_getsockname, socket, &named, &named_size) == 0 &&
-                       guarded_path_of(&named, named_size, path) && name_record_of(socket, record) &&
+                       shadowed_path_of(&named, named_size, path) && name_record_of(socket, record) &&
                        path.read_link(record.c_str()) == 0 && set_address(named, path);
   if (!renamed) return MISSTEP_NEXT(getsockname)(socket, address, size);
   named_size = kPathOffset + path.size() + 1;
@@ -96,4 +96,4 @@ MISSTEP_REPLACE(int, getsockname, int socket, sockaddr_un* address, socklen_t* s
   return 0;
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -4,7 +4,7 @@
 
 #include "harness/native/shadow/raw_renames.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
 enum class Opening { kAsItIs, kNewName, kCopy };
@@ -74,14 +74,14 @@ long prepare_entering(const char* path, Place& place) {
 }
 
 long open_at(int folder, const char* path, int flags, mode_t mode) {
-  if (!guards(path)) return sys(SYS_openat, folder, path, flags, mode);
+  if (!is_shadowed(path)) return sys(SYS_openat, folder, path, flags, mode);
   Place place;
   if (const long error = prepare_open(folder, path, flags, place)) return error;
   return sys(SYS_openat, AT_FDCWD, place.actual.c_str(), flags, mode);
 }
 
 long unlink_at(int folder, const char* path, int flags) {
-  if (!guards(path)) return sys(SYS_unlinkat, folder, path, flags);
+  if (!is_shadowed(path)) return sys(SYS_unlinkat, folder, path, flags);
   Shadow shadow;
   Place place;
   if (const long error = resolve(folder, path, false, place)) return error;
@@ -93,7 +93,7 @@ long unlink_at(int folder, const char* path, int flags) {
 }
 
 long link_at(int from_folder, const char* from, int to_folder, const char* to, int flags) {
-  if (!guards(to) || from == nullptr) return sys(SYS_linkat, from_folder, from, to_folder, to, flags);
+  if (!is_shadowed(to) || from == nullptr) return sys(SYS_linkat, from_folder, from, to_folder, to, flags);
   Shadow shadow;
   Place source;
   Place target;
@@ -107,7 +107,7 @@ long link_at(int from_folder, const char* from, int to_folder, const char* to, i
 }
 
 long rename_at(int from_folder, const char* from, int to_folder, const char* to, unsigned flags) {
-  if (!guards(from) || !guards(to)) return rename_entry(from_folder, from, to_folder, to, flags);
+  if (!is_shadowed(from) || !is_shadowed(to)) return rename_entry(from_folder, from, to_folder, to, flags);
   Shadow shadow;
   Place source;
   Place target;
@@ -128,4 +128,4 @@ long rename_at(int from_folder, const char* from, int to_folder, const char* to,
   return rename_entry(AT_FDCWD, source.actual.c_str(), AT_FDCWD, target.actual.c_str(), flags);
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -4,12 +4,12 @@
 
 #include "harness/native/shadow/shadow.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 
 /// A call that only reads an entry.
 template <class Call>
 long look_at(int folder, const char* path, bool follow, Call call) {
-  if (!guards(path)) return call(folder, path);
+  if (!is_shadowed(path)) return call(folder, path);
   Place place;
   if (const long error = resolve(folder, path, follow, place)) return error;
   return place.exists() ? call(AT_FDCWD, place.actual.c_str()) : -ENOENT;
@@ -18,7 +18,7 @@ long look_at(int folder, const char* path, bool follow, Call call) {
 /// A call that changes an entry, or its attributes.
 template <class Call>
 long change_at(int folder, const char* path, bool follow, Call call) {
-  if (!guards(path)) return call(folder, path);
+  if (!is_shadowed(path)) return call(folder, path);
   Shadow shadow;
   Place place;
   if (const long error = resolve(folder, path, follow, place)) return error;
@@ -29,7 +29,7 @@ long change_at(int folder, const char* path, bool follow, Call call) {
 /// A call that makes an entry under a free name.
 template <class Call>
 long create_at(int folder, const char* path, Call call) {
-  if (!guards(path)) return call(folder, path);
+  if (!is_shadowed(path)) return call(folder, path);
   Shadow shadow;
   Place place;
   if (const long error = resolve(folder, path, false, place)) return error;
@@ -58,7 +58,7 @@ long prepare_open(int folder, const char* path, int flags, Place& place);
 /// Finds the folder whose listing is that of `path` in the view.
 long prepare_listing(int folder, const char* path, Place& place);
 
-/// Finds the folder to work in: the real one if there is one, which programs without the guard can read too.
+/// Finds the folder to work in: the real one if there is one, which programs without the file shadow can read too.
 long prepare_entering(const char* path, Place& place);
 
 long open_at(int folder, const char* path, int flags, mode_t mode);
@@ -66,4 +66,4 @@ long unlink_at(int folder, const char* path, int flags);
 long link_at(int from_folder, const char* from, int to_folder, const char* to, int flags);
 long rename_at(int from_folder, const char* from, int to_folder, const char* to, unsigned flags);
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -13,10 +13,10 @@
 
 #include "harness/native/shadow/operations.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
-/// No rename has a sixth argument, so this one marks the guard's own calls.
+/// No rename has a sixth argument, so this one marks the file shadow's own calls.
 constexpr unsigned kOwnCall = 0x6d737470;
 constexpr unsigned kTrapMark = 0x6d73;
 
@@ -34,7 +34,7 @@ constexpr int kPlainRename = 0xffff;  // There is none.
 long argument(const mcontext_t& machine, int index) { return static_cast<long>(machine.regs[index]); }
 void set_result(mcontext_t& machine, long result) { machine.regs[0] = result; }
 #else
-#error "The file guard supports x86-64 and AArch64."
+#error "The file shadow supports x86-64 and AArch64."
 #endif
 
 void on_trap(int signal, siginfo_t* cause, void* context) {
@@ -95,4 +95,4 @@ long rename_entry(int from_folder, const char* from, int to_folder, const char* 
   return result;
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -8,7 +8,7 @@
 
 #include "harness/native/shadow/raw_renames.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
 void set_times(const char* path, const struct stat& status) {
@@ -16,7 +16,7 @@ void set_times(const char* path, const struct stat& status) {
   sys(SYS_utimensat, AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW);
 }
 
-/// Scripts prune checkpoints by their age, which the guard's own bookkeeping must not change.
+/// Scripts prune checkpoints by their age, which the file shadow's own bookkeeping must not change.
 class KeptTimes {
  public:
   explicit KeptTimes(std::string_view folder) : folder_(folder), known_(status_of(folder_.c_str(), status_) == 0) {}
@@ -207,4 +207,4 @@ long Shadow::vacate(Place& place) {
   return 0;
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

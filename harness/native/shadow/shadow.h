@@ -4,7 +4,7 @@
 
 #include "harness/native/shadow/view.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 
 /// The right to change the shadow's layout, which one thread of one process has at a time. Readers take no lock, and a
 /// writer may be killed at any point, so each step leaves the view as it was.
@@ -37,4 +37,4 @@ class Shadow {
   long lock_;
 };
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

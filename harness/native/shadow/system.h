@@ -1,7 +1,7 @@
 #pragma once
 
-// The guard runs inside signal handlers, between vfork and exec, and while an allocator starts up. So it allocates
-// nothing, and asks the kernel directly. Its functions return a negative error number, as the kernel does.
+// The file shadow runs inside signal handlers, between vfork and exec, and while an allocator starts up. So it
+// allocates nothing, and asks the kernel directly. Its functions return a negative error number, as the kernel does.
 
 #include <fcntl.h>
 #include <limits.h>
@@ -13,7 +13,7 @@
 #include <cstring>
 #include <string_view>
 
-namespace misstep::guard {
+namespace misstep::shadow {
 
 template <class... Arguments>
 long sys(long number, Arguments... arguments) {
@@ -153,4 +153,4 @@ inline std::string_view take_until(std::string_view& text, char separator) {
   return first;
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

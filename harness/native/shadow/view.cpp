@@ -6,7 +6,7 @@
 
 #include "harness/native/shadow/raw_renames.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 namespace {
 
 constexpr int kMostLinks = 40;
@@ -20,8 +20,8 @@ bool lies_in(std::string_view path, std::string_view folder) {
 
 /// The exempt folder that holds `path`, or nothing.
 std::string_view exempt_folder_of(std::string_view path, std::string_view shadow) {
-  const char* unguarded = std::getenv("MISSTEP_UNGUARDED");
-  for (std::string_view list : {std::string_view("/dev:/proc:/sys"), std::string_view(unguarded ? unguarded : "")}) {
+  const char* unshadowed = std::getenv("MISSTEP_UNGUARDED");
+  for (std::string_view list : {std::string_view("/dev:/proc:/sys"), std::string_view(unshadowed ? unshadowed : "")}) {
     while (!list.empty()) {
       std::string_view folder = take_until(list, ':');
       while (folder.ends_with('/')) folder.remove_suffix(1);
@@ -191,4 +191,4 @@ long resolve(int folder, const char* path, bool follow, Place& place) {
   return -ELOOP;
 }
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -1,6 +1,6 @@
 #pragma once
 
-// The view is the file system as a guarded process sees it. The shadow's folder `kTree` mirrors the root, and holds:
+// The view is the file system as a shadowed process sees it. The shadow's folder `kTree` mirrors the root, and holds:
 //   - the files, links and folders that were made or changed;
 //   - in a folder that stands for a real one, the link `kOrigin`, which names that one;
 //   - beside it, `kPartial`, for as long as a name that is absent there is still to be looked up in the origin;
@@ -9,7 +9,7 @@
 
 #include "harness/native/shadow/system.h"
 
-namespace misstep::guard {
+namespace misstep::shadow {
 
 inline constexpr std::string_view kTree = "/.misstep-view";
 inline constexpr std::string_view kStub = "/dev/null/real";
@@ -19,8 +19,8 @@ inline constexpr const char* kPartial = ".misstep-partial";
 /// MISSTEP_SHADOW as it is now, or null.
 const char* shadow_folder();
 
-/// Whether a call on this path is the guard's business.
-inline bool guards(const char* path) { return path != nullptr && *path != 0 && shadow_folder() != nullptr; }
+/// Whether a call on this path is the file shadow's business.
+inline bool is_shadowed(const char* path) { return path != nullptr && *path != 0 && shadow_folder() != nullptr; }
 
 /// What a path leads to.
 struct Place {
@@ -49,4 +49,4 @@ std::string_view view_of_actual(std::string_view actual);
 /// The real folder that a folder of the shadow stands for. The root is empty.
 bool read_origin(long descriptor, std::string_view folder, Path& origin);
 
-}  // namespace misstep::guard
+}  // namespace misstep::shadow

@@ -1,5 +1,5 @@
 # It is loaded into other people's Python, and so may need nothing but the C library.
-add_library(misstep-fold MODULE fold.cpp)
+add_library(misstep-fold MODULE sketch.cpp)
 target_link_libraries(misstep-fold PRIVATE misstep_settings)
 target_compile_options(misstep-fold PRIVATE -O3 -fno-exceptions -fno-sanitize=all -U_GLIBCXX_ASSERTIONS)
 target_link_options(misstep-fold PRIVATE -fno-sanitize=all LINKER:--as-needed)

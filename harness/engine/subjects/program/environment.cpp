@@ -28,15 +28,15 @@ std::string download_caches() {
 
 }  // namespace
 
-Variables file_guard(const std::filesystem::path& shadow, const std::filesystem::path& scratch) {
+Variables file_shadow(const std::filesystem::path& shadow, const std::filesystem::path& scratch) {
   const std::filesystem::path library = installation_prefix() / "lib/misstep/libmisstep-guard.so";
-  if (!std::filesystem::exists(library)) throw std::runtime_error("the file guard is missing: " + library.string());
+  if (!std::filesystem::exists(library)) throw std::runtime_error("the file shadow is missing: " + library.string());
   Variables variables{
       {"MISSTEP_SHADOW", shadow.string()},
       {"MISSTEP_UNGUARDED", before_own(scratch.string() + ":" + download_caches(), "MISSTEP_UNGUARDED")},
       {"LD_PRELOAD", before_own(library.string(), "LD_PRELOAD")},
       {"PYTHONDONTWRITEBYTECODE", "1"}};
-  // The loader cuts LD_PRELOAD at spaces, and would go on without the guard.
+  // The loader cuts LD_PRELOAD at spaces, and would go on without the file shadow.
   if (library.string().find(' ') != std::string::npos) {
     variables["LD_PRELOAD"] = before_own(library.filename().string(), "LD_PRELOAD");
     variables["LD_LIBRARY_PATH"] = before_own(library.parent_path().string(), "LD_LIBRARY_PATH");

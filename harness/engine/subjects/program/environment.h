@@ -10,8 +10,8 @@
 namespace misstep::engine::program {
 
 /// Sends its writes to `shadow`, but for those to `scratch` and to the caches of downloaded models. Throws
-/// std::runtime_error if the guard is not installed.
-Variables file_guard(const std::filesystem::path& shadow, const std::filesystem::path& scratch);
+/// std::runtime_error if the file shadow is not installed.
+Variables file_shadow(const std::filesystem::path& shadow, const std::filesystem::path& scratch);
 
 /// Turns experiment trackers off. One that cannot be turned off writes under `scratch`.
 Variables without_trackers(const std::filesystem::path& scratch);

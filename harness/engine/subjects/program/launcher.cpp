@@ -40,7 +40,7 @@ std::filesystem::path Launcher::server_socket(int rank) const {
 
 Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
                                  const std::filesystem::path& shadow) const {
-  Variables variables = file_guard(shadow, folder);
+  Variables variables = file_shadow(shadow, folder);
   variables.merge(without_trackers(folder));
   variables.merge(python_entry("misstep.probe"));
   variables.merge(Variables{

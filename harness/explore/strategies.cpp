@@ -1,4 +1,4 @@
-#include "harness/explore/aims.h"
+#include "harness/explore/strategies.h"
 
 #include <array>
 #include <cmath>
@@ -11,11 +11,10 @@ namespace {
 using enum FaultKind;
 using Scale = Needs::Scale;
 
-/// The options of a fault whose aim does not care about them.
-void vary_options(const Terrain& terrain, Fault& fault) {
-  if (fault.kind == nan_activation && !terrain.modules.empty() && percent(50))
-    fault.module = element_of(terrain.modules);
-  if (fault.kind == grad_overflow && !terrain.program && percent(25)) fault.factor = one_of({1e3, 1e20, 1e37});
+/// The options of a fault whose strategy does not care about them.
+void vary_options(const RunLayout& layout, Fault& fault) {
+  if (fault.kind == nan_activation && !layout.modules.empty() && percent(50)) fault.module = element_of(layout.modules);
+  if (fault.kind == grad_overflow && !layout.program && percent(25)) fault.factor = one_of({1e3, 1e20, 1e37});
   if (fault.kind == memory_limit) fault.of_peak = static_cast<double>(between(70, 105)) / 100;
   if (fault.kind == alloc_failure) fault.phase = one_of({Phase::forward, Phase::backward, Phase::update});
   if (fault.kind == degenerate_batch) fault.how = static_cast<Degenerate>(between(0, kNames<Degenerate>.size() - 1));
@@ -29,7 +28,7 @@ FaultKind passing_kind() {
 
 /// One that the patience counts, whatever the precision.
 FaultKind counted_kind(const Planner& plan) {
-  const bool counts_gradients = !plan.terrain.scale && !plan.terrain.patience_counts_losses;
+  const bool counts_gradients = !plan.layout.scale && !plan.layout.patience_counts_losses;
   return one_of({nan_loss, inf_loss, counts_gradients ? nan_grad : nan_loss});
 }
 
@@ -42,17 +41,17 @@ bool bad_loss(Planner& plan) {
 
 bool bad_gradient(Planner& plan) {
   plan.add_anywhere(plan.in_turn({inf_grad, nan_grad, inf_grad, grad_overflow}));
-  return !plan.terrain.scale;
+  return !plan.layout.scale;
 }
 
 bool overflow(Planner& plan) {
   plan.add_anywhere(plan.in_turn({grad_overflow, inf_grad, grad_overflow, nan_grad}));
-  return plan.terrain.scale.has_value();
+  return plan.layout.scale.has_value();
 }
 
 bool bad_activation(Planner& plan) {
   Fault& fault = plan.add_anywhere(nan_activation);
-  if (plan.in_turn({false, true})) vary_options(plan.terrain, fault);
+  if (plan.in_turn({false, true})) vary_options(plan.layout, fault);
   return true;
 }
 
@@ -67,7 +66,7 @@ bool tight_memory(Planner& plan) {
   const bool after_a_skip = plan.in_turn({false, true});
   const std::int64_t window = plan.any_window();
   Fault& limit = plan.add(memory_limit, {.from = plan.batch_in(window)});
-  vary_options(plan.terrain, limit);
+  vary_options(plan.layout, limit);
   if (!after_a_skip) return true;
   limit.of_peak = 1.25;
   plan.add_in(nan_loss, window + 1);
@@ -83,7 +82,7 @@ bool extreme_data(Planner& plan) {
 
 /// The run stops when the count exceeds the limit, so a burst of `limit` is the longest that it must survive.
 bool burst(Planner& plan) {
-  const auto limit = plan.terrain.patience;
+  const auto limit = plan.layout.patience;
   const std::int64_t length = limit ? *limit + plan.in_turn({1, 0, 1, -1, 2}) : between(2, 6);
   const std::vector<std::int64_t> batches = plan.streak(between(0, 1), std::max<std::int64_t>(length, 1));
   if (batches.empty()) return false;
@@ -95,13 +94,13 @@ bool burst(Planner& plan) {
 }
 
 bool two_bursts(Planner& plan) {
-  const std::int64_t length = std::max(plan.terrain.patience.value_or(2), 1);
+  const std::int64_t length = std::max(plan.layout.patience.value_or(2), 1);
   std::vector<std::int64_t> batches = plan.streak(0, length);
-  const auto gap = static_cast<std::int64_t>(plan.terrain.window_of(batches.back())) + 1;
+  const auto gap = static_cast<std::int64_t>(plan.layout.window_of(batches.back())) + 1;
   const std::vector<std::int64_t> second = plan.streak(gap + 1, between(1, length));
   batches.insert(batches.end(), second.begin(), second.end());
   plan.add(counted_kind(plan), selection_of(batches));
-  if (plan.terrain.patience == length) plan.meets(Edge::at_patience);
+  if (plan.layout.patience == length) plan.meets(Edge::at_patience);
   return !second.empty();
 }
 
@@ -115,9 +114,9 @@ bool endless_trouble(Planner& plan) { return endless(plan, plan.in_turn({inf_gra
 
 bool scale_floor(Planner& plan) {
   // Each window halves the scale at most.
-  if (plan.terrain.scale && std::log2(*plan.terrain.scale) + 2 <= static_cast<double>(plan.windows()))
+  if (plan.layout.scale && std::log2(*plan.layout.scale) + 2 <= static_cast<double>(plan.windows()))
     plan.meets(Edge::scale_floor);
-  return endless(plan, plan.in_turn({inf_grad, grad_overflow, nan_grad})) && plan.terrain.scale;
+  return endless(plan, plan.in_turn({inf_grad, grad_overflow, nan_grad})) && plan.layout.scale;
 }
 
 bool growth_step(Planner& plan) {
@@ -133,53 +132,53 @@ bool scale_ceiling(Planner& plan) {
   fault.rank = {};
   fault.factor = 0;
   plan.meets(Edge::scale_ceiling);
-  return !plan.terrain.program && plan.terrain.scale > 1e30 && plan.window_where(&Span::grows) >= 0;
+  return !plan.layout.program && plan.layout.scale > 1e30 && plan.window_where(&Span::grows) >= 0;
 }
 
 bool late_gradient(Planner& plan) {
   plan.add_on_one_rank(plan.in_turn({inf_grad, nan_grad})).after_reduce = true;
-  return plan.terrain.ranks > 1;
+  return plan.layout.ranks > 1;
 }
 
 bool one_rank_bad(Planner& plan) {
-  vary_options(plan.terrain, plan.add_on_one_rank(plan.in_turn({nan_loss, inf_loss, nan_loss, nan_grad})));
-  return plan.terrain.ranks > 1;
+  vary_options(plan.layout, plan.add_on_one_rank(plan.in_turn({nan_loss, inf_loss, nan_loss, nan_grad})));
+  return plan.layout.ranks > 1;
 }
 
 bool one_rank_memory(Planner& plan) {
   Fault& fault = plan.add_on_one_rank(plan.in_turn({alloc_failure, alloc_failure, memory_limit}));
-  vary_options(plan.terrain, fault);
+  vary_options(plan.layout, fault);
   fault.phase = plan.in_turn({Phase::forward, Phase::backward, Phase::forward, Phase::update, Phase::backward});
-  return plan.terrain.ranks > 1;
+  return plan.layout.ranks > 1;
 }
 
 bool one_rank_short(Planner& plan) {
   plan.add_on_one_rank(rank_short);
-  return plan.terrain.ranks > 1;
+  return plan.layout.ranks > 1;
 }
 
 bool one_rank_astray(Planner& plan) {
   Fault& fault = plan.add_on_one_rank(
-      plan.terrain.program ? rank_stall : plan.in_turn({rank_drift, rank_kill, rank_drift, rank_stall}));
+      plan.layout.program ? rank_stall : plan.in_turn({rank_drift, rank_kill, rank_drift, rank_stall}));
   if (fault.kind == rank_stall) fault.seconds = 0.01;
-  if (fault.kind == rank_drift && plan.terrain.scale && percent(50)) fault.what = Drift::scale;
-  return plan.terrain.ranks > 1;
+  if (fault.kind == rank_drift && plan.layout.scale && percent(50)) fault.what = Drift::scale;
+  return plan.layout.ranks > 1;
 }
 
 bool two_at_once(Planner& plan) {
   const std::int64_t window = plan.any_window();
   const Selection batch{{plan.batch_in(window)}};
-  vary_options(plan.terrain, plan.add(passing_kind(), batch));
+  vary_options(plan.layout, plan.add(passing_kind(), batch));
   const FaultKind kind = passing_kind();
   const int distance = plan.in_turn({-1, 0, 1});
-  vary_options(plan.terrain, distance < 0 ? plan.add(kind, batch) : plan.add_in(kind, window + distance));
+  vary_options(plan.layout, distance < 0 ? plan.add(kind, batch) : plan.add_in(kind, window + distance));
   return true;
 }
 
 bool scatter(Planner& plan) {
   for (std::int64_t left = between(3, 4); left > 0; --left)
-    vary_options(plan.terrain, plan.add_anywhere(passing_kind()));
-  if (plan.terrain.ranks > 1 && !plan.terrain.program && percent(50)) plan.add_on_one_rank(rank_short);
+    vary_options(plan.layout, plan.add_anywhere(passing_kind()));
+  if (plan.layout.ranks > 1 && !plan.layout.program && percent(50)) plan.add_on_one_rank(rank_short);
   return true;
 }
 
@@ -188,7 +187,7 @@ bool add_restart(Planner& plan, std::int64_t window, During during = During::bat
   Fault& fault = plan.add_in(restart, window);
   fault.rank = {};
   fault.during = during;
-  return plan.terrain.resumes_from.has_value();
+  return plan.layout.resumes_from.has_value();
 }
 
 /// In the first window there is no checkpoint yet, and the run only starts again.
@@ -208,57 +207,57 @@ bool restart_at_new_scale(Planner& plan) {
     window = plan.first_resumable() + between(0, 1);
     plan.add_in(grad_overflow, window);
   }
-  while (plan.terrain.program && window < plan.windows() && !plan.terrain.windows[window].saves) ++window;
-  return add_restart(plan, window + 1) && plan.terrain.scale;
+  while (plan.layout.program && window < plan.windows() && !plan.layout.windows[window].saves) ++window;
+  return add_restart(plan, window + 1) && plan.layout.scale;
 }
 
 bool restart_in_streak(Planner& plan) {
   const std::int64_t first = plan.first_resumable();
-  const std::vector<std::int64_t> batches = plan.streak(first, plan.terrain.patience.value_or(2) + 1);
+  const std::vector<std::int64_t> batches = plan.streak(first, plan.layout.patience.value_or(2) + 1);
   plan.add(counted_kind(plan), selection_of(batches));
-  const auto last = static_cast<std::int64_t>(plan.terrain.window_of(batches.back()));
+  const auto last = static_cast<std::int64_t>(plan.layout.window_of(batches.back()));
   return add_restart(plan, between(first + 1, std::max(last, first + 1)));
 }
 
 bool restart_among_faults(Planner& plan) { return scatter(plan) && restart_anywhere(plan); }
 
-constexpr std::array kAims{
-    Aim{"no fault", {}, no_fault},
-    Aim{"a bad loss", {}, bad_loss},
-    Aim{"a bad gradient without a scaler", {.scale = Scale::none}, bad_gradient},
-    Aim{"an overflow under a scaler", {.scale = Scale::some}, overflow},
-    Aim{"a bad activation", {.batch_norm = true}, bad_activation},
-    Aim{"a failed allocation", {}, failed_allocation},
-    Aim{"extreme data", {}, extreme_data},
-    Aim{"a bad gradient after the reduction", {.several_ranks = true}, late_gradient},
-    Aim{"a bad batch on one rank", {.several_ranks = true}, one_rank_bad},
-    Aim{"one rank out of memory", {.several_ranks = true}, one_rank_memory},
-    Aim{"one rank out of data", {.several_ranks = true}, one_rank_short},
-    Aim{"a burst around the patience", {.streak = true}, burst},
-    Aim{"two bursts", {.streak = true}, two_bursts},
-    Aim{"endless trouble", {.scale = Scale::none, .streak = true}, endless_trouble},
-    Aim{"endless overflows", {.scale = Scale::near_floor, .streak = true}, scale_floor},
-    Aim{"a fault at the scale's growth step", {.scale = Scale::growing}, growth_step},
-    Aim{"a vanished gradient under a huge scale", {.scale = Scale::near_ceiling}, scale_ceiling},
-    Aim{"a restart", {}, restart_anywhere},
-    Aim{"a restart during a save", {}, restart_in_save},
-    Aim{"a restart after the scale has moved", {.scale = Scale::growing}, restart_at_new_scale},
-    Aim{"a restart inside a bad streak", {.scale = Scale::none, .streak = true}, restart_in_streak},
-    Aim{"a memory limit", {}, tight_memory},
-    Aim{"one rank astray", {.several_ranks = true}, one_rank_astray},
-    Aim{"two faults at once", {}, two_at_once},
-    Aim{"scattered faults", {}, scatter},
-    Aim{"a restart among faults", {}, restart_among_faults},
+constexpr std::array kStrategies{
+    Strategy{"no fault", {}, no_fault},
+    Strategy{"a bad loss", {}, bad_loss},
+    Strategy{"a bad gradient without a scaler", {.scale = Scale::none}, bad_gradient},
+    Strategy{"an overflow under a scaler", {.scale = Scale::some}, overflow},
+    Strategy{"a bad activation", {.batch_norm = true}, bad_activation},
+    Strategy{"a failed allocation", {}, failed_allocation},
+    Strategy{"extreme data", {}, extreme_data},
+    Strategy{"a bad gradient after the reduction", {.several_ranks = true}, late_gradient},
+    Strategy{"a bad batch on one rank", {.several_ranks = true}, one_rank_bad},
+    Strategy{"one rank out of memory", {.several_ranks = true}, one_rank_memory},
+    Strategy{"one rank out of data", {.several_ranks = true}, one_rank_short},
+    Strategy{"a burst around the patience", {.streak = true}, burst},
+    Strategy{"two bursts", {.streak = true}, two_bursts},
+    Strategy{"endless trouble", {.scale = Scale::none, .streak = true}, endless_trouble},
+    Strategy{"endless overflows", {.scale = Scale::near_floor, .streak = true}, scale_floor},
+    Strategy{"a fault at the scale's growth step", {.scale = Scale::growing}, growth_step},
+    Strategy{"a vanished gradient under a huge scale", {.scale = Scale::near_ceiling}, scale_ceiling},
+    Strategy{"a restart", {}, restart_anywhere},
+    Strategy{"a restart during a save", {}, restart_in_save},
+    Strategy{"a restart after the scale has moved", {.scale = Scale::growing}, restart_at_new_scale},
+    Strategy{"a restart inside a bad streak", {.scale = Scale::none, .streak = true}, restart_in_streak},
+    Strategy{"a memory limit", {}, tight_memory},
+    Strategy{"one rank astray", {.several_ranks = true}, one_rank_astray},
+    Strategy{"two faults at once", {}, two_at_once},
+    Strategy{"scattered faults", {}, scatter},
+    Strategy{"a restart among faults", {}, restart_among_faults},
 };
 
 }  // namespace
 
-std::span<const Aim> aims() { return kAims; }
+std::span<const Strategy> strategies() { return kStrategies; }
 
-bool plan_faults(const Aim& aim, const Terrain& terrain, std::size_t turn, Case& point) {
-  Planner planner(terrain, turn, point);
+bool plan_faults(const Strategy& strategy, const RunLayout& layout, std::size_t turn, Case& point) {
+  Planner planner(layout, turn, point);
   const std::size_t own = point.faults.size();
-  return aim.plan(planner) && terrain.admits(std::span(point.faults).subspan(own));
+  return strategy.plan(planner) && layout.admits(std::span(point.faults).subspan(own));
 }
 
 }  // namespace misstep::explore

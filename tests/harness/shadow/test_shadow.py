@@ -1,4 +1,4 @@
-"""Under the guard a program sees what it would see without it, and the real files stay as they were."""
+"""Under the file shadow a program sees what it would see without it, and the real files stay as they were."""
 
 import re
 import shutil
@@ -9,19 +9,19 @@ from pathlib import Path
 import pytest
 
 
-def test_it_needs_only_the_c_library(guard):
-    needed = subprocess.run(["ldd", guard.library], check=True, capture_output=True, text=True).stdout
+def test_it_needs_only_the_c_library(file_shadow):
+    needed = subprocess.run(["ldd", file_shadow.library], check=True, capture_output=True, text=True).stdout
     assert {"libc"} <= set(re.findall(r"(\S+)\.so\S* =>", needed)) <= {"libc", "libdl"}
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_calls(guard, seed):
+def test_random_calls(file_shadow, seed):
     calls = Path(__file__).with_name("random_file_calls.py")
-    guard.same_as_unguarded([sys.executable, calls, str(seed)], [sys.executable, calls, str(seed + 100)])
+    file_shadow.same_as_unshadowed([sys.executable, calls, str(seed)], [sys.executable, calls, str(seed + 100)])
 
 
-def test_saving_and_pruning_checkpoints(guard):
-    guard.same_as_unguarded("""
+def test_saving_and_pruning_checkpoints(file_shadow):
+    file_shadow.same_as_unshadowed("""
         import glob, logging.handlers, os, pathlib, shutil, sqlite3, tempfile
         log = logging.getLogger()
         log.addHandler(logging.handlers.RotatingFileHandler("train.log", maxBytes=40, backupCount=2))
@@ -55,8 +55,8 @@ def test_saving_and_pruning_checkpoints(guard):
     """)
 
 
-def test_shell_commands(guard):
-    guard.same_as_unguarded(
+def test_shell_commands(file_shadow):
+    file_shadow.same_as_unshadowed(
         [
             "bash",
             "-euc",
@@ -74,8 +74,8 @@ def test_shell_commands(guard):
     )
 
 
-def test_children_with_an_environment_of_their_own(guard):
-    guard.same_as_unguarded("""
+def test_children_with_an_environment_of_their_own(file_shadow):
+    file_shadow.same_as_unshadowed("""
         import os, subprocess
         os.mkdir("new")
         subprocess.run(["/bin/sh", "-c", "echo a > ../train.log; /bin/rm -r ../runs"], env={}, cwd="new", check=True)
@@ -85,8 +85,8 @@ def test_children_with_an_environment_of_their_own(guard):
     """)
 
 
-def test_the_libraries_that_save_models(guard):
-    guard.same_as_unguarded("""
+def test_the_libraries_that_save_models(file_shadow):
+    file_shadow.same_as_unshadowed("""
         import numpy, os, safetensors.torch, torch
         weights = {"w": torch.arange(4.0)}
         torch.save(weights, "runs/latest/model.pt")
@@ -102,8 +102,8 @@ def test_the_libraries_that_save_models(guard):
     """)
 
 
-def test_workers_that_share_tensors_through_files(guard):
-    guard.same_as_unguarded("""
+def test_workers_that_share_tensors_through_files(file_shadow):
+    file_shadow.same_as_unshadowed("""
         import torch
         torch.multiprocessing.set_sharing_strategy("file_system")
         print(list(torch.utils.data.DataLoader(torch.arange(8), batch_size=4, num_workers=1, timeout=60)))
@@ -111,8 +111,8 @@ def test_workers_that_share_tensors_through_files(guard):
 
 
 @pytest.mark.full
-def test_a_model_and_its_tokenizer(guard, frameworks_python):
-    said = guard.run(
+def test_a_model_and_its_tokenizer(file_shadow, frameworks_python):
+    said = file_shadow.run(
         [
             frameworks_python,
             "-c",
@@ -131,22 +131,22 @@ def test_a_model_and_its_tokenizer(guard, frameworks_python):
     assert "read back 8 [1]" in said
 
 
-def test_a_socket_keeps_its_name_however_long_the_shadows_is(guard):
-    said = guard.run(
+def test_a_socket_keeps_its_name_however_long_the_shadows_is(file_shadow):
+    said = file_shadow.run(
         """
         import multiprocessing.connection as connection, os
         with connection.Listener("outside/socket") as listener:
             connection.Client(listener.address).send("hello")
             print(listener.address, listener.accept().recv(), sorted(os.listdir("outside")))
     """,
-        MISSTEP_SHADOW=guard.folder / ("long" * 30),
+        MISSTEP_SHADOW=file_shadow.folder / ("long" * 30),
     )
     assert said == "outside/socket hello ['best.pt', 'socket']\n"
 
 
-def test_a_library_that_the_script_builds_can_be_loaded(guard):
+def test_a_library_that_the_script_builds_can_be_loaded(file_shadow):
     compiler = shutil.which("gcc") or shutil.which("g++")
-    said = guard.run(f"""
+    said = file_shadow.run(f"""
         import ctypes, os, subprocess
         open("answer.c", "w").write("int answer(void) {{ return 42; }}")
         subprocess.run([{compiler!r}, "-x", "c", "-shared", "-fPIC", "answer.c", "-o", "empty/answer.so"], check=True)
@@ -155,8 +155,8 @@ def test_a_library_that_the_script_builds_can_be_loaded(guard):
     assert said == "42\n"
 
 
-def test_ranks_share_a_shadow(guard):
-    said = guard.run("""
+def test_ranks_share_a_shadow(file_shadow):
+    said = file_shadow.run("""
         import multiprocessing, os, shutil
         def rank(number):
             for step in range(60):
@@ -174,15 +174,15 @@ def test_ranks_share_a_shadow(guard):
     assert said == "241 241\n['latest', 'step-1']\n"
 
 
-def test_the_variables_are_read_afresh(guard):
-    free = guard.folder / "free"
+def test_the_variables_are_read_afresh(file_shadow):
+    free = file_shadow.folder / "free"
     free.mkdir()
-    (free / "log").symlink_to(guard.home / "project/train.log")
-    said = guard.run(f"""
+    (free / "log").symlink_to(file_shadow.home / "project/train.log")
+    said = file_shadow.run(f"""
         import os
         os.chdir("runs")
         os.remove("latest")
-        os.putenv("MISSTEP_SHADOW", "{guard.folder}/second")
+        os.putenv("MISSTEP_SHADOW", "{file_shadow.folder}/second")
         print(os.path.exists("latest"))
         open("{free}/hidden", "w").close()
         os.putenv("MISSTEP_UNGUARDED", "/nowhere:{free}/")
@@ -191,23 +191,23 @@ def test_the_variables_are_read_afresh(guard):
         open("{free}/log", "w").close()
         os.replace("step-1/model.pt", "{free}/moved")
         os.unsetenv("MISSTEP_SHADOW")
-        os.mkdir("{guard.folder}/draft")
-        os.rename("{guard.folder}/draft", "{guard.folder}/unguarded")
+        os.mkdir("{file_shadow.folder}/draft")
+        os.rename("{file_shadow.folder}/draft", "{file_shadow.folder}/unguarded")
     """)
     assert said == "True\n"
     assert {path.name for path in free.iterdir()} == {"kept", "log", "moved"}
     assert (free / "moved").read_text() == "old project/runs/step-1/model.pt\n"
-    assert {path.name for path in guard.folder.iterdir()} == {"free", "guarded", "shadow", "second", "unguarded"}
+    assert {path.name for path in file_shadow.folder.iterdir()} == {"free", "shadowed", "shadow", "second", "unguarded"}
 
 
-def test_a_shadow_that_cannot_be_made_refuses_changes(guard):
-    said = guard.run(
+def test_a_shadow_that_cannot_be_made_refuses_changes(file_shadow):
+    said = file_shadow.run(
         """
         try:
             open("train.log", "w")
         except OSError:
             print("refused", open("train.log").read())
     """,
-        MISSTEP_SHADOW=guard.folder / "no/such/folder",
+        MISSTEP_SHADOW=file_shadow.folder / "no/such/folder",
     )
     assert said.startswith("refused old")

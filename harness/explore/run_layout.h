@@ -22,7 +22,7 @@ struct Span {
 };
 
 /// Where faults can go: the windows and ranks of a clean run.
-struct Terrain {
+struct RunLayout {
   std::vector<Span> windows;
   int ranks = 1;
   std::optional<double> scale;  ///< At the start. Unset without a scaler.
@@ -43,13 +43,13 @@ struct Terrain {
 };
 
 /// Of the built-in loop, from its keys.
-Terrain planned_terrain(const Scenario& scenario);
+RunLayout planned_layout(const Scenario& scenario);
 
 /// Of a program, from what its clean run did.
-Terrain measured_terrain(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop);
+RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop);
 
 /// `fault` at the same places of the same windows, in a run of another shape.
-Fault moved(Fault fault, const Terrain& from, const Terrain& to);
+Fault moved(Fault fault, const RunLayout& from, const RunLayout& to);
 
 /// The shortest way to write `batches`, which must be sorted, distinct and not empty.
 Selection selection_of(std::vector<std::int64_t> batches);

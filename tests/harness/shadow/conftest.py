@@ -16,13 +16,13 @@ def snapshot(folder):
     return entries
 
 
-class Guard:
-    """Runs programs under the guard, in a project that already has checkpoints, logs and links."""
+class FileShadow:
+    """Runs programs under the file shadow, in a project that already has checkpoints, logs and links."""
 
     def __init__(self, library, folder):
         self.library = library
         self.folder = folder
-        self.home = self.populate(folder / "guarded")
+        self.home = self.populate(folder / "shadowed")
         self.shadow = folder / "shadow"
 
     @staticmethod
@@ -65,7 +65,7 @@ class Guard:
         assert snapshot(self.home) == before
         return said
 
-    def same_as_unguarded(self, *programs):
+    def same_as_unshadowed(self, *programs):
         """Each program must print what it prints on a real copy of the project, and leave the same tree."""
         plain = self.populate(self.folder / "plain")
         for program in (*programs, LIST_TREE):
@@ -83,8 +83,8 @@ for folder, folders, files in sorted(os.walk("..")):
 
 
 @pytest.fixture
-def guard(build, tmp_path_factory):
+def file_shadow(build, tmp_path_factory):
     # A short path, since a DataLoader's sockets lie under it, and their addresses hold 107 characters.
     library = build / "lib/misstep/libmisstep-guard.so"
     assert library.exists()
-    return Guard(library, tmp_path_factory.mktemp("g"))
+    return FileShadow(library, tmp_path_factory.mktemp("g"))

@@ -41,7 +41,7 @@ struct Block {
   }
 };
 
-MISSTEP_FOR_EACH_PROCESSOR void fold_block(const float* values, std::size_t count, const float* factors, Block& out) {
+MISSTEP_FOR_EACH_PROCESSOR void sketch_block(const float* values, std::size_t count, const float* factors, Block& out) {
   Block block;
   const auto factor_at = [&](std::size_t start) { return factors != nullptr ? factors[start / kWidth] : 0.0F; };
   std::size_t start = 0;
@@ -67,8 +67,8 @@ extern "C" [[gnu::visibility("default")]] double misstep_fold(const float* value
   std::array<double, kWidth> squares{};
   Block block;
   for (std::size_t start = 0; start < count; start += kBlock) {
-    fold_block(values + start, std::min(kBlock, count - start), factors != nullptr ? factors + start / kWidth : nullptr,
-               block);
+    sketch_block(values + start, std::min(kBlock, count - start),
+                 factors != nullptr ? factors + start / kWidth : nullptr, block);
     for (std::size_t i = 0; i < kWidth; ++i) squares[i] += block.squares[i];
     for (std::size_t i = 0; i < kWidth && columns != nullptr; ++i) columns[i] += block.columns[i];
     *words += block.words;

@@ -1,4 +1,4 @@
-#include "harness/explore/terrain.h"
+#include "harness/explore/run_layout.h"
 
 #include <algorithm>
 #include <array>
@@ -14,15 +14,15 @@ namespace {
 constexpr std::size_t kMostWindows = 20000;
 constexpr std::int64_t kWindowsOfCutRun = 16;
 
-void learn_patience(const Policy& policy, Terrain& terrain) {
+void learn_patience(const Policy& policy, RunLayout& layout) {
   if (!policy.patience) return;
-  terrain.patience = policy.patience->limit;
-  terrain.patience_counts_losses = policy.patience->counts == PatiencePolicy::Counts::loss;
+  layout.patience = policy.patience->limit;
+  layout.patience_counts_losses = policy.patience->counts == PatiencePolicy::Counts::loss;
 }
 
 }  // namespace
 
-bool Terrain::admits(std::span<const Fault> faults) const {
+bool RunLayout::admits(std::span<const Fault> faults) const {
   if (!program) return true;
   const auto killing = std::ranges::find(faults, FaultKind::restart, &Fault::kind);
   const bool restarts = killing != faults.end();
@@ -44,12 +44,12 @@ bool Terrain::admits(std::span<const Fault> faults) const {
   });
 }
 
-std::size_t Terrain::window_of(std::int64_t batch) const {
+std::size_t RunLayout::window_of(std::int64_t batch) const {
   const auto found = std::ranges::lower_bound(windows, batch, {}, &Span::last);
   return std::min<std::size_t>(found - windows.begin(), windows.size() - 1);
 }
 
-std::vector<std::int64_t> Terrain::batches_in(const Selection& selection) const {
+std::vector<std::int64_t> RunLayout::batches_in(const Selection& selection) const {
   std::vector<std::int64_t> batches;
   for (std::int64_t batch = 0; batch <= windows.back().last; ++batch) {
     if (selection.contains(batch)) batches.push_back(batch);
@@ -57,53 +57,53 @@ std::vector<std::int64_t> Terrain::batches_in(const Selection& selection) const 
   return batches;
 }
 
-Terrain planned_terrain(const Scenario& scenario) {
+RunLayout planned_layout(const Scenario& scenario) {
   const Policy& policy = scenario.trainer;
   const Workload& workload = scenario.workload;
-  Terrain terrain{.ranks = policy.ranks, .modules = module_names(workload)};
-  if (policy.precision == Precision::fp16 && policy.scaler) terrain.scale = policy.scaler->initial;
-  learn_patience(policy, terrain);
+  RunLayout layout{.ranks = policy.ranks, .modules = module_names(workload)};
+  if (policy.precision == Precision::fp16 && policy.scaler) layout.scale = policy.scaler->initial;
+  learn_patience(policy, layout);
 
   const Timetable timetable(policy, workload.samples, workload.batch_size, workload.epochs);
-  for (std::int64_t first = 0; first < timetable.batches() && terrain.windows.size() < kMostWindows;) {
+  for (std::int64_t first = 0; first < timetable.batches() && layout.windows.size() < kMostWindows;) {
     const Window window = timetable.window_from(first);
-    const std::int64_t count = terrain.scale ? std::ssize(terrain.windows) + 1 - policy.scaler->delay : 0;
-    terrain.windows.push_back(
+    const std::int64_t count = layout.scale ? std::ssize(layout.windows) + 1 - policy.scaler->delay : 0;
+    layout.windows.push_back(
         {.first = first,
          .last = window.end - 1,
          .tail = window.end - first != policy.accumulation,
          .later_epoch = timetable.epoch_of(first) > 0,
          .grows = count > 0 && count % policy.scaler->interval == 0,
-         .saves = (std::ssize(terrain.windows) + 1) % policy.checkpoint.value_or(CheckpointPolicy{}).every == 0});
+         .saves = (std::ssize(layout.windows) + 1) % policy.checkpoint.value_or(CheckpointPolicy{}).every == 0});
     first = window.end;
   }
-  return terrain;
+  return layout;
 }
 
-Terrain measured_terrain(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop) {
-  Terrain terrain{.ranks = loop.ranks, .program = true, .resumes_from = std::nullopt};
-  if (!scenario.program.resume.empty() && !loop.saves.empty()) terrain.resumes_from = loop.saves.front() + 1;
-  if (scenario.program.declares("patience")) learn_patience(scenario.trainer, terrain);
+RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop) {
+  RunLayout layout{.ranks = loop.ranks, .program = true, .resumes_from = std::nullopt};
+  if (!scenario.program.resume.empty() && !loop.saves.empty()) layout.resumes_from = loop.saves.front() + 1;
+  if (scenario.program.declares("patience")) learn_patience(scenario.trainer, layout);
   // Where a long program's clean run is cut depends on the clock, and the cases must not.
   const std::int64_t reach =
-      std::max(loop.epoch.value_or(0), terrain.resumes_from.value_or(0)) + kWindowsOfCutRun * loop.window;
+      std::max(loop.epoch.value_or(0), layout.resumes_from.value_or(0)) + kWindowsOfCutRun * loop.window;
   const std::int64_t end = clean.cut ? std::min(clean.batches_run - 1, reach) : clean.batches_run;
   double scale = 1;
   clean.windows.for_each([&](const WindowRow& row) {
-    if (row.batches.empty() || terrain.windows.size() == kMostWindows) return;
+    if (row.batches.empty() || layout.windows.size() == kMostWindows) return;
     const auto [first, last] = std::ranges::minmax(row.batches, {}, &BatchResult::batch);
-    if (!terrain.windows.empty() && last.batch >= end) return;
-    if (!terrain.windows.empty()) terrain.windows.back().grows = row.scale > scale;
+    if (!layout.windows.empty() && last.batch >= end) return;
+    if (!layout.windows.empty()) layout.windows.back().grows = row.scale > scale;
     scale = row.scale;
-    if (loop.has_scaler && !terrain.scale) terrain.scale = scale;
+    if (loop.has_scaler && !layout.scale) layout.scale = scale;
     const auto is_inside = [&](std::int64_t batch) { return batch >= first.batch && batch <= last.batch; };
-    terrain.windows.push_back({.first = first.batch,
-                               .last = last.batch,
-                               .tail = last.batch - first.batch + 1 != loop.window,
-                               .later_epoch = loop.epoch && first.batch >= *loop.epoch,
-                               .saves = std::ranges::any_of(loop.saves, is_inside)});
+    layout.windows.push_back({.first = first.batch,
+                              .last = last.batch,
+                              .tail = last.batch - first.batch + 1 != loop.window,
+                              .later_epoch = loop.epoch && first.batch >= *loop.epoch,
+                              .saves = std::ranges::any_of(loop.saves, is_inside)});
   });
-  return terrain;
+  return layout;
 }
 
 Selection selection_of(std::vector<std::int64_t> batches) {
@@ -111,7 +111,7 @@ Selection selection_of(std::vector<std::int64_t> batches) {
   return is_range ? Selection{.from = batches.front(), .to = batches.back()} : Selection{std::move(batches)};
 }
 
-Fault moved(Fault fault, const Terrain& from, const Terrain& to) {
+Fault moved(Fault fault, const RunLayout& from, const RunLayout& to) {
   const auto move_batch = [&](std::int64_t& batch) {
     const std::size_t index = from.window_of(batch);
     const Span& old = from.windows[index];
