@@ -15,6 +15,7 @@
 namespace misstep::capsule {
 namespace {
 
+/// More than the arguments and environment that Linux lets a process start with.
 constexpr std::uintmax_t kMaxRecordBytes = 16 << 20;
 
 std::string inherited(const char* name) {

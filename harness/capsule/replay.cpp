@@ -13,8 +13,10 @@
 namespace misstep::capsule {
 namespace {
 
+/// Enough for the end of a traceback, and little enough for a screen.
 constexpr std::size_t kLinesShown = 12;
 constexpr std::size_t kLineBytes = 300;
+/// Far more than any diagnosis. A larger file is something else, and is not read into memory.
 constexpr std::uintmax_t kMaxAnswerBytes = 64 << 20;
 
 std::string last_lines(const std::filesystem::path& log) {

@@ -10,6 +10,7 @@
 namespace misstep::capsule {
 namespace {
 
+/// A report is parsed whole, so a larger file would exhaust the memory before it could be refused.
 constexpr std::uintmax_t kMaxReportBytes = 1 << 30;
 
 Finding stored_finding(const Json& json) {

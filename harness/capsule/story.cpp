@@ -12,13 +12,16 @@
 namespace misstep::capsule {
 namespace {
 
+/// The longest label, and the column at which the text starts after the indent and a space.
 constexpr std::size_t kLabelWidth = 10;
+constexpr std::size_t kTextColumn = kLabelWidth + 3;
+/// So many fit on a row or two. The report has them all.
 constexpr std::size_t kRecentShown = 6;
 constexpr std::size_t kSamplesShown = 12;
 
 std::string row(std::string_view label, std::string_view text, bool wrap = true) {
   const std::string safe = printable(text);
-  return fmt::format("  {:<{}} {}\n", label, kLabelWidth, wrap ? wrapped(safe, kLabelWidth + 3) : safe);
+  return fmt::format("  {:<{}} {}\n", label, kLabelWidth, wrap ? wrapped(safe, kTextColumn) : safe);
 }
 
 std::string describe_range(const Range& range) {

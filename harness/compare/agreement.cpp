@@ -29,7 +29,7 @@ double apart(const Summary& a, const Summary& b, double floor = 0) {
 std::optional<double> sole_factor(const Summary& a, const Summary& b) {
   const double factor = std::inner_product(a.sketch.begin(), a.sketch.end(), b.sketch.begin(), 0.0) /
                         std::inner_product(a.sketch.begin(), a.sketch.end(), a.sketch.begin(), 0.0);
-  const bool fits = distance(times(a, factor).sketch, b.sketch) < distance(a.sketch, b.sketch) / 4;
+  const bool fits = distance(times(a, factor).sketch, b.sketch) < distance(a.sketch, b.sketch) / tolerance::kShrunkGap;
   return fits ? std::optional(factor) : std::nullopt;
 }
 
@@ -41,7 +41,8 @@ bool declare_other_optimizers(const Scenario& a, const Scenario& b) {
   const OptimizerPolicy& x = a.trainer.optimizer;
   const OptimizerPolicy& y = b.trainer.optimizer;
   const bool adamw = x.name == OptimizerPolicy::Name::adamw;
-  const double usual_decay = adamw ? 0.01 : 0;
+  constexpr double kPyTorchAdamwDecay = 0.01;
+  const double usual_decay = adamw ? kPyTorchAdamwDecay : 0;
   return x.name != y.name || x.weight_decay.value_or(usual_decay) != y.weight_decay.value_or(usual_decay) ||
          (adamw && (x.betas != y.betas || x.eps != y.eps));
 }
@@ -109,7 +110,8 @@ class Judge {
   void note_gap(const Update& a, const Update& b) {
     const bool finite = a.gradient.finite() && b.gradient.finite();
     const std::int64_t window = std::min(a.row.index, b.row.index);
-    pair_.gaps.push_back({window, finite ? apart(a.gradient, b.gradient, first_norm_ / 10) : std::nan("")});
+    pair_.gaps.push_back(
+        {window, finite ? apart(a.gradient, b.gradient, first_norm_ / tolerance::kVanishedGradient) : std::nan("")});
   }
 
   /// The verdict is settled, but a plot should show whether the runs come together again.
@@ -202,8 +204,8 @@ class Judge {
     const Update& x = a.update;
     const Update& y = b.update;
     // Twice the gradient at half the rate is the same update under SGD.
-    const bool other_rates = !checker::nearly_equal(x.lr, y.lr, 1e-6);
-    const double floor = first_norm_ / 10;
+    const bool other_rates = !checker::nearly_equal(x.lr, y.lr, tolerance::kSameRate);
+    const double floor = first_norm_ / tolerance::kVanishedGradient;
     const Summary rescaled = times(y.gradient, y.lr / x.lr);
     const bool makes_up = other_rates && apart(x.gradient, rescaled, floor) < apart(x.gradient, y.gradient, floor);
     rates_ratio_ = makes_up ? y.lr / x.lr : 1;
@@ -248,7 +250,7 @@ class Judge {
                           fmt::format("the gradient of {} is {:.4g} times that of {}", b.label(), *factor, a.label()))
                  : differ("gradient", figures);
     if (factor || weights == 0 || gap > tolerance::kKink) return parting;
-    if (!jump_) jump_ = {parting, window_, pair_.updates_agreed, std::max(allowed, gap / 4)};
+    if (!jump_) jump_ = {parting, window_, pair_.updates_agreed, std::max(allowed, gap / tolerance::kShrunkGap)};
     return std::nullopt;
   }
 
@@ -274,7 +276,7 @@ class Judge {
       return by_optimizer(fmt::format("their steps are {} apart", share(apart(left, right))));
     }
 
-    if (follows_noise && left.norm > 100 * rounding)
+    if (follows_noise && left.norm > tolerance::kMeasurableStep * rounding)
       widest_step_ = std::max(widest_step_.value_or(0), apart(left, right));
 
     // The next two see what the noise in Adam's steps would hide. The first moment is linear in the gradients.
@@ -287,7 +289,7 @@ class Judge {
     // Rounding moves the weights in any direction, and weight decay moves them along themselves.
     const double sizes = std::abs(x.after.weights.norm - y.after.weights.norm);
     if (parameters_ >= tolerance::kManyParameters &&
-        sizes > 4 * rounding + distance(x.after.weights.sketch, y.after.weights.sketch) / 2) {
+        tolerance::differ_in_length(sizes, distance(x.after.weights.sketch, y.after.weights.sketch), rounding)) {
       return by_optimizer(fmt::format("the weights of {} shrink more, as under more weight decay",
                                       (x.after.weights.norm < y.after.weights.norm ? a : b).label()));
     }

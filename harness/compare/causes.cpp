@@ -101,8 +101,10 @@ std::string describe_weights(const Intake& intake) {
   const auto units = static_cast<double>(intake.units);
   const double low = intake.unit_weights.front().first * units;
   const double high = intake.unit_weights.back().first * units;
-  return high - low < 5e-4 * high ? fmt::format("{:.4g}/{}", high, intake.units)
-                                  : fmt::format("from {:.4g}/{} to {:.4g}/{}", low, intake.units, high, intake.units);
+  constexpr double kSameInFourDigits = 5e-4;
+  return high - low < kSameInFourDigits * high
+             ? fmt::format("{:.4g}/{}", high, intake.units)
+             : fmt::format("from {:.4g}/{} to {:.4g}/{}", low, intake.units, high, intake.units);
 }
 
 std::optional<Cause> other_weights(const Side& a, const Intake& in_a, const Side& b, const Intake& in_b,
@@ -177,7 +179,10 @@ std::string describe_end(const Subject& subject) {
 }
 
 std::string share(double value) {
-  return value == 0 ? "0" : value < 1e-3 ? fmt::format("{:.1e}", value) : fmt::format("{:.1f}%", 100 * value);
+  constexpr double kLeastPercentage = 1e-3;  // 0.1%, the least that one decimal shows.
+  return value == 0                 ? "0"
+         : value < kLeastPercentage ? fmt::format("{:.1e}", value)
+                                    : fmt::format("{:.1f}%", 100 * value);
 }
 
 }  // namespace misstep::compare

@@ -31,7 +31,10 @@ std::vector<std::string> kept_keys(const Space& space) {
 
 std::string listed(std::string_view label, const std::vector<std::string>& items) {
   if (items.empty()) return "";
-  return fmt::format("  {:<9}{}\n", label, wrapped(fmt::format("{}", fmt::join(items, ", ")), 11));
+  constexpr std::string_view kIndent = "  ";
+  constexpr std::size_t kLabelWidth = 9;  // The longest label and a gap.
+  return fmt::format("{}{:<{}}{}\n", kIndent, label, kLabelWidth,
+                     wrapped(fmt::format("{}", fmt::join(items, ", ")), kIndent.size() + kLabelWidth));
 }
 
 /// Lists what has a count, and adds the rest to `missed`.

@@ -17,6 +17,9 @@ inline std::int64_t between(std::int64_t low, std::int64_t high) {
 
 inline bool percent(int chance) { return between(1, 100) <= chance; }
 
+/// Where neither choice is worth more than the other.
+inline bool coin_flip() { return percent(50); }
+
 template <typename Range>
 auto element_of(const Range& values) {
   return *std::next(std::begin(values), between(0, std::ssize(values) - 1));

@@ -38,8 +38,9 @@ class Planner {
 
   /// Mostly one with windows after it, where what a fault left behind shows.
   [[nodiscard]] std::int64_t any_window() const {
-    if (const std::int64_t tail = window_where(&Span::tail); tail >= 0 && percent(20)) return tail;
-    return between(0, percent(85) ? std::max<std::int64_t>(0, windows() - 3) : windows() - 1);
+    if (const std::int64_t tail = window_where(&Span::tail); tail >= 0 && percent(kTailPercent)) return tail;
+    return between(
+        0, percent(kEarlyPercent) ? std::max<std::int64_t>(0, windows() - 1 - kWindowsAfterFault) : windows() - 1);
   }
 
   [[nodiscard]] std::int64_t batch_in(std::int64_t window) const {
@@ -65,7 +66,7 @@ class Planner {
   /// On one rank or on all. The reference lasts until the next fault is added.
   Fault& add(FaultKind kind, Selection batch) {
     return point_.faults.emplace_back(
-        Fault{.kind = kind, .batch = std::move(batch), .rank = percent(50) ? one_rank() : Selection{}});
+        Fault{.kind = kind, .batch = std::move(batch), .rank = coin_flip() ? one_rank() : Selection{}});
   }
   Fault& add_in(FaultKind kind, std::int64_t window) { return add(kind, {{batch_in(window)}}); }
   Fault& add_anywhere(FaultKind kind) { return add_in(kind, any_window()); }
@@ -80,6 +81,13 @@ class Planner {
   const RunLayout& layout;
 
  private:
+  /// A tail is one window among many, so it would seldom be met by chance.
+  static constexpr int kTailPercent = 20;
+  /// The rest may fall in the last windows, where a run's end is the edge.
+  static constexpr int kEarlyPercent = 85;
+  /// One window to take over what the fault left behind, and one to show whether the loop has recovered.
+  static constexpr std::int64_t kWindowsAfterFault = 2;
+
   std::size_t turn_;
   Case& point_;
 };

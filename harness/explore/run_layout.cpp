@@ -12,7 +12,10 @@ namespace {
 
 /// Keeps the work for one case bounded, however long the run is.
 constexpr std::size_t kMostWindows = 20000;
+/// Past the first epoch and the first save of a run that was cut short: room for a streak and the recovery from it.
 constexpr std::int64_t kWindowsOfCutRun = 16;
+/// Up to so many batches are no longer to write as a list than as a range.
+constexpr std::size_t kLongestPlainList = 3;
 
 void learn_patience(const Policy& policy, RunLayout& layout) {
   if (!policy.patience) return;
@@ -107,7 +110,8 @@ RunLayout measured_layout(const Scenario& scenario, const Result& clean, const c
 }
 
 Selection selection_of(std::vector<std::int64_t> batches) {
-  const bool is_range = batches.size() > 3 && batches.back() - batches.front() + 1 == std::ssize(batches);
+  const bool is_range =
+      batches.size() > kLongestPlainList && batches.back() - batches.front() + 1 == std::ssize(batches);
   return is_range ? Selection{.from = batches.front(), .to = batches.back()} : Selection{std::move(batches)};
 }
 

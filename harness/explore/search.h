@@ -14,11 +14,11 @@
 namespace misstep::explore {
 
 struct SearchOptions {
-  std::size_t first = 0;  ///< Case 0 is run in any event, but is listed only if it is asked for or does not pass.
-  std::size_t cases = 200;
-  std::size_t shard = 0;  ///< Of those cases, only the ones whose number leaves this remainder are run.
+  std::size_t first = 0;    ///< Case 0 is run in any event, but is listed only if it is asked for or does not pass.
+  std::size_t cases = 200;  ///< Gives each strategy about eight turns, so that it goes through most of its variants.
+  std::size_t shard = 0;    ///< Of those cases, only the ones whose number leaves this remainder are run.
   std::size_t shards = 1;
-  int shrink_budget = 400;
+  int shrink_budget = 400;           ///< In runs, so that shrinking costs at most twice what the search may.
   std::vector<std::string> allowed;  ///< Properties whose violation is no failure.
   /// Called from any thread, but from one at a time.
   std::function<void(const std::string&)> on_progress = [](const std::string& /*text*/) {};

@@ -11,11 +11,33 @@ namespace {
 using enum FaultKind;
 using Scale = Needs::Scale;
 
+/// A variant gets a minority of a strategy's cases, since the plain form is the one that users meet.
+constexpr int kVariantPercent = 25;
+/// Most restarts should have a checkpoint to resume from.
+constexpr int kPastFirstWindowPercent = 90;
+/// Too much for fp16 alone, too much to square in fp32, and near the end of fp32 itself.
+constexpr std::array kOverflowFactors{1e3, 1e20, 1e37};
+/// From a limit that most batches exceed to one that a clean run just fits in.
+constexpr std::int64_t kLeastPercentOfPeak = 70;
+constexpr std::int64_t kMostPercentOfPeak = 105;
+/// Of a clean run's peak: enough for any one batch's graph, and too little for two.
+constexpr double kRoomForOneGraph = 1.25;
+/// With no patience to go by, a burst need only outlast a few windows.
+constexpr std::int64_t kLongestBlindBurst = 6;
+/// Above this, a scale is fewer than 30 doublings from the end of fp32.
+constexpr double kHugeScale = 1e30;
+/// Longer than a small model's batch, so that the peers do wait, and short enough to cost the search nothing.
+constexpr double kStallSeconds = 0.01;
+/// More than `two_at_once` has, and few enough that the run usually lives to meet them all.
+constexpr std::array<std::int64_t, 2> kScatteredFaults{3, 4};
+
 /// The options of a fault whose strategy does not care about them.
 void vary_options(const RunLayout& layout, Fault& fault) {
-  if (fault.kind == nan_activation && !layout.modules.empty() && percent(50)) fault.module = element_of(layout.modules);
-  if (fault.kind == grad_overflow && !layout.program && percent(25)) fault.factor = one_of({1e3, 1e20, 1e37});
-  if (fault.kind == memory_limit) fault.of_peak = static_cast<double>(between(70, 105)) / 100;
+  if (fault.kind == nan_activation && !layout.modules.empty() && coin_flip()) fault.module = element_of(layout.modules);
+  if (fault.kind == grad_overflow && !layout.program && percent(kVariantPercent))
+    fault.factor = element_of(kOverflowFactors);
+  if (fault.kind == memory_limit)
+    fault.of_peak = static_cast<double>(between(kLeastPercentOfPeak, kMostPercentOfPeak)) / 100;
   if (fault.kind == alloc_failure) fault.phase = one_of({Phase::forward, Phase::backward, Phase::update});
   if (fault.kind == degenerate_batch) fault.how = static_cast<Degenerate>(between(0, kNames<Degenerate>.size() - 1));
 }
@@ -68,7 +90,7 @@ bool tight_memory(Planner& plan) {
   Fault& limit = plan.add(memory_limit, {.from = plan.batch_in(window)});
   vary_options(plan.layout, limit);
   if (!after_a_skip) return true;
-  limit.of_peak = 1.25;
+  limit.of_peak = kRoomForOneGraph;
   plan.add_in(nan_loss, window + 1);
   return true;
 }
@@ -83,7 +105,7 @@ bool extreme_data(Planner& plan) {
 /// The run stops when the count exceeds the limit, so a burst of `limit` is the longest that it must survive.
 bool burst(Planner& plan) {
   const auto limit = plan.layout.patience;
-  const std::int64_t length = limit ? *limit + plan.in_turn({1, 0, 1, -1, 2}) : between(2, 6);
+  const std::int64_t length = limit ? *limit + plan.in_turn({1, 0, 1, -1, 2}) : between(2, kLongestBlindBurst);
   const std::vector<std::int64_t> batches = plan.streak(between(0, 1), std::max<std::int64_t>(length, 1));
   if (batches.empty()) return false;
   plan.add(counted_kind(plan), selection_of(batches));
@@ -122,7 +144,7 @@ bool scale_floor(Planner& plan) {
 bool growth_step(Planner& plan) {
   const std::int64_t window = plan.window_where(&Span::grows);
   if (window < 0) return false;
-  plan.add_in(plan.in_turn({grad_overflow, nan_loss, inf_grad}), window + (percent(25) ? 1 : 0));
+  plan.add_in(plan.in_turn({grad_overflow, nan_loss, inf_grad}), window + (percent(kVariantPercent) ? 1 : 0));
   return true;
 }
 
@@ -132,7 +154,7 @@ bool scale_ceiling(Planner& plan) {
   fault.rank = {};
   fault.factor = 0;
   plan.meets(Edge::scale_ceiling);
-  return !plan.layout.program && plan.layout.scale > 1e30 && plan.window_where(&Span::grows) >= 0;
+  return !plan.layout.program && plan.layout.scale > kHugeScale && plan.window_where(&Span::grows) >= 0;
 }
 
 bool late_gradient(Planner& plan) {
@@ -160,8 +182,8 @@ bool one_rank_short(Planner& plan) {
 bool one_rank_astray(Planner& plan) {
   Fault& fault = plan.add_on_one_rank(
       plan.layout.program ? rank_stall : plan.in_turn({rank_drift, rank_kill, rank_drift, rank_stall}));
-  if (fault.kind == rank_stall) fault.seconds = 0.01;
-  if (fault.kind == rank_drift && plan.layout.scale && percent(50)) fault.what = Drift::scale;
+  if (fault.kind == rank_stall) fault.seconds = kStallSeconds;
+  if (fault.kind == rank_drift && plan.layout.scale && coin_flip()) fault.what = Drift::scale;
   return plan.layout.ranks > 1;
 }
 
@@ -176,9 +198,9 @@ bool two_at_once(Planner& plan) {
 }
 
 bool scatter(Planner& plan) {
-  for (std::int64_t left = between(3, 4); left > 0; --left)
+  for (std::int64_t left = element_of(kScatteredFaults); left > 0; --left)
     vary_options(plan.layout, plan.add_anywhere(passing_kind()));
-  if (plan.layout.ranks > 1 && !plan.layout.program && percent(50)) plan.add_on_one_rank(rank_short);
+  if (plan.layout.ranks > 1 && !plan.layout.program && coin_flip()) plan.add_on_one_rank(rank_short);
   return true;
 }
 
@@ -193,7 +215,7 @@ bool add_restart(Planner& plan, std::int64_t window, During during = During::bat
 /// In the first window there is no checkpoint yet, and the run only starts again.
 bool restart_anywhere(Planner& plan) {
   const std::int64_t later = plan.in_turn({false, true}) ? plan.window_where(&Span::later_epoch) : -1;
-  return add_restart(plan, later >= 0 ? later : plan.any_window() + (percent(90) ? 1 : 0));
+  return add_restart(plan, later >= 0 ? later : plan.any_window() + (percent(kPastFirstWindowPercent) ? 1 : 0));
 }
 
 bool restart_in_save(Planner& plan) {

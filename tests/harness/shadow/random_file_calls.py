@@ -1,4 +1,4 @@
-"""Makes seeded calls on a few names, and prints what each gave. The same seed must print the same under the file shadow."""
+"""Makes seeded calls on a few names, and prints what each gave. A seed must print the same under the file shadow."""
 
 import errno
 import os
