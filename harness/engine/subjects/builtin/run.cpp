@@ -43,10 +43,7 @@ class ForkedRanks : public RankProcesses {
   [[nodiscard]] std::vector<int> descriptors() const override { return {worker_.descriptor()}; }
 
   void read(std::size_t /*index*/) override {
-    worker_.read_exits([&](int rank, int status) {
-      MISSTEP_ASSERT(!wait_statuses_.at(rank));
-      wait_statuses_[rank] = status;
-    });
+    worker_.read_exits([this](int rank, int status) { note_exit(rank, status); });
   }
 
   [[nodiscard]] bool all_exited() const override {
@@ -63,6 +60,11 @@ class ForkedRanks : public RankProcesses {
   }
 
  private:
+  void note_exit(int rank, int status) {
+    MISSTEP_ASSERT(!wait_statuses_.at(rank));
+    wait_statuses_[rank] = status;
+  }
+
   Worker& worker_;
   const history::RunFolder& folder_;
   std::vector<std::optional<int>> wait_statuses_;
