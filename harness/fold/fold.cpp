@@ -23,36 +23,72 @@ constexpr std::size_t kWidth = 256;
 constexpr std::size_t kBlock = 64 * kWidth;
 constexpr std::size_t kPrefetchDistance = 2 * kWidth;
 
+// The digest is the sum of the 32-bit words, each times a key of its column and one of its row, modulo 2^64. So zeros
+// add nothing, and a word counts differently in every place. All keys are odd, so that no bit of a word is lost.
+constexpr std::uint64_t kRowMultiplier = 6364136223846793005U;  ///< Knuth's, for MMIX. A row's key is a power of it.
+constexpr std::size_t kRowBytes = kWidth * sizeof(std::int32_t);
+constexpr std::array<std::int32_t, kWidth> kColumnKeys = [] {
+  std::array<std::int32_t, kWidth> keys{};
+  std::uint64_t power = 1;
+  for (std::int32_t& key : keys) {
+    power *= kRowMultiplier;
+    key = static_cast<std::int32_t>((power >> 32U) | 1U);
+  }
+  return keys;
+}();
+
+struct Digest {
+  std::uint64_t total = 0;
+  std::uint64_t row_key = 1;
+
+  [[gnu::always_inline]] void add(const void* row) {
+    std::uint64_t sum = 0;
+    for (std::size_t i = 0; i < kWidth; ++i) {
+      std::int32_t word = 0;
+      std::memcpy(&word, static_cast<const std::byte*>(row) + (i * sizeof word), sizeof word);
+      sum += static_cast<std::uint64_t>(std::int64_t{word} * kColumnKeys[i]);
+    }
+    total += sum * row_key;
+    row_key *= kRowMultiplier;
+  }
+};
+
 struct Block {
   std::array<float, kWidth> columns{};
   std::array<float, kWidth> squares{};
-  std::uint64_t words = 0;
 
-  [[gnu::always_inline]] void add(const float* row, float factor) {
+  [[gnu::always_inline]] void add(const float* row, float factor, Digest* digest) {
     for (std::size_t i = 0; i < kWidth; ++i) {
       columns[i] += factor * row[i];
       squares[i] += row[i] * row[i];
     }
-    for (std::size_t i = 0; i < kWidth; i += 2) {
-      std::uint64_t word = 0;
-      std::memcpy(&word, row + i, sizeof word);
-      words += word;
-    }
+    if (digest != nullptr) digest->add(row);
   }
 };
 
-MISSTEP_FOR_EACH_PROCESSOR void fold_block(const float* values, std::size_t count, const float* factors, Block& out) {
+MISSTEP_FOR_EACH_PROCESSOR std::uint64_t digest_bytes(const std::byte* bytes, std::size_t count) {
+  Digest digest;
+  std::size_t start = 0;
+  for (; start + kRowBytes <= count; start += kRowBytes) digest.add(bytes + start);
+  std::array<std::byte, kRowBytes> padded{};
+  std::copy(bytes + start, bytes + count, padded.begin());
+  digest.add(padded.data());
+  return digest.total;
+}
+
+MISSTEP_FOR_EACH_PROCESSOR void fold_block(const float* values, std::size_t count, const float* factors, Block& out,
+                                           Digest* digest) {
   Block block;
   const auto factor_at = [&](std::size_t start) { return factors != nullptr ? factors[start / kWidth] : 0.0F; };
   std::size_t start = 0;
   for (; start + kWidth <= count; start += kWidth) {
     misstep::kernels::prefetch<kWidth>(values + start, kPrefetchDistance);
-    block.add(values + start, factor_at(start));
+    block.add(values + start, factor_at(start), digest);
   }
   if (start < count) {
     std::array<float, kWidth> padded{};
     std::copy(values + start, values + count, padded.begin());
-    block.add(padded.data(), factor_at(start));
+    block.add(padded.data(), factor_at(start), digest);
   }
   out = block;
 }
@@ -60,18 +96,24 @@ MISSTEP_FOR_EACH_PROCESSOR void fold_block(const float* values, std::size_t coun
 }  // namespace
 
 /// Takes `values` as rows of 256, and adds each, times its factor, to `columns`. Both of those may be null. Returns the
-/// sum of the squares, and adds to `words` the values taken in pairs as 64-bit integers.
+/// sum of the squares, and sets `words`, unless it is null, to what misstep_digest gives.
 extern "C" [[gnu::visibility("default")]] double misstep_fold(const float* values, std::size_t count,
                                                               const float* factors, double* columns,
                                                               std::uint64_t* words) {
   std::array<double, kWidth> squares{};
   Block block;
+  Digest digest;
   for (std::size_t start = 0; start < count; start += kBlock) {
     fold_block(values + start, std::min(kBlock, count - start), factors != nullptr ? factors + start / kWidth : nullptr,
-               block);
+               block, words != nullptr ? &digest : nullptr);
     for (std::size_t i = 0; i < kWidth; ++i) squares[i] += block.squares[i];
     for (std::size_t i = 0; i < kWidth && columns != nullptr; ++i) columns[i] += block.columns[i];
-    *words += block.words;
   }
+  if (words != nullptr) *words = digest.total;
   return std::accumulate(squares.begin(), squares.end(), 0.0);
+}
+
+/// The digest of `count` bytes, which need no alignment.
+extern "C" [[gnu::visibility("default")]] std::uint64_t misstep_digest(const void* bytes, std::size_t count) {
+  return digest_bytes(static_cast<const std::byte*>(bytes), count);
 }

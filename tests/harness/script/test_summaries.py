@@ -20,7 +20,7 @@ def both_ways(root, build, monkeypatch):
         assert fold.takes(torch.ones(1))
         native = function(summaries)
         with monkeypatch.context() as patch:
-            patch.setattr(fold, "_fold", None)
+            patch.setattr(fold, "_library", None)
             return native, function(summaries)
 
     return call
@@ -54,3 +54,37 @@ def test_one_bad_element_is_counted_anywhere(both_ways, place, bad):
     tensor[place] = bad
     assert [each["nonfinite"] for each in both_ways(lambda s: s.Sketcher([tensor]).of([tensor]))] == [1, 1]
     assert [each["nonfinite"] for each in both_ways(lambda s: s.without_sketch([(0, tensor)]))] == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.int8])
+def test_the_digest_notices_elements_that_swap_places(both_ways, dtype):
+    size = (1 << 20) + 777  # More than PyTorch's path takes at once.
+    digests = []
+    for other in (0, 1, 2, 255, 256, 257, 512, 1 << 14, 1 << 20, size - 1):
+        # They differ in the sign alone, the bit that a sum modulo a power of two loses first.
+        tensor = torch.ones(size, dtype=dtype)
+        tensor[other] = -1
+        native, plain = both_ways(lambda s, tensor=tensor: (s.digest([(0, tensor)]), s.measure(tensor).words))
+        assert native == plain
+        digests.append(native)
+    assert len(set(digests)) == len(digests)
+
+
+def test_the_digest_notices_rows_that_swap_places(both_ways):
+    matrices = [torch.eye(256), torch.eye(256).flip(0), torch.eye(256)[[1, 0, *range(2, 256)]]]
+    native, plain = both_ways(lambda summaries: [summaries.digest([(0, matrix)]) for matrix in matrices])
+    assert native == plain
+    assert len(set(native)) == len(matrices)
+
+
+def test_the_digest_does_not_depend_on_alignment(both_ways):
+    view = torch.arange(1025, dtype=torch.int16)[1:]
+    native, plain = both_ways(lambda summaries: [summaries.digest([(0, each)]) for each in (view, view.clone())])
+    assert len({*native, *plain}) == 1
+
+
+def test_zeros_add_nothing_to_the_digest_and_a_step_count_does(both_ways):
+    zeros = list(enumerate([torch.zeros(70001), torch.zeros(3, dtype=torch.bfloat16), torch.tensor(0)]))
+    assert both_ways(lambda summaries: summaries.digest(zeros, [(3, 0)])) == (0, 0)
+    counted, _ = both_ways(lambda summaries: {summaries.digest(zeros, [(3, step)]) for step in range(100)})
+    assert len(counted) == 100

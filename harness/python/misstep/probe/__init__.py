@@ -21,12 +21,12 @@ def start() -> None:
     trackers.turn_off()
     after_import("torch", lambda _: _hooks().install())
     if "MISSTEP_RUN" in os.environ:
-        begin_run()
+        begin_run(is_forked=False)
 
 
-def begin_run() -> None:
+def begin_run(is_forked: bool) -> None:
     plan = Plan.load(os.environ["MISSTEP_RUN"])
-    ending.watch_exits(plan)
+    ending.watch_exits(plan, is_forked)
     # A script that seeds nothing still gets the same numbers in every case. Processes that it starts are left alone.
     if "MISSTEP_SEED" in os.environ:
         seed = (int(os.environ.pop("MISSTEP_SEED")) + 7919 * int(os.environ.get("RANK", "0"))) % 2**32

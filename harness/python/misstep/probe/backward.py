@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from misstep.probe import losses, sites
+from misstep.probe import linearity, losses, sites
 from misstep.probe.channel import number
 from misstep.probe.lanes import Lane
 from misstep.probe.recorder import Recorder, unobserved
@@ -38,9 +38,9 @@ class BackwardPass:
             self._lanes = [(lane, lane.gradient(), lane.sketcher.begin()) for lane in recorder.lanes if recorder.batch]
         self._source = sites.here()
         self._cleared_at, recorder.cleared_at = recorder.cleared_at, None
-        for term, node in terms:
-            if self._term is not None and term.site == self._term.site:
-                self._handles.append(node.register_prehook(self._seed_arrives))
+        nodes = [node for term, node in terms if self._term is not None and term.site == self._term.site]
+        self._linear = linearity.is_linear(roots, nodes)
+        self._handles += [node.register_prehook(self._seed_arrives) for node in nodes]
         # Anew for each pass, so that these come after any hook of the script's own.
         for lane, _, added in self._lanes:
             for index, parameter in enumerate(lane.parameters):
@@ -50,7 +50,7 @@ class BackwardPass:
 
     def run(self, backward: Callable[[], None]) -> None:
         recorder = self._recorder
-        recorder.in_backward = True
+        recorder.in_backward, recorder.recomputed = True, False
         completed = anomaly = False
         try:
             backward()
@@ -100,7 +100,7 @@ class BackwardPass:
         batch, term = recorder.batch, self._term
         if batch is None:
             return
-        units = term.choose_units(self._seed / (recorder.scale or 1)) if term is not None else None
+        units = term.choose_units(self._seed / (recorder.scalers.scale or 1)) if term is not None else None
         seed = math.nan if term is None else self._seed * (units or 0) if term.is_sum else self._seed
         recorder.send_loss(units if term is not None and batch.term and term.site == batch.term.site else None)
         recorder.batches.end_forward()
@@ -119,6 +119,8 @@ class BackwardPass:
                 after=lane.gradient() if recorder.channel.ranks > 1 else None,
                 site=term and term.site,
                 terms=self._terms,
+                linear=None if self._linear else False,
+                recomputed=recorder.recomputed or None,
                 cleared_at=self._cleared_at,
                 source=self._source,
             )

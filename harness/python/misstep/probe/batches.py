@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from misstep.probe import sites, summaries
+from misstep.probe import generators, sites, summaries
 from misstep.probe.graphs import Graphs, Segment
 from misstep.probe.knowledge import Knowledge, widen
 from misstep.probe.losses import Term
@@ -31,6 +31,8 @@ class Opening:
     samples: int
     held: dict[str, int]
     segments: list[Segment]
+    torch_states: generators.States
+    random: str
     count: int = 1
 
 
@@ -143,7 +145,9 @@ class Batches:
         samples = next((len(tensor) for tensor in inputs if tensor.dim() > 0), 0)
         held = self._held()
         segment = self._graphs.new_segment() if fresh_segment else self._graphs.segment
-        return Opening(stack, f"{data:016x}" if inputs else "", samples, held, [segment])
+        states = generators.torch_states()
+        random = generators.digest_of_all(states)
+        return Opening(stack, f"{data:016x}" if inputs else "", samples, held, [segment], states, random)
 
     def end_forward(self) -> None:
         """What is saved from here on is not the current batch's."""

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from misstep.probe.plan import Plan
@@ -19,11 +21,13 @@ def number(value: float) -> float | str:
 
 
 class Channel:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, on_open: Callable[[], None]) -> None:
+        self._on_open = on_open
         self._plan = plan
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
         self.closed = False
+        self.before_next_event: Callable[[], None] | None = None
         self.rank = int(os.environ.get("RANK", "0"))
         self.ranks = int(os.environ.get("WORLD_SIZE", "1"))
         os.register_at_fork(after_in_child=self._forked)
@@ -35,6 +39,9 @@ class Channel:
     def send(self, kind: str, /, **keys: Any) -> None:
         if self.closed:
             return
+        if self.before_next_event is not None:
+            action, self.before_next_event = self.before_next_event, None
+            action()
         if self._socket is None:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.settimeout(None)
@@ -42,11 +49,18 @@ class Channel:
             folder = os.open(self._plan.folder, os.O_RDONLY)
             self._socket.connect(f"/proc/self/fd/{folder}/events.socket")
             os.close(folder)
+            self._on_open()
             self.send("hello", ranks=self.ranks, torch=str(sys.modules["torch"].__version__))
         event = {"rank": self.rank, "type": kind, **{key: value for key, value in keys.items() if value is not None}}
         line = json.dumps(event, separators=(",", ":"), ensure_ascii=False) + "\n"
         with self._lock:
             self._socket.sendall(line.encode(errors="replace"))
+
+    def wait_for_hang_up(self) -> None:
+        """The engine sends nothing, so this returns only when it has closed its end."""
+        assert self._socket is not None
+        with contextlib.suppress(OSError):
+            self._socket.recv(1)
 
     def _forked(self) -> None:
         # A data loader's worker must neither speak for the rank nor keep its socket open.

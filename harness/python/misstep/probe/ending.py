@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dis
 import multiprocessing.process
 import os
 import sys
@@ -12,15 +11,15 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from misstep.probe import sites
+from misstep.probe import errors, sites, system_exit
 from misstep.probe.patching import Function, around
 from misstep.probe.plan import Plan
 
-# Errors of PyTorch's and Python's that a script asks for, or that are its way of noticing a bad value.
-_ASKED_FOR = ("returned nan values", "is non-finite, so it cannot be clipped", "cannot convert float")
+_MOST_REASON_CHARACTERS = 300  # A reason is one line of a report.
 _exit = os._exit
 _finish: Callable[..., None] | None = None
 _plan: Plan | None = None
+_is_forked = False
 _first: list[Callable[[], None]] = []
 
 
@@ -39,9 +38,15 @@ def _wind_up() -> None:
         _first.pop()()
 
 
-def watch_exits(plan: Plan) -> None:
-    global _plan
-    _plan = plan
+def watch_system_exit() -> None:
+    """Call it once the process is known to train. The server sees a forked run's SystemExit by itself."""
+    if not _is_forked:
+        system_exit.watch(lambda request: finished(request) if request.code else None)
+
+
+def watch_exits(plan: Plan, is_forked: bool) -> None:
+    global _plan, _is_forked
+    _plan, _is_forked = plan, is_forked
     atexit.register(finished, None)
 
     @around(sys, "excepthook")
@@ -60,7 +65,7 @@ def watch_exits(plan: Plan) -> None:
             original(process)
         except BaseException as error:
             # torch.multiprocessing turns any error into an exit.
-            cause = error.__context__ if isinstance(error, SystemExit) and _innermost(error)[0] else None
+            cause = error.__context__ if isinstance(error, SystemExit) and errors.is_from_pytorch(error) else None
             if cause is not None:
                 traceback.print_exception(type(cause), cause, cause.__traceback__)
             finished(cause or error)
@@ -77,29 +82,8 @@ def finished(error: BaseException | None) -> None:
         return
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     source = sites.source(tuple(place for place in places if not sites.is_scaffolding(place[0])))
-    text = f"{type(error).__name__}: {error}".strip().splitlines()[0][:300]
-    _finish(_kind_of(error), text, source)
-
-
-def _kind_of(error: BaseException) -> str:
-    in_pytorch, raised = _innermost(error)
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return "out_of_memory"
-    if isinstance(error, SystemExit) or (raised and not in_pytorch) or any(words in str(error) for words in _ASKED_FOR):
-        return "stopped"
-    return "crashed"
-
-
-def _innermost(error: BaseException) -> tuple[bool, bool]:
-    """Whether it came from PyTorch's files or ours, and whether from a `raise` or an `assert`."""
-    trace = error.__traceback__
-    if trace is None:
-        return False, False
-    while trace.tb_next is not None:
-        trace = trace.tb_next
-    code = trace.tb_frame.f_code
-    in_pytorch = sites.is_pytorchs(code.co_filename) or sites.is_scaffolding(code.co_filename)
-    return in_pytorch, dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    text = f"{type(error).__name__}: {error}".strip().splitlines()[0][:_MOST_REASON_CHARACTERS]
+    _finish(errors.ending_of(error), text, source)
 
 
 def cut_short() -> NoReturn:

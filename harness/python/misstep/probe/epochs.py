@@ -11,6 +11,7 @@ from misstep.probe import sites
 class Epochs:
     def __init__(self) -> None:
         self._passes: dict[int, int] = {}  # By data set: the pass over it that was last drawn from.
+        self._positions: dict[int, int] = {}  # By data set: the items that came before the last one in that pass.
         self._last_drawn: int | None = None
         self._training: int | None = None
         self._ended: set[int] = set()  # Data sets whose last pass ran out.
@@ -19,7 +20,8 @@ class Epochs:
         self._marker: object = None
         self._number = -1
 
-    def drew(self, dataset: int, iterator: int) -> None:
+    def drew(self, dataset: int, iterator: int, position: int) -> None:
+        self._positions[dataset] = position
         if self._passes.get(dataset) != iterator:
             self._begun.add(dataset)
             self._ended.discard(dataset)
@@ -42,6 +44,10 @@ class Epochs:
             self._number += 1
             self._marker = marker
         return None if self._marker is None else self._number
+
+    @property
+    def position(self) -> int | None:
+        return None if self._training is None else self._positions[self._training]
 
     def _loop_variable(self) -> object:
         if self._loop is None:

@@ -9,40 +9,54 @@ from typing import Any
 import torch
 
 WIDTH = 256
+# The digest's keys, as in fold.cpp. All are odd, so that no bit of a word is lost.
+ROW_MULTIPLIER = 6364136223846793005  # Knuth's, for MMIX. A row's key is a power of it.
+COLUMN_KEYS = [ctypes.c_int32(pow(ROW_MULTIPLIER, column + 1, 1 << 64) >> 32 | 1).value for column in range(WIDTH)]
 # It runs on one thread. With more than these, PyTorch's two passes are the quicker.
 _MOST_THREADS = 2
 
 
 def _load() -> Any:
     try:
-        function = ctypes.CDLL(os.environ["MISSTEP_FOLD_LIBRARY"]).misstep_fold
-    except (KeyError, OSError):
+        library = ctypes.CDLL(os.environ["MISSTEP_FOLD_LIBRARY"])
+        library.misstep_fold.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_void_p] * 3]
+        library.misstep_fold.restype = ctypes.c_double
+        library.misstep_digest.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+        library.misstep_digest.restype = ctypes.c_uint64
+    except (KeyError, OSError, AttributeError):
         return None
-    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_void_p] * 3]
-    function.restype = ctypes.c_double
-    return function
+    return library
 
 
-_fold = _load()
+_library = _load()
 
 
-def takes(flat: torch.Tensor) -> bool:
-    if _fold is None or type(flat) is not torch.Tensor or torch.get_num_threads() > _MOST_THREADS:
+def reads(flat: torch.Tensor) -> bool:
+    """Whether `words` can be given this tensor, of any type."""
+    if _library is None or type(flat) not in (torch.Tensor, torch.nn.Parameter):
         return False
     # Autograd has zeros with no memory behind them, and views that are negated only as they are read.
     in_memory = flat.is_cpu and flat.is_contiguous() and not (flat._is_zerotensor() or flat.is_neg())
-    return flat.dtype == torch.float32 and in_memory and not torch._C._functorch.is_functorch_wrapped_tensor(flat)
+    return in_memory and not torch._C._functorch.is_functorch_wrapped_tensor(flat)
+
+
+def takes(flat: torch.Tensor) -> bool:
+    """Whether `measure` and `rows` should be given it."""
+    return flat.dtype == torch.float32 and torch.get_num_threads() <= _MOST_THREADS and reads(flat)
+
+
+def words(flat: torch.Tensor) -> int:
+    return int(_library.misstep_digest(flat.data_ptr(), flat.numel() * flat.element_size()))
 
 
 def measure(flat: torch.Tensor) -> tuple[float, int]:
-    """The sum of the squares, and that of the elements taken in pairs as 64-bit integers."""
-    words = ctypes.c_uint64()
-    return _fold(flat.data_ptr(), flat.numel(), None, None, ctypes.byref(words)), words.value
+    """The sum of the squares, and what `words` gives."""
+    total = ctypes.c_uint64()
+    return _library.misstep_fold(flat.data_ptr(), flat.numel(), None, None, ctypes.byref(total)), total.value
 
 
 def rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
     """The sum of the squares, and that of the rows, each times its factor."""
     assert factors.dtype == torch.float32 and factors.is_cpu and factors.numel() * WIDTH >= flat.numel()
     columns = torch.zeros(WIDTH, dtype=torch.float64, device="cpu")
-    words = ctypes.c_uint64()
-    return _fold(flat.data_ptr(), flat.numel(), factors.data_ptr(), columns.data_ptr(), ctypes.byref(words)), columns
+    return _library.misstep_fold(flat.data_ptr(), flat.numel(), factors.data_ptr(), columns.data_ptr(), None), columns

@@ -47,6 +47,13 @@ class Graphs:
         self.segment = Segment()
         self.live_bytes = 0
         self.types: set[torch.dtype] = set()
+        self._tensors_saved = self._activations_saved = 0
+
+    def take_totals(self) -> tuple[int, int]:
+        """Since the last call: how many tensors were saved, and the elements of those that are no parameters."""
+        totals = self._tensors_saved, self._activations_saved
+        self._tensors_saved = self._activations_saved = 0
+        return totals
 
     def new_segment(self) -> Segment:
         self.segment = Segment()
@@ -66,9 +73,11 @@ class Graphs:
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         self.types.add(tensor.dtype)
+        self._tensors_saved += 1
         base = tensor if tensor._base is None else tensor._base
         if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or (base.is_leaf and base.requires_grad):
             return _Saved(self, tensor, 0)
+        self._activations_saved += tensor.numel()
         storage = tensor.untyped_storage()
         address = storage._cdata
         if address not in self._storages:

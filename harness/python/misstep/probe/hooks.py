@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from misstep.imports import after_import
 from misstep.probe import collectives, ending, frameworks, losses, redirect, sites, summaries
 from misstep.probe.backward import BackwardPass
 from misstep.probe.patching import Function, arguments_of, around
@@ -31,10 +32,13 @@ def _changes_values(func: Any, name: str) -> bool:
     return name in _ASSIGNMENTS or (name[-1:] == "_" and name[-2:] != "__" and name != "requires_grad_")
 
 
+def _can_read_values() -> bool:
+    """Under a transform of torch.func none can be."""
+    return torch._C._functorch.peek_interpreter_stack() is None
+
+
 def _builds_graph(recorder: Recorder) -> bool:
-    """Under a transform of torch.func no value can be read."""
-    plain = torch._C._functorch.peek_interpreter_stack() is None
-    return torch.is_grad_enabled() and plain and not recorder.in_backward and not recorder.channel.closed
+    return torch.is_grad_enabled() and _can_read_values() and not recorder.in_backward and not recorder.channel.closed
 
 
 class _Run(TorchFunctionMode):
@@ -61,7 +65,11 @@ class _Run(TorchFunctionMode):
             self.steps.in_place(args[0], name.startswith(_CLAMPS))
         elif name in ("cross_entropy", "nll_loss") and len(args) > 1 and args[0].requires_grad:
             args = (args[0], recorder.injector.labels(args[1], kwargs.get("ignore_index", -100)), *args[2:])
-        return self.made(name, args, kwargs, func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        if recorder.averages and not (recorder.in_backward or (self.module_depth and torch.is_grad_enabled())):
+            with unobserved():
+                recorder.averages.operation(name, args, kwargs, result)
+        return self.made(name, args, kwargs, result)
 
     def made(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         is_scalar = isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1
@@ -110,9 +118,17 @@ def _hook(owner: Any, name: str, *aliases: Any) -> Callable[[Function], None]:
 
 
 def _patch_modules() -> None:
+    def build(run: _Run, original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        run.recorder.models.built(module)
+
+    for name in ("__init__", "__setstate__"):
+        _hook(torch.nn.Module, name)(build)
+
     @_hook(torch.nn.Module, "_call_impl")
     def call(run: _Run, original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = run.recorder
+        recorder.recomputed |= recorder.in_backward and torch.is_grad_enabled()
         if run.module_depth == 0 and not recorder.models.has_parameters(module):
             return original(module, *args, **kwargs)  # A transform, a metric or a criterion begins no batch.
         if run.module_depth == 0 and _builds_graph(recorder):
@@ -121,11 +137,18 @@ def _patch_modules() -> None:
             if swaps:
                 args = tuple(swaps.get(id(arg), arg) for arg in args)
                 kwargs = {key: swaps.get(id(arg), arg) for key, arg in kwargs.items()}
+        buffers = None
+        if recorder.batch is None and run.module_depth == 0 and module.training and _can_read_values():
+            with unobserved():
+                buffers = recorder.models.measure(module)
         run.module_depth += 1
         try:
             output = original(module, *args, **kwargs)
         finally:
             run.module_depth -= 1
+        if buffers:
+            with unobserved():
+                recorder.models.moved(module, buffers)
         batch = recorder.batch
         if (
             recorder.injector.awaits_modules
@@ -141,12 +164,22 @@ def _patch_autograd() -> None:
     def backward(run: _Run, original: Function, tensors: Any, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(original, tensors, *args, **kwargs)
         if run.recorder.in_backward:  # Reentrant checkpointing.
+            run.recorder.recomputed = True
             call()
             return
         with unobserved():
             run.steps.end_clamping()
         BackwardPass(run.recorder, list(losses.tensors_in(tensors))).run(call)
         run.recorder.origin.start_before(run.recorder.batch.number + 1 if run.recorder.batch else 0)
+
+    def recompute(run: _Run, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        run.recorder.recomputed = True
+        original(*args, **kwargs)
+
+    after_import(
+        "torch.utils.checkpoint",
+        lambda module: _hook(getattr(module, "_recomputation_hook", None), "__enter__")(recompute),
+    )
 
     # A class method, written in Python or, in newer versions, in C++.
     apply = inspect.getattr_static(torch.autograd.Function, "apply")
@@ -209,16 +242,31 @@ def _patch_scaler() -> None:
     def construct(run: _Run, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
         original(scaler, *args, **kwargs)
         if scaler._enabled:
-            scaler._init_scale *= run.recorder.plan.scale_factor
-            run.recorder.scaler = run.recorder.scaler if run.recorder.batch else scaler
+            run.recorder.scalers.built(scaler)
+
+    @_hook(scaler_class, "load_state_dict")
+    def load(run: _Run, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(scaler, *args, **kwargs)
+        if scaler._enabled:
+            run.recorder.scalers.loaded(scaler)
+
+    @_hook(scaler_class, "scale")
+    def scale(run: _Run, original: Function, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if scaler._enabled:
+            run.recorder.scalers.scales(scaler)
+        return original(scaler, *args, **kwargs)
+
+    @_hook(scaler_class, "unscale_")
+    def unscale(run: _Run, original: Function, scaler: Any, optimizer: Any) -> Any:
+        run.steps.unscales(scaler, optimizer)
+        return original(scaler, optimizer)
 
     @_hook(scaler_class, "step")
     def step(run: _Run, original: Function, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(original, scaler, optimizer, *args, **kwargs)
         if not scaler._enabled:
             return call()
-        if run.recorder.scaler is None or run.recorder.scaler._scale is None:
-            run.recorder.scaler = scaler
+        run.steps.unscales(scaler, optimizer)
         return run.steps.scaler_step(call, optimizer)
 
 
@@ -244,6 +292,7 @@ def _patch_data() -> None:
     def iterate(run: _Run, original: Function, loader: Any) -> Any:
         iterator = original(loader)
         iterator._misstep_pass = (id(loader.dataset), next(passes))
+        iterator._misstep_yielded = 0
         return iterator
 
     @_hook(loaders._BaseDataLoaderIter, "__next__")
@@ -260,8 +309,11 @@ def _patch_data() -> None:
             raise
         finally:
             run.module_depth -= 1
-        if torch.is_grad_enabled() and hasattr(iterator, "_misstep_pass"):
-            run.recorder.epochs.drew(*iterator._misstep_pass)
+        if hasattr(iterator, "_misstep_pass"):
+            if torch.is_grad_enabled():
+                dataset, number = iterator._misstep_pass
+                run.recorder.epochs.drew(dataset, number, iterator._misstep_yielded)
+            iterator._misstep_yielded += 1
         return item
 
     @_hook(torch, "save")
@@ -272,4 +324,4 @@ def _patch_data() -> None:
                 nonfinite = sum(summaries.count_nonfinite(tensor) for tensor in losses.tensors_in(obj, depth=5))
                 run.recorder.close_windows()
             run.recorder.injector.saved(f)
-            run.recorder.channel.send("checkpoint", saved=True, nonfinite=nonfinite, source=sites.here())
+            run.recorder.checkpoints.saved(f, nonfinite, sites.here())

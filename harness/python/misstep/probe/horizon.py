@@ -1,57 +1,48 @@
-"""Decides when a run has its evidence, alike on all ranks."""
+"""Decides when a run has its evidence, from this rank's own counts. No clock has a say."""
 
 from __future__ import annotations
 
-import os
-import time
+import math
+from collections.abc import Sequence
 
-from misstep.probe.channel import Channel
+import torch
+
+from misstep.probe.graphs import Graphs
 from misstep.probe.plan import Plan
 
+# A loop that has not stepped by then never will, and waiting for its updates would not end.
 _MOST_BATCHES_WITHOUT_UPDATES = 5000
-_EXTRA_BATCHES = 600  # More than a clean run has, so a script that ended there ends here too.
-_EXTRA_SECONDS = 10
+
+# Work is in seconds of one CPU core, roughly, with the probe attached.
+_WORK_PER_BATCH = 2e-3  # The events, and the walks over the stack and the graph.
+_WORK_PER_TENSOR = 1e-4  # Python's share of a parameter or a saved tensor, whatever its size.
+_WORK_PER_WEIGHT = 1.2e-8  # Adam's step, and the sketches of gradients and state: some 25 passes over memory.
+_WORK_PER_ACTIVATION = 4e-9  # Elementwise operations, forward and backward.
+_WORK_PER_PRODUCT = 1.2e-10  # A multiply-add forward and two backward, at 50 GFLOP/s.
 
 
 class Horizon:
-    def __init__(self, plan: Plan, channel: Channel) -> None:
+    def __init__(self, plan: Plan, graphs: Graphs) -> None:
         self._plan = plan
-        self._channel = channel
-        self._began = self._last_batch = 0.0
-        self._round = 0
-        self._arrived = False
-        self._batches = plan.batches
-        self._seconds = plan.seconds
+        self._graphs = graphs
+        self._work = 0.0
 
-    def reached(self, batch: int, updates: int) -> bool:
+    def reached(self, batch: int, updates: int, parameters: Sequence[torch.Tensor]) -> bool:
         """Call it before each batch."""
-        now = time.monotonic()
-        if batch == 0:
-            self._began = self._last_batch = now
-        pause, self._last_batch = now - self._last_batch, now
         plan = self._plan
-        enough = batch >= self._batches and (updates >= plan.updates or batch >= _MOST_BATCHES_WITHOUT_UPDATES)
-        late = now - self._began > self._seconds and batch >= plan.least_batches and updates >= plan.updates
-        if self._channel.ranks == 1:
-            return enough or late
-        if not (enough or late or self._arrived):
-            return False
-        if not self._arrived:
-            self._arrived = True
-            plan.mark(f"arrived.{self._round}.{self._channel.rank}")
-            deadline = now + (0.5 + 5 * pause if enough else 0)
-            while not self._all_arrived() and time.monotonic() < deadline:
-                time.sleep(0.002)
-            if enough and self._round == 0 and not self._all_arrived():
-                plan.mark("extended")
-        # A peer that does not arrive is waiting for this rank: they are out of step. Only the script's own end tells
-        # whether that is a hang, so the run goes on toward it.
-        if self._round == 0 and os.path.exists(plan.path("extended")):
-            self._round, self._arrived, self._began = 1, False, now
-            self._batches, self._seconds = self._batches + _EXTRA_BATCHES, _EXTRA_SECONDS
-            return False
-        return self._all_arrived()
+        if plan.work is not None and batch > 0:
+            self._work += self._work_of_last_batch(parameters)
+        spent = plan.work is not None and self._work >= plan.work and batch >= plan.least_batches
+        return (batch >= plan.batches or spent) and (updates >= plan.updates or batch >= _MOST_BATCHES_WITHOUT_UPDATES)
 
-    def _all_arrived(self) -> bool:
-        names = (f"arrived.{self._round}.{rank}" for rank in range(self._channel.ranks))
-        return all(os.path.exists(self._plan.path(name)) for name in names)
+    def _work_of_last_batch(self, parameters: Sequence[torch.Tensor]) -> float:
+        tensors, activations = self._graphs.take_totals()
+        weights = sum(parameter.numel() for parameter in parameters)
+        # Each activation meets one row of a matrix, which is taken for square and of the average size.
+        width = math.sqrt(weights / max(len(parameters), 1))
+        return (
+            _WORK_PER_BATCH
+            + _WORK_PER_TENSOR * (len(parameters) + tensors)
+            + _WORK_PER_WEIGHT * weights
+            + (_WORK_PER_ACTIVATION + _WORK_PER_PRODUCT * width) * activations
+        )

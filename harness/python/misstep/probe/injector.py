@@ -16,16 +16,19 @@ from misstep.probe.channel import Channel
 from misstep.probe.lanes import Lane
 from misstep.probe.models import Models
 from misstep.probe.plan import Plan, selects
+from misstep.probe.scalers import Scalers
 
 
 class Injector:
-    def __init__(self, plan: Plan, channel: Channel, models: Models) -> None:
+    def __init__(self, plan: Plan, channel: Channel, models: Models, scalers: Scalers) -> None:
         self._plan = plan
         self._channel = channel
         self._models = models
+        self._scalers = scalers
         self._batch = -1
         self._due: dict[int, dict[str, Any]] = {}
         self._fired: set[int] = set()
+        self._lasting: dict[int, float] = {}  # Overflows that go on, each with the scale at which it began.
         self._kills_in_save: int | None = None
         self.struck_module: torch.nn.Module | None = None
         self.awaits_modules = False
@@ -35,9 +38,9 @@ class Injector:
     def troubled(self) -> bool:
         return any(self._due[index]["kind"] not in ("memory_limit", "rank_stall") for index in self._fired)
 
-    def begin_batch(self, batch: int, lanes: list[Lane], scaler: Any) -> None:
+    def begin_batch(self, batch: int, lanes: list[Lane]) -> None:
         self._batch, self._fired, self.struck_module, self.limit = batch, set(), None, math.inf
-        self._due = dict(self._planned_for(batch))
+        self._due = {index: self._plan.faults[index] for index in self._lasting} | dict(self._planned_for(batch))
         self.awaits_modules = any(self._waiting("nan_activation"))
         for index, fault in self._waiting("memory_limit"):
             self.limit = min(self.limit, fault["bytes"])
@@ -46,8 +49,8 @@ class Injector:
             self._fire(index)
             time.sleep(fault["seconds"])
         for index, fault in self._waiting("rank_drift"):
-            if fault["what"] == "scale" and scaler is not None and scaler._scale is not None:
-                scaler._scale.mul_(2)
+            if fault["what"] == "scale" and self._scalers.in_use:
+                self._scalers.current._scale.mul_(2)
                 self._fire(index)
             elif fault["what"] == "weights" and lanes:
                 lanes[0].parameters[0].data.add_(0.01)
@@ -100,10 +103,10 @@ class Injector:
             return output
         return first + math.nan if first is output else (first + math.nan, *output[1:])
 
-    def loss(self, loss: torch.Tensor, scale: float) -> torch.Tensor:
+    def loss(self, loss: torch.Tensor) -> torch.Tensor:
         """Call it at the batch's first pass through its loss."""
         for index, fault in self._waiting("grad_overflow"):
-            factor = 2.0**40 / max(scale, 1e-20) if fault["factor"] is None else float(fault["factor"])
+            factor = 2.0**40 / max(self._scalers.scale, 1e-20) if fault["factor"] is None else float(fault["factor"])
             loss.register_hook(functools.partial(self._overflow, index, factor))  # type: ignore[no-untyped-call]
             loss = loss + 0  # The gradient that enters the loss is measured here, before the fault.
         for index, fault in self._waiting("nan_loss", "inf_loss"):
@@ -112,8 +115,16 @@ class Injector:
         return loss
 
     def _overflow(self, index: int, factor: float, gradient: torch.Tensor) -> torch.Tensor:
-        if index in self._due:
-            self._fire(index)
+        # Only now is it certain which scaler the loss has met.
+        if index in self._lasting and self._scalers.scale < self._lasting[index]:
+            del self._lasting[index]
+            if index not in dict(self._planned_for(self._batch)):
+                self._due.pop(index, None)
+        if index not in self._due:
+            return gradient if self._plan.faults[index].get("lasting") else gradient * factor
+        self._fire(index)
+        if self._due[index].get("lasting") and self._scalers.in_use:
+            self._lasting.setdefault(index, self._scalers.scale)
         return gradient * factor
 
     def gradient(self, gradient: torch.Tensor, after_reduce: bool) -> torch.Tensor | None:

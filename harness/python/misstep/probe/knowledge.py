@@ -16,6 +16,10 @@ class Knowledge:
     openers: dict[str, list[int]] = field(default_factory=dict)  # Module calls that begin a batch.
     anchors: dict[str, list[int]] = field(default_factory=dict)  # Losses that make a batch.
     companions: list[str] = field(default_factory=list)  # Further losses of the same batch, as in a GAN.
+    # The models that have buffers, in the order of their first calls, each with the buffers that begin non-finite.
+    models: dict[str, list[str]] = field(default_factory=dict)
+    first_scaler: int | None = None  # The ordinal of the scaler that the first loss met.
+    scalers: dict[str, int] = field(default_factory=dict)  # By lane: the ordinal of the first that stepped it.
 
     @staticmethod
     def load(plan: Plan) -> Knowledge:
@@ -27,6 +31,9 @@ class Knowledge:
             known.openers.update(keys["openers"])
             known.anchors.update(keys["anchors"])
             known.companions += keys["companions"]
+            known.models.update(keys["models"])
+            known.first_scaler = keys["first_scaler"]
+            known.scalers.update(keys["scalers"])
         return known
 
     def save(self, plan: Plan, rank: int) -> None:

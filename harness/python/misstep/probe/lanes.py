@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
 from misstep.probe import sites, summaries
 from misstep.probe.channel import Channel, number
+from misstep.probe.ema import Averages
+from misstep.probe.scalers import Scalers
 from misstep.probe.summaries import Summary
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_SLOTS_PER_PARAMETER = 16  # More entries than an optimizer keeps for one, so that each has a number of its own.
 
 
 def precision_of(types: Iterable[torch.dtype]) -> str:
@@ -23,7 +26,9 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 class Lane:
-    def __init__(self, index: int, channel: Channel, shared_state: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, index: int, channel: Channel, scalers: Scalers, buffers: Callable[[], Summary], averages: Averages | None
+    ) -> None:
         self.index = index
         self.parameters: list[torch.Tensor] = []
         self.identities: set[int] = set()
@@ -34,7 +39,9 @@ class Lane:
         self._bad_updates = 0
         self.batches_with_gradient: set[int] = set()
         self._channel = channel
-        self._shared_state = shared_state
+        self._scalers = scalers
+        self._buffers = buffers
+        self._averages = averages
         self._sketcher: summaries.Sketcher | None = None
         self._window: dict[str, Any] | None = None
         self._digest_before: tuple[int, int] | None = None
@@ -72,19 +79,34 @@ class Lane:
         tensors = [*self.parameters, *(p for p in self.parameters if p.requires_grad)]
         return sum(t.numel() * t.element_size() for t in tensors + [tensor for _, tensor in self._optimizer_state()])
 
+    def hyperparameters(self) -> dict[str, Any]:
+        """Those of the first parameter group that the checker can use to predict an update."""
+        group = self.optimizers[-1].param_groups[0] if self.optimizers else {}
+        given: dict[str, Any] = {name: group.get(name) for name in ("weight_decay", "eps", "momentum", "dampening")}
+        if isinstance(group.get("betas"), (list, tuple)):
+            given.update(zip(("beta1", "beta2"), group["betas"]))
+        found: dict[str, Any] = {name: number(float(value)) for name, value in given.items() if _is_number(value)}
+        return {**found, "nesterov": bool(group["nesterov"])} if "nesterov" in group else found
+
     def state(self) -> dict[str, Any]:
-        weights = self.sketcher.of(self.parameters)
-        weights["digest"] = f"{summaries.digest(enumerate(self.parameters)):016x}"
-        return {
-            "weights": weights,
-            "optimizer": summaries.without_sketch(self._optimizer_state()),
-            **self._shared_state(),
+        held = self._optimizer_state()
+        state = {
+            "weights": self._summary_of(self.parameters),
+            "optimizer": summaries.without_sketch(held, self._optimizer_numbers()),
+            "buffers": self._buffers(),
+            "scale": number(self._scalers.scale_of_lane(self.index)),
         }
+        averages = self._averages and self._averages.of(self.parameters, (tensor for _, tensor in held))
+        return {**state, "ema": self._summary_of(averages)} if averages else state
+
+    def _summary_of(self, tensors: list[torch.Tensor]) -> Summary:
+        return {**self.sketcher.of(tensors), "digest": f"{summaries.digest(enumerate(tensors)):016x}"}
 
     def begin_step(self, multiplier: float = 1, refused: bool = False) -> None:
         """The gradient is final. `refused`: the scaler has found it bad, and the step may not be called at all."""
         held = self.gradient()
-        self._channel.send("gradient", lane=self.index, held=held, source=sites.here())
+        scaler = self._scalers.keys_of_lane(self.index)
+        self._channel.send("gradient", lane=self.index, held=held, source=sites.here(), **scaler)
         self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
         self.updates += 1
         self._bad_updates += bool(refused or held["nonfinite"])
@@ -107,16 +129,27 @@ class Lane:
             )
 
     def _digests(self) -> tuple[int, int]:
-        return summaries.digest(enumerate(self.parameters)), summaries.digest(self._optimizer_state())
+        optimizer = summaries.digest(self._optimizer_state(), self._optimizer_numbers())
+        return summaries.digest(enumerate(self.parameters)), optimizer
 
     def _optimizer_state(self) -> list[tuple[int, torch.Tensor]]:
-        return [
-            (16 * index + slot, value)
-            for optimizer in self.optimizers
-            for index, parameter in enumerate(self.parameters)
-            for slot, (_, value) in enumerate(sorted(optimizer.state.get(parameter, {}).items(), key=_name))
-            if isinstance(value, torch.Tensor)
-        ]
+        return [(index, value) for index, value in self._optimizer_entries() if isinstance(value, torch.Tensor)]
+
+    def _optimizer_numbers(self) -> list[tuple[int, float]]:
+        """Optimizers from outside PyTorch count their steps in plain numbers, for each parameter or each group."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        steps = [(-1 - index, group.get("step")) for index, group in enumerate(groups)]
+        return [(i, value) for i, value in (*self._optimizer_entries(), *steps) if isinstance(value, (int, float))]
+
+    def _optimizer_entries(self) -> Iterator[tuple[int, Any]]:
+        for optimizer in self.optimizers:
+            for index, parameter in enumerate(self.parameters):
+                for slot, (_, value) in enumerate(sorted(optimizer.state.get(parameter, {}).items(), key=_name)):
+                    yield _SLOTS_PER_PARAMETER * index + slot, value
+
+
+def _is_number(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float))
 
 
 def _name(item: tuple[Any, Any]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from misstep.probe import sites
+from misstep.probe import generators, sites
 
 _KEY = "misstep"
 _LABELLED = ("cross_entropy", "nll_loss")
@@ -29,6 +29,7 @@ class Term:
     units: list[int]  # What it averages or sums over. A sum by hand has several candidates.
     is_sum: bool
     is_loss_function: bool
+    torch_states: generators.States = field(default_factory=generators.torch_states)
     order: int = field(default_factory=lambda: next(_order))
 
     def attach(self, tensor: torch.Tensor) -> None:
@@ -96,10 +97,17 @@ def _walk(nodes: Iterable[Any], stop_at_terms: bool) -> Iterator[Any]:
             waiting.extend(following for following, _ in node.next_functions)
 
 
+def is_term(node: Any) -> bool:
+    return _KEY in node.metadata
+
+
+def nodes_down_to_terms(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
+    return _walk([root.grad_fn for root in roots if root.numel() == 1], stop_at_terms=True)
+
+
 def terms_under(roots: Iterable[torch.Tensor]) -> list[tuple[Term, Any]]:
     """Each with its autograd node, in the order in which they ran."""
-    scalars = [root.grad_fn for root in roots if root.numel() == 1]
-    found = [(node.metadata[_KEY], node) for node in _walk(scalars, stop_at_terms=True) if _KEY in node.metadata]
+    found = [(node.metadata[_KEY], node) for node in nodes_down_to_terms(roots) if is_term(node)]
     return sorted(found, key=lambda pair: pair[0].order)
 
 

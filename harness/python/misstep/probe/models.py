@@ -2,32 +2,60 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
 import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from misstep.probe import summaries
+from misstep.probe.knowledge import Knowledge
+from misstep.probe.lanes import Lane
+from misstep.probe.summaries import Measure, Summary
+
+_Slot = tuple[int, str]  # A module's identity, and its buffer's name.
+
+
+def _saved_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of its own that a checkpoint would hold."""
+    for name, buffer in module._buffers.items():
+        if not (buffer is None or name in module._non_persistent_buffers_set or torch.nn.parameter.is_lazy(buffer)):
+            yield name, buffer
 
 
 class Models:
-    def __init__(self) -> None:
-        self._roots: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
-        self._buffered: dict[int, torch.nn.Module] = {}
-        self._finite_at_first: dict[tuple[int, str], bool] = {}
+    def __init__(self, known: Knowledge) -> None:
         self.mixes_samples = False
+        self.missed_buffers = False  # States were sent before a model with buffers was known.
+        self._known = known
+        self._built: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._ordinals = itertools.count()
+        self._roots: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
+        self._new_roots: list[tuple[torch.nn.Module, list[str]]] = []
+        self._buffered: dict[int, list[tuple[str, torch.nn.Module]]] = {}  # By the model's place in `known.models`.
+        self._before_and_after_forward: dict[_Slot, tuple[Measure, int]] = {}
 
     def has_parameters(self, module: torch.nn.Module) -> bool:
         return next(module.parameters(), None) is not None
+
+    def built(self, module: torch.nn.Module) -> None:
+        self._built[next(self._ordinals)] = module
 
     def called(self, root: torch.nn.Module) -> None:
         if root in self._roots:
             return
         self._roots[root] = None
-        for module in root.modules():
-            self.mixes_samples |= isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
-            if module._buffers:
-                self._buffered[id(module)] = module
-        self.buffers()
+        if any(module._buffers for module in root.modules()):
+            # Masks and the like are non-finite from the start, and are left out.
+            masks = [
+                f"{path}.{name}"
+                for path, module in root.named_modules()
+                for name, buffer in _saved_buffers(module)
+                if summaries.count_nonfinite(buffer)
+            ]
+            self._new_roots.append((root, masks))
 
     def name_of(self, module: torch.nn.Module) -> str:
         for root in self._roots:
@@ -36,15 +64,71 @@ class Models:
                     return str(name).removeprefix("module.")
         return type(module).__name__
 
-    def buffers(self) -> list[tuple[int, torch.Tensor]]:
-        """Those that a checkpoint would hold, but for masks and the like, which are non-finite from the start."""
-        found = []
-        for identity, module in self._buffered.items():
-            for name, buffer in module._buffers.items():
-                if buffer is None or name in module._non_persistent_buffers_set or torch.nn.parameter.is_lazy(buffer):
-                    continue
-                if (identity, name) not in self._finite_at_first:
-                    self._finite_at_first[identity, name] = summaries.count_nonfinite(buffer) == 0
-                if self._finite_at_first[identity, name]:
-                    found.append(buffer)
-        return list(enumerate(found))
+    def cover_called(self, lanes: Sequence[Lane], is_late: bool) -> None:
+        """Before any state is taken. `is_late`: a window's state has been sent."""
+        for root, masks in self._new_roots:
+            description = self._describe(root, lanes)
+            if description not in self._known.models:
+                self._known.models[description] = masks
+                self.missed_buffers |= is_late
+            self._cover(description, root)
+        self._new_roots.clear()
+
+    def cover_known(self, lanes: Sequence[Lane]) -> None:
+        """Finds the models that the clean run called, before this run does."""
+        wanted = {description for index, description in enumerate(self._known.models) if index not in self._buffered}
+        kinds = {description.partition(" ")[0] for description in wanted}
+        for module in list(self._built.values()) if wanted else []:
+            if type(module).__name__ in kinds and (description := self._describe(module, lanes)) in wanted:
+                self._cover(description, module)
+
+    def measure(self, root: torch.nn.Module) -> dict[_Slot, Measure]:
+        """The model's buffers as they were before the forward passes that have run so far."""
+        return {
+            (id(module), name): self._unmoved((id(module), name), buffer)
+            for module in root.modules()
+            for name, buffer in _saved_buffers(module)
+        }
+
+    def moved(self, root: torch.nn.Module, before: dict[_Slot, Measure]) -> None:
+        """After a forward pass that precedes the first batch's beginning, as a generator's does in a GAN."""
+        for module in root.modules():
+            for name, buffer in _saved_buffers(module):
+                if (slot := (id(module), name)) in before:
+                    self._before_and_after_forward[slot] = (before[slot], summaries.measure(buffer).words)
+
+    def training_begins(self) -> None:
+        self._before_and_after_forward.clear()
+
+    def buffers(self) -> Summary:
+        found: dict[_Slot, torch.Tensor] = {}
+        for index, masks in enumerate(self._known.models.values()):
+            for path, module in self._buffered.get(index, ()):
+                for name, buffer in _saved_buffers(module):
+                    if not masks or f"{path}.{name}" not in masks:
+                        found[id(module), name] = buffer
+        return summaries.combine(enumerate(self._unmoved(slot, buffer) for slot, buffer in found.items()))
+
+    def _unmoved(self, slot: _Slot, buffer: torch.Tensor) -> Measure:
+        now = summaries.measure(buffer)
+        before, after = self._before_and_after_forward.get(slot, (now, None))
+        return before if after == now.words else now  # Otherwise a checkpoint has been loaded since.
+
+    def _cover(self, description: str, root: torch.nn.Module) -> None:
+        modules = [(path, module) for path, module in root.named_modules() if module._buffers]
+        self._buffered[list(self._known.models).index(description)] = modules
+        self.mixes_samples |= any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for _, module in modules)
+
+    def _describe(self, root: torch.nn.Module, lanes: Sequence[Lane]) -> str:
+        """Names a model alike in every run, though a resumed one may build it at another line, or unpickle it."""
+        places = {id(each): (lane.index, index) for lane in lanes for index, each in enumerate(lane.parameters)}
+
+        def traits(module: torch.nn.Module) -> Any:
+            first_trained = next((places[id(each)] for each in module.parameters() if id(each) in places), None)
+            return first_trained, [(path, type(part).__name__) for path, part in module.named_modules()]
+
+        own = traits(root)
+        # Copies that no optimizer trains differ only in the order in which they were built.
+        earlier = itertools.takewhile(lambda module: module is not root, list(self._built.values()))
+        copy = 0 if own[0] else sum(type(module) is type(root) and traits(module) == own for module in earlier)
+        return f"{type(root).__name__} {hashlib.sha256(repr(own).encode()).hexdigest()[:12]} {copy}"

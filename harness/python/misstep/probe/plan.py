@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 
@@ -19,28 +19,33 @@ class Plan:
     folder: str
     faults: list[dict[str, Any]]
     redirect: bool
-    pretend: bool  # The script's own code is told that CUDA is there.
-    learned: str | None  # The folder of the clean run.
-    scale_factor: float
-    trace_batch: int | None
-    # The run ends after so many batches and updates or, once it has had `least_batches`, after so many seconds.
-    batches: int
-    updates: int
-    least_batches: int
-    seconds: float
+    follows_ema: bool  # The scenario declares one.
+    pretend: bool = True  # The script's own code is told that CUDA is there.
+    learned: str | None = None  # The folder of the clean run.
+    scale_factor: float = 1
+    trace_batch: int | None = None
+    # Once it has had `updates`, the run ends after `batches` or, from `least_batches` on, after so much work.
+    batches: int = 0
+    updates: int = 0
+    least_batches: int = 0
+    work: float | None = None
 
     @staticmethod
     def load(folder: str) -> Plan:
         with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
             keys = json.load(file)
-        scenario = keys.pop("scenario")
-        return Plan(folder=folder, faults=scenario["faults"], redirect=scenario["redirect"], **keys)
+        scenario = keys["scenario"]
+        ema = (scenario.get("trainer") or {}).get("ema")
+        keys.update(
+            folder=folder, faults=scenario["faults"], redirect=scenario["redirect"], follows_ema=ema is not None
+        )
+        return Plan(**{field.name: keys[field.name] for field in fields(Plan) if field.name in keys})
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
     def mark(self, name: str, text: str = "") -> None:
-        """Leaves a file, whole, for the engine or the other ranks."""
+        """Leaves a file, whole, for the engine or a later run."""
         temporary = self.path(f".{name}.{os.getpid()}")
         with open(temporary, "w", encoding="utf-8") as file:
             file.write(text)

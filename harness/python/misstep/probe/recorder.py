@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from misstep.probe import ending, losses, redirect, sites, summaries
+from misstep.probe import ending, generators, linearity, losses, redirect, sites
 from misstep.probe.batches import Batch, Batches, Opening
 from misstep.probe.channel import Channel, number
+from misstep.probe.checkpoints import Checkpoints
+from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
 from misstep.probe.horizon import Horizon
@@ -22,6 +24,7 @@ from misstep.probe.lanes import Lane, parameters_of, precision_of
 from misstep.probe.models import Models
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
+from misstep.probe.scalers import Scalers
 
 without_function_modes: Any = torch._C.DisableTorchFunction
 
@@ -42,21 +45,27 @@ def unobserved() -> Iterator[None]:
 class Recorder:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.channel = Channel(plan)
-        self.models = Models()
+        known = Knowledge.load(plan)
+        self.channel = Channel(plan, ending.watch_system_exit)
+        self.models = Models(known)
         self.epochs = Epochs()
-        self.injector = Injector(plan, self.channel, self.models)
+        self.scalers = Scalers(known, plan.scale_factor)
+        self.checkpoints = Checkpoints(self.channel)
+        self.averages = Averages() if plan.follows_ema else None
+        self.injector = Injector(plan, self.channel, self.models, self.scalers)
         self.graphs = Graphs(self._graph_grows)
-        self.batches = Batches(Knowledge.load(plan), self.graphs)
+        self.batches = Batches(known, self.graphs)
         self.origin = Origin(plan, self.channel)
         self.lanes: list[Lane] = []
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
-        self.scaler: Any = None
         self.cleared_at: str | None = None
         self.scheduled_at: str | None = None
         self.in_backward = False
+        self.recomputed = False  # Activation checkpointing has rerun a forward part in this backward pass.
         self.joins = False  # The script handles uneven inputs with `Join`.
-        self._horizon = Horizon(plan, self.channel)
+        self._horizon = Horizon(plan, self.graphs)
+        self._last_loss = math.nan
+        self._has_sent_window = False
         self._started: set[int] = set()
         self._lanes_made = 0
         self._state_bytes = 0
@@ -65,12 +74,6 @@ class Recorder:
     @property
     def batch(self) -> Batch | None:
         return self.batches.current
-
-    @property
-    def scale(self) -> float:
-        # Not `get_scale()`: the script may be the first to ask, and should find the scaler as it left it.
-        scaler = self.scaler
-        return 1.0 if scaler is None else float(scaler._init_scale if scaler._scale is None else scaler._scale)
 
     def module_called(self, module: torch.nn.Module, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         """At an outermost module. Gives replacements for its inputs."""
@@ -86,13 +89,17 @@ class Recorder:
     def scalar_made(self, name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
         with unobserved():
             term = losses.reduces(name, args, kwargs, result)
+            if term is None:
+                linearity.note_division(name, args, result, self._last_loss)
+            else:
+                self._last_loss = term.value
             opening = term and self.batches.at_term(term, list(losses.tensors_in(args)))
             if opening:
                 self._begin_batch(opening)
         batch = self.batch
         if term is not None and batch is not None and term.site in self.batches.known.anchors:
             with without_function_modes():
-                result = result if batch.hits else self.injector.loss(result, self.scale)
+                result = result if batch.hits else self.injector.loss(result)
             term.value = float(result.detach())
             batch.hits += 1
             batch.term, batch.last_place, batch.tested = batch.term or term, term.stack, False
@@ -143,9 +150,9 @@ class Recorder:
         if math.isfinite(value) and batch.bad_scalar is not None:
             value = batch.bad_scalar
         precision = precision_of(self.graphs.types)
-        self.channel.send(
-            "loss", value=number(value), precision=precision, units=units, source=sites.source(term.stack)
-        )
+        noise = generators.digest_of_moved(batch.opening.torch_states, term.torch_states)
+        source = sites.source(term.stack)
+        self.channel.send("loss", value=number(value), precision=precision, units=units, noise=noise, source=source)
         if not math.isfinite(value):
             self.found_nonfinite("forward")
 
@@ -181,13 +188,18 @@ class Recorder:
                 f"the optimizer steps at {sites.here()}, and no loss was found before it: the probe needs "
                 "`backward()` to be called on a scalar that PyTorch operations made"
             )
+        return self.find_lane(optimizer)
+
+    def find_lane(self, optimizer: torch.optim.Optimizer) -> Lane | None:
         identity = id(optimizer.param_groups[0]["params"][0]) if optimizer.param_groups[0]["params"] else None
         return next((lane for lane in self.lanes if optimizer in lane.optimizers or identity in lane.identities), None)
 
     def start_lanes(self) -> None:
+        self.models.cover_called(self.lanes, self._has_sent_window)
         for lane in self.lanes:
             if lane.index not in self._started:
                 self._started.add(lane.index)
+                self.models.cover_known(self.lanes)
                 self.channel.send(
                     "start",
                     lane=lane.index,
@@ -196,6 +208,7 @@ class Recorder:
                     mixes_samples=self.models.mixes_samples,
                     precision=precision_of(parameter.dtype for parameter in lane.parameters),
                     optimizer=type(lane.optimizers[-1]).__name__ if lane.optimizers else None,
+                    **lane.hyperparameters(),
                     state=lane.state(),
                 )
 
@@ -205,17 +218,19 @@ class Recorder:
             if lane.stepping:
                 if lane.updates <= 2:
                     self._state_bytes = sum(each.bytes() for each in self.lanes)
+                self._has_sent_window = True
                 lane.close_window(self._window_peak_bytes)
                 self._window_peak_bytes = self._state_bytes if lane is self.lanes[0] else self._window_peak_bytes
 
     def finish(self, how: str, reason: str, source: str | None, cut: bool = False) -> None:
         if not self.channel.opened or self.channel.closed:
             return
+        self.checkpoints.send(tidied=True)
         with unobserved():
             self.send_loss()
             self.close_windows()
         self.batches.known.save(self.plan, self.channel.rank)
-        if self.batches.missed_some:
+        if self.batches.missed_some or self.models.missed_buffers:
             self.plan.mark("missed-batches")
         self.channel.send(
             "end",
@@ -228,15 +243,21 @@ class Recorder:
             joins=self.joins or None,
         )
         self.channel.closed = True
+        if self.channel.ranks > 1 and (cut or how != "completed"):
+            # If this rank left, its peers would fail on a broken connection, or their launcher would end them.
+            self.channel.wait_for_hang_up()
 
     def _begin_batch(self, opening: Opening) -> Batch:
+        self.checkpoints.send(tidied=True)
         self.send_loss()
         self.find_lanes()
         self.close_windows()
         upcoming = 0 if self.batch is None else self.batch.number + 1
-        if self._horizon.reached(upcoming, max((lane.progress for lane in self.lanes), default=0)):
+        updates = max((lane.progress for lane in self.lanes), default=0)
+        if self._horizon.reached(upcoming, updates, [each for lane in self.lanes for each in lane.parameters]):
             ending.cut_short()
         batch = self.batches.begin(opening)
+        self.models.training_begins()
         send: Callable[..., None] = self.channel.send
         send(
             "batch",
@@ -244,22 +265,21 @@ class Recorder:
             samples=opening.samples,
             units=opening.samples,
             data=opening.data,
-            scale=number(self.scale),
+            scale=number(self.scalers.scale),
             epoch=self.epochs.current(opening.stack),
+            position=self.epochs.position,
+            random=opening.random,
             scheduled_at=self.scheduled_at,
             lr=number(self.lanes[0].lr) if self.lanes else None,
         )
         source = sites.source(opening.stack)
         send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **opening.held, source=source)
         self._state_bytes = self._state_bytes or sum(lane.bytes() for lane in self.lanes)
-        self.injector.begin_batch(batch.number, self.lanes, self.scaler)
+        self.injector.begin_batch(batch.number, self.lanes)
         return batch
 
     def _new_lane(self) -> Lane:
-        def shared_state() -> dict[str, Any]:
-            return {"buffers": summaries.without_sketch(self.models.buffers()), "scale": number(self.scale)}
-
-        self.lanes.append(Lane(self._lanes_made, self.channel, shared_state))
+        self.lanes.append(Lane(self._lanes_made, self.channel, self.scalers, self.models.buffers, self.averages))
         self._lanes_made += 1
         return self.lanes[-1]
 

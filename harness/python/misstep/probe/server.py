@@ -122,7 +122,7 @@ def _run_case(request: dict[str, Any], is_module: bool) -> NoReturn:
         ending.before_finish(lambda: plan.mark("imports", journal.to_json()))
     seed = int(os.environ["MISSTEP_SEED"])
     after_import("torch", lambda torch: spawning.fork_instead(torch, seed))
-    probe.begin_run()
+    probe.begin_run(is_forked=True)
     error: BaseException | None = None
     try:
         _run_module() if is_module else _run_script()

@@ -53,6 +53,11 @@ class Steps:
                 with unobserved():
                     lanes[-1].end_step()
 
+    def unscales(self, scaler: Any, optimizer: Any) -> None:
+        lane = self._recorder.find_lane(optimizer) if scaler._enabled else None
+        if lane is not None:
+            self._recorder.scalers.unscales(scaler, lane.index)
+
     def scaler_step(self, step: Callable[[], Any], optimizer: Any) -> Any:
         """A scaler that refuses a window does not call an ordinary optimizer, and the window has ended all the same."""
         begun = self._begun

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import struct
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +19,15 @@ _WIDTH = fold.WIDTH
 _SLOTS = 32
 _SMALL = 1 << 15  # Smaller tensors are gathered first, as a call costs more than their elements do.
 _MASK = (1 << 64) - 1
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As a fraction of 2**64: odd, and its multiples lie far apart.
+_WORD_BYTES = 4
+_ROWS_AT_ONCE = 4096  # Without the library the words are widened first, and this keeps that copy to 8 MiB.
+
+
+class Measure(NamedTuple):
+    squares: float
+    nonfinite: int
+    words: int
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,36 +44,73 @@ def count_nonfinite(tensor: torch.Tensor) -> int:
     return flat.numel() - int(flat.isfinite().sum())
 
 
-def digest(tensors: Iterable[tuple[int, torch.Tensor]]) -> int:
-    """Changes with any bit of the numbered tensors. Zeros add nothing, so state that is merely created changes none."""
-    total = 0
-    for index, tensor in tensors:
-        flat = _plain(tensor).contiguous()
-        per_word = max(8 // flat.element_size(), 1)
-        aligned = flat.numel() > 0 and flat.numel() % per_word == 0 and flat.storage_offset() % per_word == 0
-        words = flat.view(torch.int64 if aligned else _WORDS[flat.element_size()])
-        total += _mixed(index, int(words.sum()))
+def digest(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> int:
+    """Changes with any bit of the numbered tensors and numbers, and when elements swap places.
+
+    Zeros add nothing, so state that is merely created changes none.
+    """
+    total = sum(_mixed(index, _words(_plain(tensor))) for index, tensor in tensors)
+    for index, value in numbers:
+        low, high = struct.unpack("<ii", struct.pack("<d", value))
+        total += _mixed(index, low * fold.COLUMN_KEYS[0] + high * fold.COLUMN_KEYS[1])
     return total & _MASK
 
 
 def _mixed(index: int, words: int) -> int:
-    return words * ((0x9E3779B97F4A7C15 * (2 * index + 1)) & _MASK)
+    return words * ((_GOLDEN_RATIO * (2 * index + 1)) & _MASK)
 
 
-def without_sketch(tensors: Sequence[tuple[int, torch.Tensor]]) -> Summary:
-    squares, nonfinite, total = 0.0, 0, 0
-    for index, tensor in tensors:
-        flat = _plain(tensor)
-        if fold.takes(flat) and flat.numel() % 2 == flat.storage_offset() % 2 == 0:
-            square, words = fold.measure(flat)
-            total += _mixed(index, words)
-        else:
-            total += digest([(index, flat)])
-            flat = flat if flat.element_size() >= 4 or not flat.is_floating_point() else flat.float()
-            square = float(flat @ flat) if flat.is_floating_point() else 0.0
-        squares += square
-        nonfinite += 0 if math.isfinite(square) else count_nonfinite(flat)
+@functools.cache
+def _keys(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = [1]
+    while len(rows) < _ROWS_AT_ONCE:
+        rows.append(rows[-1] * fold.ROW_MULTIPLIER & _MASK)
+    signed = [key - (key >> 63 << 64) for key in rows]
+    return torch.tensor(fold.COLUMN_KEYS, device=device), torch.tensor(signed, device=device)
+
+
+def _words(flat: torch.Tensor) -> int:
+    """The sum of the 32-bit words, each times a key of its column and one of its row, modulo 2**64."""
+    if flat.numel() == 0:
+        return 0
+    flat = flat.resolve_neg().contiguous()
+    if fold.reads(flat):
+        return fold.words(flat)
+    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # A single element is contiguous with any stride.
+    columns, rows = _keys(flat.device)
+    row_bytes = _WIDTH * _WORD_BYTES
+    total = 0
+    for index, part in enumerate(data.split(_ROWS_AT_ONCE * row_bytes)):  # type: ignore[no-untyped-call]
+        if len(part) % row_bytes or part.storage_offset() % _WORD_BYTES:
+            part = torch.cat([part, part.new_zeros(-len(part) % row_bytes)])
+        sums = part.view(torch.int32).view(-1, _WIDTH).long().mul_(columns).sum(1)
+        total += int(sums.mul_(rows[: len(sums)]).sum()) * pow(fold.ROW_MULTIPLIER, index * _ROWS_AT_ONCE, _MASK + 1)
+    return total & _MASK
+
+
+def measure(tensor: torch.Tensor) -> Measure:
+    flat = _plain(tensor)
+    if fold.takes(flat):
+        squares, words = fold.measure(flat)
+    else:
+        words = _words(flat)
+        flat = flat if flat.element_size() >= 4 or not flat.is_floating_point() else flat.float()
+        squares = float(flat @ flat) if flat.is_floating_point() else 0.0
+    return Measure(squares, 0 if math.isfinite(squares) else count_nonfinite(flat), words)
+
+
+def combine(measures: Iterable[tuple[int, Measure]], total: int = 0) -> Summary:
+    squares, nonfinite = 0.0, 0
+    for index, each in measures:
+        squares += each.squares
+        nonfinite += each.nonfinite
+        total += _mixed(index, each.words)
     return {"norm": number(math.sqrt(squares)), "nonfinite": nonfinite, "digest": f"{total & _MASK:016x}"}
+
+
+def without_sketch(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> Summary:
+    """The numbers count in the digest alone."""
+    return combine(((index, measure(tensor)) for index, tensor in tensors), digest((), numbers))
 
 
 def _fold_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:

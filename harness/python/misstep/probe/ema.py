@@ -1,0 +1,127 @@
+"""Finds an exponential moving average of the weights by its effect, however the script keeps it.
+
+Elementwise operations are followed from each parameter. A tensor in which a parameter has been blended with something
+else, and which outlives the update, is that parameter's average.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+_COPIES = {"copy", "clone", "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous"}
+_ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "lerp", "addcmul", "neg"}
+_OPERATORS = {prefix + name for prefix in "ir" for name in ("add", "sub", "mul", "truediv")}
+_FOLLOWED = _COPIES | _ARITHMETIC | _OPERATORS
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """The same for a parameter, its `.data` and its entry in a state dict. Zero if it has no plain memory."""
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.data_ptr() if plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else 0
+
+
+class _Derived:
+    """A tensor that was computed from a parameter. It is not kept alive."""
+
+    def __init__(self, tensor: torch.Tensor, parameter: int, blended: bool, age: int) -> None:
+        self.storage = weakref.ref(tensor.untyped_storage())
+        self.parameter = parameter
+        self.blended = blended
+        self.age = age  # The updates that it, or what it was made from, has outlived.
+        self._view = (tensor.storage_offset(), tensor.shape, tensor.stride())
+        self._dtype = tensor.dtype
+
+    def tensor(self) -> torch.Tensor | None:
+        storage = self.storage()
+        if storage is None:
+            return None
+        return torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._view)
+
+
+class Averages:
+    def __init__(self) -> None:
+        self._parameters: dict[int, torch.Tensor] = {}  # By identity.
+        self._by_address: dict[int, int] = {}
+        self._derived: dict[int, _Derived] = {}  # By address, the latest written last.
+        self._averages: dict[int, _Derived] = {}  # By the parameter's identity.
+
+    def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """After any operation of the script's."""
+        kind = name.removeprefix("_foreach_").strip("_")
+        if kind not in _FOLLOWED or not args:
+            return
+        operands = [*args, *(value for key, value in kwargs.items() if key != "out")]
+        in_place = name.endswith("_") and not name.endswith("__")
+        written = args[0] if in_place else result
+        # `copy_` does not read its target, and a conversion reads its source alone.
+        read = operands[1:2] if kind == "copy" else operands[:1] if kind in _COPIES else operands
+        if isinstance(written, torch.Tensor):
+            self._follow(written, read)
+        elif isinstance(written, (list, tuple)):
+            for index, each in enumerate(written):
+                self._follow(each, [item[index] if isinstance(item, (list, tuple)) else item for item in read])
+
+    def of(self, parameters: Sequence[torch.Tensor], excluded: Iterable[torch.Tensor]) -> list[torch.Tensor] | None:
+        """Each parameter's average, once all that train have one. Call it after each update."""
+        taken = {_address(tensor) for tensor in excluded}
+        candidates: dict[int, list[_Derived]] = {id(parameter): [] for parameter in parameters}
+        for address, derived in reversed(list(self._derived.items())):
+            if derived.parameter not in candidates:
+                continue
+            if derived.blended and address not in taken and derived.storage() is not None:
+                derived.age += 1
+                candidates[derived.parameter].append(derived)
+            else:
+                del self._derived[address]
+        self._parameters.update((id(parameter), parameter) for parameter in parameters)
+        self._by_address = {_address(parameter): identity for identity, parameter in self._parameters.items()}
+        found = [self._average_of(parameter, candidates[id(parameter)]) for parameter in parameters]
+        # A frozen weight is its own average, and scripts leave it out.
+        filled = [p if average is None and not p.requires_grad else average for p, average in zip(parameters, found)]
+        averages = [average for average in filled if average is not None]
+        return averages if len(averages) == len(parameters) and any(each is not None for each in found) else None
+
+    def _average_of(self, parameter: torch.Tensor, candidates: list[_Derived]) -> torch.Tensor | None:
+        def unlikeliness(derived: _Derived) -> tuple[int, float]:
+            """A difference that was kept for the log is far from the weights, or is made anew each time."""
+            tensor = derived.tensor()
+            assert tensor is not None
+            return -derived.age, float((tensor.to(parameter) - parameter).norm())
+
+        chosen = self._averages.get(id(parameter))
+        if candidates and (chosen is None or chosen.storage() is None):
+            chosen = min(candidates, key=unlikeliness) if len(candidates) > 1 else candidates[0]
+            self._averages[id(parameter)] = chosen
+        return None if chosen is None else chosen.tensor()
+
+    def _follow(self, written: torch.Tensor, read: list[Any]) -> None:
+        address = _address(written)
+        if not address or address in self._by_address:
+            return
+        addresses = [_address(item) for item in read if isinstance(item, torch.Tensor) and item.shape == written.shape]
+        sources = [self._source_at(each) for each in addresses]
+        known = [source for source in sources if source is not None]
+        self._derived.pop(address, None)
+        if not known:
+            return
+        identity = known[0][0]
+        parameter = self._parameters[identity]
+        # What has met the gradient is weight decay or momentum.
+        if parameter.grad is not None and _address(parameter.grad) in (address, *addresses):
+            return
+        if written.shape == parameter.shape:
+            blended = len(known) < len(sources) or any(source[1] for source in known)
+            self._derived[address] = _Derived(written, identity, blended, max(source[2] for source in known))
+
+    def _source_at(self, address: int) -> tuple[int, bool, int] | None:
+        """The parameter that the tensor there comes from, whether it is blended, and its age."""
+        if address and address in self._by_address:
+            return self._by_address[address], False, 0
+        derived = self._derived.get(address)
+        if derived is None or derived.storage() is None:
+            return None
+        return derived.parameter, derived.blended, derived.age
