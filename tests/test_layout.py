@@ -1,7 +1,10 @@
 """The rules of docs/architecture.md."""
 
+import ast
 import re
 import subprocess
+
+import pytest
 
 SEES_LIBTORCH = ("trainer/", "harness/probe/", "harness/worker/")
 
@@ -49,3 +52,68 @@ def test_links_in_the_docs_lead_somewhere(root):
     for page in [root / "README.md", *(root / "docs").glob("*.md")]:
         for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def patches_in(source):
+    """The lines at which Python code replaces something of a module's or a class's that it does not own."""
+    tree = ast.parse(source)
+    imports = [node for node in ast.walk(tree) if isinstance(node, (ast.Import, ast.ImportFrom))]
+    foreign = {
+        (alias.asname or alias.name).partition(".")[0]
+        for node in imports
+        for alias in node.names
+        if (getattr(node, "module", None) or alias.name).startswith("torch")
+    }
+
+    def is_foreign(node):
+        while isinstance(node, (ast.Attribute, ast.Subscript)):
+            if ast.unparse(node).startswith("sys.modules['torch"):
+                return True
+            node = node.value
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "vars":
+            return any(map(is_foreign, node.args))
+        return isinstance(node, ast.Name) and node.id in foreign
+
+    for node in ast.walk(tree):  # Such as `scaler_type = torch.amp.GradScaler`.
+        if isinstance(node, (ast.Assign, ast.AnnAssign)) and is_foreign(node.value):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            foreign |= {target.id for target in targets if isinstance(target, ast.Name)}
+
+    def patches(node):
+        if isinstance(node, (ast.Attribute, ast.Subscript)):
+            return not isinstance(node.ctx, ast.Load) and is_foreign(node.value)
+        if not isinstance(node, ast.Call):
+            return False
+        name = ast.unparse(node.func).rpartition(".")[2]
+        # A callback that is handed one of PyTorch's inner modules has no other use for it.
+        awaits_inner_module = name == "after_import" and ast.unparse(node.args[0]).startswith("'torch.")
+        return name in ("setattr", "delattr", "Point", "Library") or awaits_inner_module
+
+    return [node.lineno for node in ast.walk(tree) if patches(node)]
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "torch.save = print",
+        "kind = torch.amp.GradScaler; kind.step = print",
+        "setattr(torch.Tensor, 'item', print)",
+        "sys.modules['torch'].save = print",
+        "vars(torch)['save'] = print",
+        "after_import('torch.distributed', print)",
+        "Point('torch', 'load').around(print)",
+    ],
+)
+def test_a_patch_is_recognised(patch):
+    assert patches_in(f"import torch\n{patch}") == [2]
+
+
+def test_only_attach_patches_pytorch_and_it_knows_none_of_its_users(root):
+    package = root / "harness/python/misstep"
+    layer = set((package / "attach").glob("*.py"))
+    assert any(patches_in(path.read_text()) for path in layer)
+    for path in package.rglob("*.py"):
+        if path in layer:
+            assert not re.search(r"misstep(\.| import .*)(probe|watch|replay)\b", path.read_text()), path
+        else:
+            assert patches_in(path.read_text()) == [], path

@@ -11,9 +11,10 @@ import random
 import sys
 from types import ModuleType
 
+from misstep.attach import trackers
 from misstep.imports import after_import
-from misstep.probe import ending, trackers
-from misstep.probe.plan import Plan
+from misstep.probe import ending
+from misstep.probe.plan import Plan, seed_of_rank
 
 
 def start() -> None:
@@ -29,7 +30,7 @@ def begin_run(is_forked: bool) -> None:
     ending.watch_exits(plan, is_forked)
     # A script that seeds nothing still gets the same numbers in every case. Processes that it starts are left alone.
     if "MISSTEP_SEED" in os.environ:
-        seed = (int(os.environ.pop("MISSTEP_SEED")) + 7919 * int(os.environ.get("RANK", "0"))) % 2**32
+        seed = seed_of_rank(int(os.environ.pop("MISSTEP_SEED")), int(os.environ.get("RANK", "0")))
         random.seed(seed)
         after_import("numpy.random", lambda module: module.seed(seed))
         after_import("torch", lambda module: module.default_generator.manual_seed(seed))

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from misstep.probe import linearity, losses, sites
+from misstep import sites
+from misstep.probe import linearity, losses
 from misstep.probe.channel import number
 from misstep.probe.lanes import Lane
-from misstep.probe.recorder import Recorder, unobserved
+from misstep.probe.recorder import Recorder
 from misstep.probe.summaries import Sum
+from misstep.probe.unobserved import unobserved
 
 
 def _drain_engine() -> None:

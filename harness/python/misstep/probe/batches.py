@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 
-from misstep.probe import generators, sites, summaries
+from misstep import sites
+from misstep.probe import generators, summaries
 from misstep.probe.graphs import Graphs, Segment
 from misstep.probe.knowledge import Knowledge, widen
 from misstep.probe.losses import Term
 
-_MOST_OPENINGS = 64
+_MOST_OPENINGS = 64  # Each costs a digest, and a loop calls its model long before so many other places.
+_BATCHES_WATCHED = 8  # A graph that a loop keeps shows in the next batch. Older ones add nothing to that.
 
 
 @dataclass
@@ -119,7 +121,7 @@ class Batches:
             if sites.key(last.opening.stack) in self.known.openers:
                 widen(self.known.openers, sites.key(last.opening.stack), last.opens)
         self.current = Batch(0 if last is None else last.number + 1, opening, opens=opening.count)
-        self._holders = [holder for holder in self._holders[-8:] if _live(holder[1])]
+        self._holders = [holder for holder in self._holders[-_BATCHES_WATCHED:] if _live(holder[1])]
         self._holders.append((self.current.number, opening.segments))
         self._openings = {}
         return self.current

@@ -9,33 +9,13 @@ from typing import Any
 
 import torch
 
-from misstep.imports import after_import
-from misstep.probe import losses, redirect, sites
-from misstep.probe.patching import Function, arguments_of, around
-from misstep.probe.recorder import Recorder, without_function_modes
+from misstep import sites
+from misstep.attach import collectives, pytorch
+from misstep.attach.points import Function, arguments_of
+from misstep.probe import losses
+from misstep.probe.recorder import Recorder
 
-# Where all ranks pass tensors of one type and size: the position of such an argument.
-_OPERATIONS = {
-    "allreduce_": 0,
-    "allreduce_coalesced_": 0,
-    "broadcast_": 0,
-    "reduce_": 0,
-    "_allgather_base_": 1,
-    "_reduce_scatter_base_": 1,
-    "gather_": 1,
-    "scatter_": 0,
-    "allgather_": None,
-    "allgather_coalesced_": None,
-    "allgather_into_tensor_coalesced_": None,
-    "reduce_scatter_": None,
-    "reduce_scatter_tensor_coalesced_": None,
-    "alltoall_": None,
-    "alltoall_base_": None,
-    "barrier": None,
-    "monitored_barrier_": None,
-}
 _recorder: Recorder | None = None
-_libraries: list[Any] = []
 _groups = itertools.count()
 
 
@@ -45,14 +25,10 @@ def activate(recorder: Recorder) -> None:
 
 
 def install() -> None:
-    if not torch.distributed.is_available():
-        return
-
-    @around(torch.distributed, "init_process_group", torch.distributed.distributed_c10d)
+    @pytorch.INIT_PROCESS_GROUP.around
     def init(original: Function, *args: Any, **kwargs: Any) -> Any:
         bound = arguments_of(original, args, kwargs)
         given = bound.arguments
-        redirect.process_group(given)
         rank = given["rank"] if given["rank"] >= 0 else int(os.environ.get("RANK", -1))
         ranks = given["world_size"] if given["world_size"] > 0 else int(os.environ.get("WORLD_SIZE", -1))
         if _recorder is not None and rank >= 0 and ranks > 0:
@@ -62,42 +38,19 @@ def install() -> None:
             if ranks > 1:
                 _recorder.channel.rank, _recorder.channel.ranks = rank, ranks
                 _announce("init_process_group", [])
-                _intercept()
+                collectives.subscribe(_entered)
         return original(*bound.args, **bound.kwargs)
 
-    def note_join(module: Any) -> None:
-        @around(module.Join, "__enter__")
-        def enter(original: Function, join: Any) -> Any:
-            if _recorder is not None:
-                _recorder.joins = True
-            return original(join)
-
-    after_import("torch.distributed.algorithms.join", note_join)
+    @pytorch.JOIN.around
+    def enter(original: Function, join: Any) -> Any:
+        if _recorder is not None:
+            _recorder.joins = True
+        return original(join)
 
 
-def _intercept() -> None:
-    """In the dispatcher, which DDP's own C++ goes through too. Wrappers in Python would see next to none of it."""
-    if _libraries:
-        return
-    _libraries.append(torch.library.Library("c10d", "IMPL"))  # type: ignore[no-untyped-call]
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
-
-    def kernel_for(name: str, position: int | None) -> Function:
-        operation = getattr(torch.ops.c10d, name).default
-        group_at = next(i for i, argument in enumerate(operation._schema.arguments) if argument.name == "process_group")
-
-        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            with without_function_modes():
-                size = torch.distributed.ProcessGroup.unbox(args[group_at]).size()
-                if _recorder is not None and size == _recorder.channel.ranks:
-                    _announce(name.strip("_"), [] if position is None else list(losses.tensors_in(args[position])))
-                return operation.redispatch(keys & below, *args, **kwargs)
-
-        return kernel
-
-    for name, position in _OPERATIONS.items():
-        if hasattr(torch.ops.c10d, name):
-            _libraries[0].impl(name, kernel_for(name, position), "BackendSelect", with_keyset=True)
+def _entered(operation: str, ranks: int, alike: Any) -> None:
+    if _recorder is not None and ranks == _recorder.channel.ranks:
+        _announce(operation, list(losses.tensors_in(alike)))
 
 
 def _announce(operation: str, tensors: list[torch.Tensor]) -> None:

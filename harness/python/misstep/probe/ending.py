@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import multiprocessing.process
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from misstep.probe import errors, sites, system_exit
-from misstep.probe.patching import Function, around
+from misstep import sites
+from misstep.attach import python, system_exit
+from misstep.attach.points import Function
+from misstep.probe import errors
 from misstep.probe.plan import Plan
 
 _MOST_REASON_CHARACTERS = 300  # A reason is one line of a report.
@@ -49,17 +50,17 @@ def watch_exits(plan: Plan, is_forked: bool) -> None:
     _plan, _is_forked = plan, is_forked
     atexit.register(finished, None)
 
-    @around(sys, "excepthook")
+    @python.EXCEPTHOOK.around
     def uncaught(original: Function, kind: type, error: BaseException, trace: Any) -> None:
         original(kind, error, trace)
         finished(error)
 
-    @around(os, "_exit")
+    @python.EXIT_AT_ONCE.around
     def exit_at_once(original: Function, code: int) -> None:
         finished(SystemExit(code))
         original(code)
 
-    @around(multiprocessing.process.BaseProcess, "run")
+    @python.PROCESS_RUN.around
     def run(original: Function, process: Any) -> None:
         try:
             original(process)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 
-from misstep.probe import sites
+from misstep import sites
 
 
 class Epochs:

@@ -11,7 +11,7 @@ import sys
 from types import FrameType, TracebackType
 from typing import Any
 
-from misstep.probe import sites
+from misstep import sites
 
 # Errors of PyTorch's and Python's that a script asks for, or that are its way of noticing a bad value.
 _ASKED_FOR = ("returned nan values", "is non-finite, so it cannot be clipped", "cannot convert float")

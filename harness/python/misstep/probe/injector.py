@@ -18,6 +18,11 @@ from misstep.probe.models import Models
 from misstep.probe.plan import Plan, selects
 from misstep.probe.scalers import Scalers
 
+_WEIGHT_DRIFT = 0.01  # Far above rounding, and too little to upset the training.
+_LARGE_INPUT_FACTOR = 1e4  # Inputs of order one stay finite in fp16, and their products do not.
+_OVERFLOWING_SEED = 2.0**40  # Far beyond fp16's 65504, and far within fp32 and bf16.
+_LEAST_SCALE = 1e-20  # A scale that has collapsed must not make the factor itself overflow fp32.
+
 
 class Injector:
     def __init__(self, plan: Plan, channel: Channel, models: Models, scalers: Scalers) -> None:
@@ -53,7 +58,7 @@ class Injector:
                 self._scalers.current._scale.mul_(2)
                 self._fire(index)
             elif fault["what"] == "weights" and lanes:
-                lanes[0].parameters[0].data.add_(0.01)
+                lanes[0].parameters[0].data.add_(_WEIGHT_DRIFT)
                 self._fire(index)
         for index, fault in self._waiting("rank_kill", "restart"):
             if fault.get("during") == "save":
@@ -78,7 +83,7 @@ class Injector:
                 self._fire(index)
                 changed = floats[0].clone()
                 rows = [row for row in range(len(changed)) if selects(fault["samples"], row)]
-                changed[rows] *= 0 if fault["how"] == "zeros" else 1e4
+                changed[rows] *= 0 if fault["how"] == "zeros" else _LARGE_INPUT_FACTOR
                 return {id(floats[0]): changed}
         return {}
 
@@ -106,7 +111,8 @@ class Injector:
     def loss(self, loss: torch.Tensor) -> torch.Tensor:
         """Call it at the batch's first pass through its loss."""
         for index, fault in self._waiting("grad_overflow"):
-            factor = 2.0**40 / max(self._scalers.scale, 1e-20) if fault["factor"] is None else float(fault["factor"])
+            enough = _OVERFLOWING_SEED / max(self._scalers.scale, _LEAST_SCALE)
+            factor = enough if fault["factor"] is None else float(fault["factor"])
             loss.register_hook(functools.partial(self._overflow, index, factor))  # type: ignore[no-untyped-call]
             loss = loss + 0  # The gradient that enters the loss is measured here, before the fault.
         for index, fault in self._waiting("nan_loss", "inf_loss"):

@@ -1,4 +1,4 @@
-"""A lane is the parameters of one optimizer. Each has its own gradients, updates and state in the history."""
+"""The parameters of one optimizer. Each has its own gradients, updates and state in the history, as a `lane`."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from misstep.probe import sites, summaries
+from misstep import sites
+from misstep.probe import summaries
 from misstep.probe.channel import Channel, number
 from misstep.probe.ema import Averages
 from misstep.probe.scalers import Scalers
 from misstep.probe.summaries import Summary
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
+_BAD_UPDATES_PER_GOOD = 10  # They count a little, so that a run in which every update is bad ends too.
 _SLOTS_PER_PARAMETER = 16  # More entries than an optimizer keeps for one, so that each has a number of its own.
 
 
@@ -66,7 +68,7 @@ class Lane:
     @property
     def progress(self) -> int:
         """A scaler may need many windows to find its scale, and they show little of the loop."""
-        return self.updates - self._bad_updates + self._bad_updates // 10
+        return self.updates - self._bad_updates + self._bad_updates // _BAD_UPDATES_PER_GOOD
 
     @property
     def stepping(self) -> bool:

@@ -10,11 +10,18 @@ from typing import Any
 
 import torch
 
-from misstep.probe import generators, sites
+from misstep import sites
+from misstep.probe import generators
 
 _KEY = "misstep"
 _LABELLED = ("cross_entropy", "nll_loss")
 _SUMS = ("sum", "nansum", "dot")
+_DEFAULT_IGNORE_INDEX = -100  # PyTorch's.
+# With more, almost any factor is nearly one over a whole number, and would pass for a window's share.
+_MOST_BATCHES_PER_WINDOW = 64
+_HALF_PRECISION_ERROR = 1e-3  # The relative spacing of fp16, through which a seed may have passed.
+# A loss on the data has most of the model below it, and a penalty has little. Two heads' losses differ by less.
+_LEAST_SHARE_OF_LARGEST_GRAPH = 0.6
 _order = itertools.count()
 
 
@@ -41,9 +48,16 @@ class Term:
         """Of a sum's candidates, the one that it was then divided by, apart from a whole number of batches."""
         for units in self.units:
             share = abs(seed) * units
-            if 0 < share <= 1.001 and abs(1 / share - round(1 / share)) < 2e-3 / share and 1 / share < 64.5:
+            if not 1 / (_MOST_BATCHES_PER_WINDOW + 0.5) < share <= 1 + _HALF_PRECISION_ERROR:
+                continue
+            # It is rounded twice: by the units and by the batches.
+            if abs(1 / share - round(1 / share)) < 2 * _HALF_PRECISION_ERROR / share:
                 return units
         return self.units[0]
+
+
+def ignored_label(kwargs: dict[str, Any]) -> int:
+    return int(kwargs.get("ignore_index", _DEFAULT_IGNORE_INDEX))
 
 
 def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
@@ -73,7 +87,7 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) 
     if name in _LABELLED:
         target = args[1] if len(args) > 1 else kwargs["target"]
         labels = not target.is_floating_point()
-        units = [int((target != kwargs.get("ignore_index", -100)).sum()) if labels else samples]
+        units = [int((target != ignored_label(kwargs)).sum()) if labels else samples]
     elif name == "ctc_loss":
         samples = first.shape[1]
         units = [samples]
@@ -123,4 +137,5 @@ def principal(terms: list[tuple[Term, Any]]) -> Term:
         return functions[0]
     firsts = {term.site: (term, node) for term, node in reversed(terms)}
     sizes = {site: sum(1 for _ in _walk([node], stop_at_terms=False)) for site, (_, node) in firsts.items()}
-    return next(term for term, _ in terms if sizes[term.site] >= math.ceil(max(sizes.values()) * 0.6))
+    least = math.ceil(max(sizes.values()) * _LEAST_SHARE_OF_LARGEST_GRAPH)
+    return next(term for term, _ in terms if sizes[term.site] >= least)

@@ -7,6 +7,12 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
+_SEED_STRIDE = 7919  # A rerun's seed is the next number, and must not be another rank's.
+
+
+def seed_of_rank(seed: int, rank: int) -> int:
+    return (seed + _SEED_STRIDE * rank) % 2**32
+
 
 def selects(selection: Any, number: int) -> bool:
     if isinstance(selection, list):

@@ -14,7 +14,7 @@ import os
 import sys
 from typing import Any
 
-from misstep.probe import sites
+from misstep import sites
 
 
 def from_source(path: str, seen: set[str]) -> bool:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from misstep.probe import ending, generators, linearity, losses, redirect, sites
+from misstep import sites
+from misstep.attach import cuda_on_cpu
+from misstep.probe import ending, generators, linearity, losses
 from misstep.probe.batches import Batch, Batches, Opening
 from misstep.probe.channel import Channel, number
 from misstep.probe.checkpoints import Checkpoints
@@ -25,21 +26,9 @@ from misstep.probe.models import Models
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
 from misstep.probe.scalers import Scalers
+from misstep.probe.unobserved import unobserved, without_function_modes
 
-without_function_modes: Any = torch._C.DisableTorchFunction
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """For the probe's own arithmetic, which no mode, autocast or graph of the script's must see."""
-    had_grad = torch.is_grad_enabled()
-    with without_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
-        # `no_grad` costs several times as much, and this runs for every parameter of every batch.
-        torch._C._set_grad_enabled(False)
-        try:
-            yield
-        finally:
-            torch._C._set_grad_enabled(had_grad)
+_UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, which a scaler may refuse.
 
 
 class Recorder:
@@ -168,7 +157,7 @@ class Recorder:
         self.origin.report(batch.number, "forward" if struck is not None else phase, module, source)
 
     def find_lanes(self, roots: list[torch.Tensor] | None = None) -> None:
-        """Optimizers that share parameters, as a wrapper and the one inside it do, share a lane."""
+        """Optimizers that share parameters, as a wrapper and the one inside it do, are tracked as one."""
         for optimizer in (alive for reference in self.optimizers if (alive := reference()) is not None):
             parameters = parameters_of(optimizer)
             lane = next((lane for lane in self.lanes if any(id(p) in lane.identities for p in parameters)), None)
@@ -216,7 +205,7 @@ class Recorder:
         self.start_lanes()
         for lane in self.lanes:
             if lane.stepping:
-                if lane.updates <= 2:
+                if lane.updates <= _UPDATES_THAT_ALLOCATE:
                     self._state_bytes = sum(each.bytes() for each in self.lanes)
                 self._has_sent_window = True
                 lane.close_window(self._window_peak_bytes)
@@ -239,7 +228,7 @@ class Recorder:
             peak_bytes=self._peak_bytes,
             cut=cut or None,
             source=source,
-            redirected=redirect.used() or None,
+            redirected=cuda_on_cpu.used() or None,
             joins=self.joins or None,
         )
         self.channel.closed = True

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from typing import Any
 
-from misstep.probe import sites
+from misstep import sites
 from misstep.probe.channel import number
 from misstep.probe.knowledge import Knowledge
 

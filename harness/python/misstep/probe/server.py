@@ -121,7 +121,7 @@ def _run_case(request: dict[str, Any], is_module: bool) -> NoReturn:
         journal = preload.Journal()
         ending.before_finish(lambda: plan.mark("imports", journal.to_json()))
     seed = int(os.environ["MISSTEP_SEED"])
-    after_import("torch", lambda torch: spawning.fork_instead(torch, seed))
+    after_import("torch", lambda _: spawning.fork_instead(seed))
     probe.begin_run(is_forked=True)
     error: BaseException | None = None
     try:

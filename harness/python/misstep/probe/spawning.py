@@ -11,7 +11,9 @@ import random
 import sys
 from typing import Any
 
-from misstep.probe.patching import Function, arguments_of, around
+from misstep.attach import pytorch
+from misstep.attach.points import Function, arguments_of
+from misstep.probe.plan import seed_of_rank
 
 
 def prepare_to_fork() -> None:
@@ -23,12 +25,12 @@ def prepare_to_fork() -> None:
             ctypes.CDLL(library).omp_pause_resource_all(1)
 
 
-def fork_instead(torch: Any, seed: int) -> None:
-    @around(sys.modules["torch.multiprocessing.spawn"], "start_processes", torch.multiprocessing)
+def fork_instead(seed: int) -> None:
+    @pytorch.START_PROCESSES.around
     def start(original: Function, *args: Any, **kwargs: Any) -> Any:
         bound = arguments_of(original, args, kwargs)
         given = bound.arguments
-        if given["start_method"] == "spawn" and not torch.cuda.is_initialized():
+        if given["start_method"] == "spawn" and not sys.modules["torch"].cuda.is_initialized():
             given.update(start_method="fork", fn=functools.partial(_as_if_spawned, given["fn"], seed))
             prepare_to_fork()
         return original(*bound.args, **bound.kwargs)
@@ -36,7 +38,7 @@ def fork_instead(torch: Any, seed: int) -> None:
 
 def _as_if_spawned(function: Function, seed: int, index: int, *args: Any) -> Any:
     """A spawned process has generators of its own, and runs the script's top level again."""
-    seed = (seed + 7919 * (index + 1)) % 2**32
+    seed = seed_of_rank(seed, index + 1)
     random.seed(seed)
     sys.modules["torch"].default_generator.manual_seed(seed)
     if "numpy.random" in sys.modules:

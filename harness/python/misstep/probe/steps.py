@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from misstep.probe import ending, sites
+from misstep import sites
+from misstep.probe import ending
 from misstep.probe.channel import number
 from misstep.probe.lanes import Lane
-from misstep.probe.recorder import Recorder, unobserved
+from misstep.probe.recorder import Recorder
 from misstep.probe.summaries import Summary
+from misstep.probe.unobserved import unobserved
 
 
 class Steps:

@@ -20,6 +20,9 @@ _SLOTS = 32
 _SMALL = 1 << 15  # Smaller tensors are gathered first, as a call costs more than their elements do.
 _MASK = (1 << 64) - 1
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As a fraction of 2**64: odd, and its multiples lie far apart.
+# A sum of squares outside these has lost digits to fp32's range, or is about to.
+_LEAST_SQUARES, _MOST_SQUARES = 1e-20, 1e30
+_LEAST_FACTOR = 0.75  # A row's factor is from 0.75 to 1.25 in size: no row fades, and no two cancel.
 _WORD_BYTES = 4
 _ROWS_AT_ONCE = 4096  # Without the library the words are widened first, and this keeps that copy to 8 MiB.
 
@@ -144,7 +147,7 @@ class Sketcher:
         # A generator of our own leaves the script's random numbers as they were.
         generator = torch.Generator().manual_seed(1)
         draws = torch.rand(_WIDTH + rows + small_rows, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
-        factors = draws / 2 + draws.sign() * 0.75
+        factors = draws / 2 + draws.sign() * _LEAST_FACTOR
         self._device = parameters[0].device
         self._columns = factors[:_WIDTH].sign().double()
         self._rows = factors[_WIDTH:].to(self._device)
@@ -185,7 +188,7 @@ class Sum:
     def _fold(self, flat: torch.Tensor, row: int) -> None:
         factors = self._sketcher._rows[row:]
         square, folded = _fold_rows(flat if flat.element_size() >= 4 else flat.float(), factors)
-        if not 1e-20 < square < 1e30:
+        if not _LEAST_SQUARES < square < _MOST_SQUARES:
             nonfinite = count_nonfinite(flat)
             self._nonfinite += nonfinite
             if nonfinite or not flat.any():

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 
+from misstep.attach import trackers
 from misstep.capsule import Capsule
 from misstep.imports import after_import
-from misstep.probe import trackers
 from misstep.replay import alone
 from misstep.replay.plan import Plan, write_answer
 
@@ -33,11 +32,14 @@ def _start() -> None:
     alone.become_rank(rank, plan.summary["ranks"])
 
     def attach(_: object) -> None:
+        from misstep.attach import cuda_on_cpu, frameworks, loop
         from misstep.replay.replayer import Replayer
-        from misstep.watch.hooks import Hooks
 
         if plan.summary["device"] == "cuda":
-            importlib.import_module("misstep.replay.without_gpu").install()
-        Hooks(Replayer(plan, trial, restart)).install()
+            cuda_on_cpu.configure(enabled=True, pretend=True)
+        if cuda_on_cpu.active:
+            frameworks.install_cuda_on_cpu()
+            cuda_on_cpu.Mode().__enter__()  # type: ignore[no-untyped-call]
+        loop.subscribe(Replayer(plan, trial, restart))
 
     after_import("torch", attach)

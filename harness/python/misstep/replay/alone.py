@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import inspect
 import os
@@ -10,7 +9,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from misstep.imports import after_import
+from misstep.attach import pytorch
+from misstep.attach.points import Function
 from misstep.watch.launch import RANK_VARIABLES, own_command
 
 
@@ -34,66 +34,60 @@ def become_rank(part: dict[str, Any], count: int) -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
     if part["elastic"]:
         os.environ["TORCHELASTIC_RUN_ID"] = "replay"
-    after_import("torch.distributed.distributed_c10d", lambda c10d: _fake_peers(c10d, part["rank"], count))
-    after_import("torch.nn.parallel.distributed", lambda ddp: _reduce_nothing(ddp.DistributedDataParallel, count))
-    after_import("torch.multiprocessing.spawn", lambda spawn: _spawn_in_place(spawn, part["rank"]))
-    after_import("torch.distributed.launcher.api", _launch_in_place)
+    _fake_peers(part["rank"], count)
+    _reduce_nothing(count)
+    _start_in_place(part["rank"])
 
 
-def _fake_peers(c10d: Any, rank: int, count: int) -> None:
-    initialise = c10d.init_process_group
-
-    def init_process_group(*args: Any, **kwargs: Any) -> None:
+def _fake_peers(rank: int, count: int) -> None:
+    @pytorch.INIT_PROCESS_GROUP.around
+    def init_process_group(original: Function, *args: Any, **kwargs: Any) -> None:
         importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        initialise("fake", store=importlib.import_module("torch.distributed").HashStore(), rank=rank, world_size=count)
+        original("fake", store=importlib.import_module("torch.distributed").HashStore(), rank=rank, world_size=count)
 
-    def with_fake_backend(original: Callable[..., Any]) -> Callable[..., Any]:
-        def new_group(*args: Any, **kwargs: Any) -> Any:
-            given = inspect.signature(original).bind(*args, **kwargs).arguments
-            return original(**{key: value for key, value in given.items() if key not in ("backend", "pg_options")})
+    @pytorch.NEW_GROUP.around
+    def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        return original(**{key: value for key, value in given.items() if key not in ("backend", "pg_options")})
 
-        return new_group
-
-    def all_gather_object(object_list: list[Any], obj: Any, *args: Any, **kwargs: Any) -> None:
+    @pytorch.ALL_GATHER_OBJECT.around
+    def all_gather_object(original: Function, object_list: list[Any], obj: Any, *args: Any, **kwargs: Any) -> None:
         object_list[:] = [obj] * len(object_list)
 
-    c10d.init_process_group = init_process_group
-    c10d.new_group = with_fake_backend(c10d.new_group)
-    c10d.all_gather_object = all_gather_object
     # These would unpickle whatever the buffer held that nobody has filled.
-    c10d.broadcast_object_list = c10d.monitored_barrier = lambda *args, **kwargs: None
+    pytorch.BROADCAST_OBJECT_LIST.disable()
+    pytorch.MONITORED_BARRIER.disable()
 
 
-def _reduce_nothing(wrapper_type: Any, count: int) -> None:
+def _reduce_nothing(count: int) -> None:
     """DDP reads its buckets back from the collective's result, which a fake one does not have."""
-    initialise, register = wrapper_type.__init__, wrapper_type.register_comm_hook
 
     def own_share(state, bucket):  # type: ignore[no-untyped-def]  # DDP would compare the annotations with its own.
         result = importlib.import_module("torch.futures").Future()
         result.set_result(bucket.buffer().div_(count))
         return result
 
-    @functools.wraps(initialise)
-    def __init__(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        initialise(wrapper, *args, **kwargs)
-        register(wrapper, None, own_share)
+    @pytorch.DDP_INIT.around
+    def construct(original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        wrapper.register_comm_hook(None, own_share)
 
-    wrapper_type.__init__ = __init__
-    wrapper_type.register_comm_hook = wrapper_type._register_builtin_comm_hook = lambda *args, **kwargs: None
+    @pytorch.DDP_COMM_HOOK.around
+    def register(original: Function, wrapper: Any, state: Any, hook: Any) -> None:
+        if hook is own_share:
+            original(wrapper, state, hook)
+
+    pytorch.DDP_BUILTIN_COMM_HOOK.disable()
 
 
-def _spawn_in_place(spawn: Any, rank: int) -> None:
-    def start_processes(fn: Callable[..., Any], args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> Any:
+def _start_in_place(rank: int) -> None:
+    @pytorch.START_PROCESSES.around
+    def spawn(original: Function, fn: Function, args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> Any:
         fn(rank % nprocs, *args)
         return SimpleNamespace(join=lambda *args, **kwargs: True, pids=list, processes=[])
 
-    spawn.start_processes = start_processes
-
-
-def _launch_in_place(api: Any) -> None:
-    def launch_agent(config: Any, entrypoint: Any, args: list[Any], *more: Any, **options: Any) -> Any:
+    @pytorch.LAUNCH_AGENT.around
+    def launch(original: Function, config: Any, entrypoint: Any, args: list[Any], *more: Any, **options: Any) -> Any:
         if callable(entrypoint):
             return {0: entrypoint(*args)}
         os.execvp(entrypoint, [entrypoint, *map(str, args)])
-
-    api.launch_agent = launch_agent

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from misstep.attach import pytorch
+
 _set_enabled = torch.set_autocast_enabled
 _TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -27,15 +29,14 @@ class Precision(TorchDispatchMode):
             return
         if self._type is torch.bfloat16:
             # Autocast refuses tensors of the other 16-bit type.
-            set_type = torch.set_autocast_dtype
-            torch.set_autocast_dtype = lambda device, dtype: set_type(device, torch.bfloat16)  # type: ignore[assignment]
+            pytorch.SET_AUTOCAST_DTYPE.around(lambda original, device, dtype: original(device, torch.bfloat16))
             for device in ("cpu", "cuda"):
-                set_type(device, torch.bfloat16)
+                torch.set_autocast_dtype(device, torch.bfloat16)
                 if self._narrows:
                     _set_enabled(device, True)
         if self._narrows:
             # A script in fp32 may have an autocast that its options have switched off.
-            torch.set_autocast_enabled = lambda *arguments: None
+            pytorch.SET_AUTOCAST_ENABLED.disable()
         self.__enter__()  # type: ignore[no-untyped-call]
 
     def before_backward(self) -> None:

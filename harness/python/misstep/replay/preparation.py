@@ -16,10 +16,10 @@ from typing import Any
 
 import torch
 
+from misstep.attach.loop import Call
 from misstep.capsule.snapshot import script_frames, tensors_in
 from misstep.trace import Tracer
 from misstep.trace.values import kinds_in
-from misstep.watch.hooks import Call
 
 _BEGINS_ANEW = (ast.For, ast.While, ast.FunctionDef)
 _ASSIGNS = (ast.Assign, ast.AugAssign, ast.AnnAssign)

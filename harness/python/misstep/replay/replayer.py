@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from misstep.attach.loop import Call
 from misstep.capsule.decoder import Mismatch
 from misstep.capsule.snapshot import script_frames
 from misstep.replay.plan import ORIGIN_KEYS, Plan, Result, Trial
@@ -26,7 +27,6 @@ from misstep.trace.places import user_frame
 from misstep.trace.values import NAN, kinds_in
 from misstep.watch.batches import anchor_of
 from misstep.watch.graph import computed_along, computed_in, is_spoiled
-from misstep.watch.hooks import Call
 from misstep.watch.launch import script_digest
 
 

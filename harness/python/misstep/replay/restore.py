@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from misstep.attach.loop import Call
 from misstep.capsule import Capsule
 from misstep.capsule.decoder import Decoder, Mismatch
 from misstep.capsule.snapshot import scopes_of
 from misstep.replay.samples import Samples
 from misstep.watch.contents import parameters_of, signature_of
-from misstep.watch.hooks import Call
 
 
 def _find_optimizer(signature: list[Any]) -> torch.optim.Optimizer | None:

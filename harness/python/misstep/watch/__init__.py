@@ -15,10 +15,10 @@ def start() -> None:
     launch = Launch()
 
     def attach(_: object) -> None:
-        from misstep.watch.hooks import Hooks
+        from misstep.attach import loop
         from misstep.watch.watcher import Watcher
 
         launch.note_script()
-        Hooks(Watcher(folder, launch)).install()
+        loop.subscribe(Watcher(folder, launch))
 
     after_import("torch", attach)

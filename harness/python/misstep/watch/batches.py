@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from misstep.attach.loop import Call
 from misstep.capsule.snapshot import (
     outline,
     plain_fields,
@@ -29,7 +30,6 @@ from misstep.capsule.snapshot import (
 )
 from misstep.watch.generators import Generators
 from misstep.watch.graph import Graph
-from misstep.watch.hooks import Call
 from misstep.watch.models import ModelState, state_of
 
 _MAX_CANDIDATES = 8

@@ -14,6 +14,7 @@ from misstep.capsule.snapshot import script_frames, variables_of
 
 _PASSES_ON = ("TBackward0", "ToCopyBackward0")
 _PRODUCTS = ("AddmmBackward0", "MmBackward0", "ConvolutionBackward0")
+_MOST_OUTPUTS = 16  # A larger dictionary is data or state, and too slow to look through at every read.
 
 
 class Extent(IntEnum):
@@ -75,7 +76,7 @@ def _computed(variables: dict[str, Any]) -> Iterator[torch.Tensor]:
     for value in variables.values():
         kind = type(value)
         # A model's output, or a dictionary of losses.
-        members = dict.values(value) if issubclass(kind, dict) and len(value) <= 16 else (value,)
+        members = dict.values(value) if issubclass(kind, dict) and len(value) <= _MOST_OUTPUTS else (value,)
         for member in members:
             if type(member) is torch.Tensor and member.grad_fn is not None and member.is_floating_point():
                 yield member

@@ -13,6 +13,7 @@ import re
 import sys
 
 _PARENT = "MISSTEP_WATCH_LAUNCH"
+_MOST_VARIABLE_BYTES = 100_000  # Linux starts no program with a variable of more than 128 KiB.
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CRED|AUTH|COOKIE|PROXY|URL|URI|DSN", re.IGNORECASE)
 _PATHS = ("PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONHASHSEED", "HF_HOME")
 # What tells a process that it is one of several. Only whole numbers are kept.
@@ -51,7 +52,7 @@ class Launch:
         # A process that `multiprocessing` has started is replayed through the script that started it.
         if any(word.startswith("from multiprocessing") for word in self.command) and _PARENT in os.environ:
             self.command, self.folder = json.loads(os.environ[_PARENT])
-        elif len(text := json.dumps([self.command, self.folder])) < 100_000:
+        elif len(text := json.dumps([self.command, self.folder])) < _MOST_VARIABLE_BYTES:
             os.environ[_PARENT] = text
 
     def note_script(self) -> None:

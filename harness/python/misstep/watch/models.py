@@ -12,6 +12,7 @@ from misstep.capsule.snapshot import SKIPPED, outline, snapshot
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 # Statistics are small. A larger buffer is a mask or a table, and is saved as it is when the capsule is.
 _SMALL_BUFFER = 1 << 14
+_WARM_UP_CALLS = 3  # A model makes its caches and lazy buffers in its first calls.
 _REPLAN_EVERY = 256
 
 
@@ -62,7 +63,7 @@ class ModelWatch:
     def now(self) -> ModelState:
         model = self._model()
         assert model is not None
-        if self._calls < 3 or self._calls % _REPLAN_EVERY == 0:
+        if self._calls < _WARM_UP_CALLS or self._calls % _REPLAN_EVERY == 0:
             self._plan(model)
         self._calls += 1
         values = [snapshot(holder.get(key, SKIPPED), 2, True) for holder, key in self._attributes]

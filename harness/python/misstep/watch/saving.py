@@ -24,6 +24,7 @@ from misstep.watch.launch import Launch
 
 _WAIT_FOR_PEERS_SECONDS = 5
 _WAIT_FOR_WRITER_SECONDS = 60
+_POLL_SECONDS = 0.01  # Short beside a save, and long enough to leave the core to the rank that is awaited.
 
 
 def _rank_and_count() -> tuple[int, int]:
@@ -35,7 +36,7 @@ def _rank_and_count() -> tuple[int, int]:
 def _wait_until(done: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not done() and time.monotonic() < deadline:
-        time.sleep(0.01)
+        time.sleep(_POLL_SECONDS)
 
 
 def _remove(path: str) -> None:

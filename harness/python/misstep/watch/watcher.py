@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from misstep.attach.loop import Call
 from misstep.capsule.snapshot import script_frames, snapshot
 from misstep.trace.places import source_text
 from misstep.trace.values import kinds_in
@@ -21,7 +22,6 @@ from misstep.watch.batches import Batch, Batches, Site
 from misstep.watch.contents import Incident, UpdateCopy
 from misstep.watch.gradients import GradientCheck
 from misstep.watch.graph import Graph, computed_along, computed_in, is_spoiled
-from misstep.watch.hooks import Call
 from misstep.watch.launch import Launch
 from misstep.watch.saving import save
 

@@ -1,4 +1,4 @@
-"""The few places where watching and replaying meet a training loop. Nothing here runs for each operation."""
+"""Tells a listener of a training loop's main moments. Nothing here runs for each operation, so it suits a real run."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from misstep.imports import after_import
+from misstep.attach import frameworks, pytorch
+from misstep.attach.points import Function
 
 
 @dataclass
@@ -53,22 +54,11 @@ class Listener(Protocol):
     listening: bool
 
 
-def _lightning_step(strategy: Any) -> tuple[torch.nn.Module, list[Any]]:
-    loop = strategy.lightning_module.trainer.fit_loop
-    steps = loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
-    manual_steps = loop.epoch_loop.manual_optimization.optim_step_progress.total
-    return strategy.lightning_module, [steps, manual_steps, loop.epoch_progress.current]
+def subscribe(listener: Listener) -> None:
+    _Subscription(listener).install()
 
 
-# A framework's step gets the whole batch, labels and all, before the script's code has touched it.
-_TRAINING_STEPS: list[tuple[str, str, Callable[[Any], tuple[torch.nn.Module, list[Any]]]]] = [
-    ("lightning.pytorch.strategies.strategy", "Strategy", _lightning_step),
-    ("pytorch_lightning.strategies.strategy", "Strategy", _lightning_step),
-    ("transformers.trainer", "Trainer", lambda trainer: (trainer.model, [trainer, trainer.state])),
-]
-
-
-class Hooks:
+class _Subscription:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         #: Inside a module, a backward pass or the listener itself, where no batch begins.
@@ -76,14 +66,15 @@ class Hooks:
         self._in_backward = False
 
     def install(self) -> None:
-        self._wrap_module_call()
-        self._wrap_backward()
-        self._wrap_scaler()
-        self._wrap_loader()
-        for name in ("__bool__", "__float__", "item", "tolist", "numpy"):
-            self._wrap_read(name)
-        for module, owner, find in _TRAINING_STEPS:
-            after_import(module, functools.partial(self._wrap_training_step, owner=owner, find=find))
+        pytorch.MODULE_CALL.wrap(self._wrap_module_call)
+        pytorch.BACKWARD.wrap(self._wrap_backward)
+        pytorch.SCALER_SCALE.wrap(self._wrap_scale)
+        pytorch.SCALER_UPDATE.wrap(self._wrap_scale_update)
+        pytorch.LOADER_NEXT.wrap(self._wrap_loader)
+        for point in (pytorch.TENSOR_TEST, *pytorch.TENSOR_READS):
+            point.wrap(functools.partial(self._wrap_read, is_test=point is pytorch.TENSOR_TEST))
+        for point, find in frameworks.TRAINING_STEPS.items():
+            point.wrap(functools.partial(self._wrap_training_step, find=find))
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
         atexit.register(lambda: self._tell(self._listener.on_exit, getattr(sys, "last_traceback", None)))
@@ -107,11 +98,7 @@ class Hooks:
         if not torch.compiler.is_compiling():
             self._tell(self._listener.after_step, optimizer)
 
-    def _wrap_module_call(self) -> None:
-        # A global forward hook would put every module's call on PyTorch's slow path.
-        original: Any = torch.nn.Module.__call__
-
-        @functools.wraps(original)
+    def _wrap_module_call(self, original: Function) -> Function:
         def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self._inside or torch.compiler.is_compiling():
                 return original(module, *args, **kwargs)
@@ -123,14 +110,9 @@ class Hooks:
             finally:
                 self._inside = False
 
-        torch.nn.Module.__call__ = call_module  # type: ignore[method-assign]
+        return call_module
 
-    def _wrap_training_step(self, module: Any, owner: str, find: Callable[[Any], Any]) -> None:
-        original = getattr(getattr(module, owner, None), "training_step", None)
-        if original is None:
-            return
-
-        @functools.wraps(original)
+    def _wrap_training_step(self, original: Function, find: Callable[[Any], Any]) -> Function:
         def training_step(framework: Any, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 model, counters = find(framework)
@@ -141,12 +123,9 @@ class Hooks:
             self._tell(self._listener.on_call, call)
             return original(framework, *call.args, **call.kwargs)
 
-        getattr(module, owner).training_step = training_step
+        return training_step
 
-    def _wrap_backward(self) -> None:
-        original: Any = torch.autograd.backward
-
-        @functools.wraps(original)
+    def _wrap_backward(self, original: Function) -> Function:
         def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
             # Reentrant checkpointing starts a backward pass within a backward pass.
             if self._in_backward or torch.compiler.is_compiling():
@@ -165,45 +144,36 @@ class Hooks:
             self._tell(self._listener.after_backward, None)
             return result
 
-        torch.autograd.backward = backward
+        return backward
 
-    def _wrap_scaler(self) -> None:
-        scaler_type: Any = torch.amp.grad_scaler.GradScaler
-        original_scale, original_update = scaler_type.scale, scaler_type.update
-
-        @functools.wraps(original_scale)
+    def _wrap_scale(self, original: Function) -> Function:
         def scale(scaler: Any, outputs: Any) -> Any:
             if scaler.is_enabled() and not torch.compiler.is_compiling():
                 self._tell(self._listener.on_scale, scaler, outputs)
-            return original_scale(scaler, outputs)
+            return original(scaler, outputs)
 
-        @functools.wraps(original_update)
+        return scale
+
+    def _wrap_scale_update(self, original: Function) -> Function:
         def update(scaler: Any, *args: Any, **kwargs: Any) -> Any:
             if scaler.is_enabled() and not torch.compiler.is_compiling():
                 self._tell(self._listener.before_scale_update, scaler)
-            return original_update(scaler, *args, **kwargs)
+            return original(scaler, *args, **kwargs)
 
-        scaler_type.scale, scaler_type.update = scale, update
+        return update
 
-    def _wrap_loader(self) -> None:
-        iterator_type: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-        original = iterator_type.__next__
-
-        @functools.wraps(original)
+    def _wrap_loader(self, original: Function) -> Function:
         def fetch(iterator: Any) -> Any:
             batch = original(iterator)
             self._tell(self._listener.on_fetch, batch)
             return batch
 
-        iterator_type.__next__ = fetch
+        return fetch
 
-    def _wrap_read(self, name: str) -> None:
-        original = getattr(torch.Tensor, name)
-
-        @functools.wraps(original)
+    def _wrap_read(self, original: Function, is_test: bool) -> Function:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             if not self._inside and not torch.compiler.is_compiling():
-                self._tell(self._listener.on_read, sys._getframe(1), name == "__bool__")
+                self._tell(self._listener.on_read, sys._getframe(1), is_test)
             return original(tensor, *args, **kwargs)
 
-        setattr(torch.Tensor, name, read)
+        return read

@@ -13,7 +13,7 @@ from types import FrameType
 
 Stack = tuple[tuple[str, int], ...]  # Files and lines, outermost first.
 
-_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_OURS = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _START = os.getcwd()
 _LOOPS = (ast.For, ast.While)

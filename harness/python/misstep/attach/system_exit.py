@@ -21,8 +21,7 @@ def watch(callback: Callable[[SystemExit], None]) -> None:
         return
 
     def unwinds(code: Any, offset: int, error: BaseException) -> None:
-        in_main = isinstance(error, SystemExit) and threading.current_thread() is threading.main_thread()
-        if in_main and isinstance(error, SystemExit) and sys._getframe(1).f_back is None:
+        if isinstance(error, SystemExit) and sys._getframe(1).f_back is None and _in_main_thread():
             callback(error)
 
     monitoring.use_tool_id(tool, "misstep")
@@ -32,7 +31,7 @@ def watch(callback: Callable[[SystemExit], None]) -> None:
 
 def _trace_outermost_frame(callback: Callable[[SystemExit], None]) -> None:
     """Before Python 3.12. It slows every call a little, and gives way to a debugger."""
-    if sys.gettrace() is not None or threading.current_thread() is not threading.main_thread():
+    if sys.gettrace() is not None or not _in_main_thread():
         return
     outermost = sys._getframe()
     while outermost.f_back is not None:
@@ -50,6 +49,10 @@ def _trace_outermost_frame(callback: Callable[[SystemExit], None]) -> None:
 
     outermost.f_trace, outermost.f_trace_lines = trace, False
     sys.settrace(lambda *_: None)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 def _returns(frame: FrameType) -> bool:

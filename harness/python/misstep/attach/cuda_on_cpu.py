@@ -11,11 +11,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
-from misstep.probe import sites
-from misstep.probe.patching import Function, arguments_of, around
+from misstep import sites
+from misstep.attach import pytorch
+from misstep.attach.points import Function, Point, arguments_of
 
 OPERATIONS = {"to", "cuda", "pin_memory", "device", "type"}
+# The GPU that a script is told of is an A100, which has bf16 and room for whatever the script asks.
+_MEMORY_BYTES = 80 << 30
+_MAJOR, _MINOR = 8, 0
+_LEAST_MILLISECONDS = 1e-3  # Scripts divide by the time between two events.
 active = False
 _pretend = False
 _pretended = False
@@ -73,39 +79,54 @@ def rewrite(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[An
     return func, args, {**kwargs, "device": on_cpu(kwargs["device"])} if "device" in kwargs else kwargs
 
 
-def process_group(arguments: dict[str, Any]) -> None:
-    if active and "nccl" in str(arguments["backend"]).lower():
-        note()
-        arguments["backend"] = "gloo"
-    if active and "device_id" in arguments:
-        arguments["device_id"] = None
+class Mode(TorchFunctionMode):
+    """For a user that has no function mode of its own from which to call `rewrite`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in OPERATIONS or "device" in kwargs:
+            func, args, kwargs = rewrite(func, name, args, kwargs)
+        return func(*args, **kwargs)
 
 
 def install() -> None:
     _patch_placement()
+    _patch_ranks()
     _patch_precision()
     _patch_runtime()
 
 
 def _patch_placement() -> None:
-    @around(torch.nn.Module, "to")
+    @Point("torch.nn", "Module.to").around
     def to(original: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         _, args, kwargs = rewrite(None, "to", (module, *args), kwargs)
         return original(*args, **kwargs)
 
-    @around(torch, "set_default_device")
+    @Point("torch", "set_default_device").around
     def set_default_device(original: Function, device: Any) -> None:
         original(on_cpu(device))
 
-    @around(torch, "set_default_tensor_type")
+    @Point("torch", "set_default_tensor_type").around
     def set_default_tensor_type(original: Function, kind: Any) -> None:
         original(_type_on_cpu(kind))
 
-    @around(torch.serialization, "default_restore_location")
+    @Point("torch.serialization", "default_restore_location").around
     def restore(original: Function, storage: Any, location: Any) -> Any:
         return original(storage, on_cpu(location))
 
-    @around(torch.nn.parallel.DistributedDataParallel, "__init__")
+
+def _patch_ranks() -> None:
+    @pytorch.INIT_PROCESS_GROUP.around
+    def init_process_group(original: Function, *args: Any, **kwargs: Any) -> Any:
+        bound = arguments_of(original, args, kwargs)
+        if active and "nccl" in str(bound.arguments["backend"]).lower():
+            note()
+            bound.arguments["backend"] = "gloo"
+        if active and "device_id" in bound.arguments:
+            bound.arguments["device_id"] = None
+        return original(*bound.args, **bound.kwargs)
+
+    @pytorch.DDP_INIT.around
     def wrap(original: Function, *args: Any, **kwargs: Any) -> None:
         bound = arguments_of(original, args, kwargs)
         if active and bound.arguments["device_ids"]:
@@ -113,13 +134,13 @@ def _patch_placement() -> None:
             bound.arguments.update(device_ids=None, output_device=None)
         original(*bound.args, **bound.kwargs)
 
-    @around(torch.distributed, "barrier")
+    @pytorch.BARRIER.around
     def barrier(original: Function, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **{key: value for key, value in kwargs.items() if not active or key != "device_ids"})
 
 
 def _patch_precision() -> None:
-    @around(torch.autocast, "__init__")
+    @Point("torch", "autocast.__init__").around
     def autocast(original: Function, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
         if active and device_type == "cuda":
             device_type, dtype = "cpu", dtype or torch.float16
@@ -129,7 +150,7 @@ def _patch_precision() -> None:
                 torch._C._set_mkldnn_enabled(False)
         original(self, device_type, dtype, *args, **kwargs)
 
-    @around(torch.amp.GradScaler, "__init__")  # type: ignore[attr-defined]
+    @pytorch.SCALER_INIT.around
     def scaler(original: Function, *args: Any, **kwargs: Any) -> None:
         bound = arguments_of(original, args, kwargs)
         if active and bound.arguments["enabled"]:
@@ -148,7 +169,7 @@ class _Clock:
         self._time = time.perf_counter()
 
     def elapsed_time(self, other: _Clock) -> float:
-        return max(1e3 * (other._time - self._time), 1e-3)
+        return max(1e3 * (other._time - self._time), _LEAST_MILLISECONDS)
 
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
@@ -171,8 +192,9 @@ def _replace_classes() -> None:
 
 
 def _patch_runtime() -> None:
-    memory = 80 << 30
-    properties = SimpleNamespace(name="CPU", total_memory=memory, major=8, minor=0, multi_processor_count=1)
+    properties = SimpleNamespace(
+        name="CPU", total_memory=_MEMORY_BYTES, major=_MAJOR, minor=_MINOR, multi_processor_count=1
+    )
     nothing = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "reset_max_memory_allocated")
     zero = ("current_device", "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
     answers: dict[str, Any] = {
@@ -180,9 +202,9 @@ def _patch_runtime() -> None:
         **dict.fromkeys(zero, 0),
         "is_bf16_supported": True,
         "get_device_name": "CPU",
-        "get_device_capability": (8, 0),
+        "get_device_capability": (_MAJOR, _MINOR),
         "get_device_properties": properties,
-        "mem_get_info": (memory, memory),
+        "mem_get_info": (_MEMORY_BYTES, _MEMORY_BYTES),
         "memory_summary": "",
         "get_rng_state": torch.ByteTensor,
         "get_rng_state_all": list,
@@ -200,15 +222,15 @@ def _patch_runtime() -> None:
         return answered
 
     for name, answer in answers.items():
-        around(torch.cuda, name)(answer_with(answer))
+        Point("torch.cuda", name).around(answer_with(answer))
     for name in ("range_push", "range_pop", "mark"):
-        around(torch.cuda.nvtx, name)(answer_with(None))
+        Point("torch.cuda.nvtx", name).around(answer_with(None))
 
-    @around(torch.cuda.device, "__init__")
+    @Point("torch.cuda", "device.__init__").around
     def select(original: Function, self: Any, device: Any) -> None:
         original(self, -1 if active else device)  # A negative index selects nothing.
 
-    @around(torch.cuda, "is_available")
+    @Point("torch.cuda", "is_available").around
     def is_available(original: Function) -> Any:
         if not (_pretend and _asked_by_user()):
             return original()
@@ -218,7 +240,7 @@ def _patch_runtime() -> None:
         _replace_classes()
         return True
 
-    @around(torch.cuda, "device_count")
+    @Point("torch.cuda", "device_count").around
     def device_count(original: Function) -> Any:
         return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _pretend and _asked_by_user() else original()
 

@@ -1,0 +1,20 @@
+"""What all frameworks have in common. A new one is a file of its own, and a line in each of these."""
+
+from __future__ import annotations
+
+from misstep.attach import accelerate, cuda_on_cpu, deepspeed, lightning, pytorch, transformers
+
+SHARDING = {**pytorch.SHARDING, **deepspeed.SHARDING}
+# A framework's step gets the whole batch, labels and all, before the script's code has touched it. With each goes
+# the way from its `self` to the model, and to the objects that count steps and epochs.
+TRAINING_STEPS = {
+    **dict.fromkeys(lightning.TRAINING_STEPS, lightning.model_and_counters),
+    **dict.fromkeys(transformers.TRAINING_STEPS, transformers.model_and_counters),
+}
+
+
+def install_cuda_on_cpu() -> None:
+    """It does nothing until `cuda_on_cpu.configure` switches it on."""
+    cuda_on_cpu.install()
+    lightning.follow_cuda_on_cpu()
+    accelerate.follow_cuda_on_cpu()

@@ -1,0 +1,75 @@
+"""PyTorch's functions that can be subscribed to. `cuda_on_cpu` has those that only it needs."""
+
+from __future__ import annotations
+
+import functools
+
+from misstep.attach.points import Point
+
+# A global forward hook would put every module's call on PyTorch's slow path. The first of these two is outside a
+# compiled module's graph, and the second is reached also where a subclass has a `__call__` of its own.
+MODULE_CALL = Point("torch.nn", "Module.__call__")
+MODULE_CALL_IMPL = Point("torch.nn", "Module._call_impl")
+MODULE_BUILT = (Point("torch.nn", "Module.__init__"), Point("torch.nn", "Module.__setstate__"))
+TENSOR_TEST = Point("torch", "Tensor.__bool__")
+TENSOR_READS = tuple(Point("torch", f"Tensor.{name}") for name in ("__float__", "item", "tolist", "numpy"))
+
+BACKWARD = Point("torch.autograd", "backward")
+FUNCTION_APPLY = Point("torch.autograd", "Function.apply", is_classmethod=True)
+RECOMPUTE = Point("torch.utils.checkpoint", "_recomputation_hook.__enter__")
+SAVED_TENSOR_HOOKS_DISABLE = Point("torch", "_C._autograd._saved_tensors_hooks_disable")
+SAVED_TENSOR_HOOKS_ENABLE = Point("torch", "_C._autograd._saved_tensors_hooks_enable")
+
+OPTIMIZER_INIT = Point("torch.optim", "Optimizer.__init__")
+ZERO_GRAD = (Point("torch.optim", "Optimizer.zero_grad"), Point("torch.nn", "Module.zero_grad"))
+SCHEDULER_STEP = Point("torch.optim.lr_scheduler", "LRScheduler.step")
+CLIPS = tuple(
+    Point("torch.nn.utils", name, aliases=["torch.nn.utils.clip_grad"])
+    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
+)
+
+SCALER_INIT = Point("torch.amp", "GradScaler.__init__")
+SCALER_LOAD = Point("torch.amp", "GradScaler.load_state_dict")
+SCALER_SCALE = Point("torch.amp", "GradScaler.scale")
+SCALER_UNSCALE = Point("torch.amp", "GradScaler.unscale_")
+SCALER_STEP = Point("torch.amp", "GradScaler.step")
+SCALER_UPDATE = Point("torch.amp", "GradScaler.update")
+SET_AUTOCAST_DTYPE = Point("torch", "set_autocast_dtype")
+SET_AUTOCAST_ENABLED = Point("torch", "set_autocast_enabled")
+
+LOADER_ITER = Point("torch.utils.data.dataloader", "DataLoader.__iter__")
+LOADER_NEXT = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
+SAVE = Point("torch", "save")
+
+
+def _c10d(name: str) -> Point:
+    return Point("torch.distributed.distributed_c10d", name, aliases=["torch.distributed"])
+
+
+INIT_PROCESS_GROUP = _c10d("init_process_group")
+NEW_GROUP = _c10d("new_group")
+BARRIER = _c10d("barrier")
+MONITORED_BARRIER = _c10d("monitored_barrier")
+ALL_GATHER_OBJECT = _c10d("all_gather_object")
+BROADCAST_OBJECT_LIST = _c10d("broadcast_object_list")
+DDP_INIT = Point("torch.nn.parallel.distributed", "DistributedDataParallel.__init__")
+DDP_COMM_HOOK = Point("torch.nn.parallel.distributed", "DistributedDataParallel.register_comm_hook")
+DDP_BUILTIN_COMM_HOOK = Point("torch.nn.parallel.distributed", "DistributedDataParallel._register_builtin_comm_hook")
+JOIN = Point("torch.distributed.algorithms.join", "Join.__enter__")
+START_PROCESSES = Point("torch.multiprocessing.spawn", "start_processes", aliases=["torch.multiprocessing"])
+LAUNCH_AGENT = Point("torch.distributed.launcher.api", "launch_agent")
+
+# What shards the gradient or the optimizer's state, each with the name that users know it by.
+SHARDING = {
+    Point("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.__init__"): "FSDP",
+    Point("torch.distributed.fsdp", "fully_shard"): "FSDP",
+    Point("torch.distributed._composable.fsdp", "fully_shard"): "FSDP",
+    Point("torch.distributed.tensor.parallel", "parallelize_module"): "tensor parallelism",
+    Point("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer.__init__"): "ZeRO",
+}
+
+
+@functools.cache
+def step_of(optimizer_class: type) -> Point:
+    """Each class has a `step` of its own, and the script may define more."""
+    return Point(optimizer_class, "step")

@@ -1,0 +1,72 @@
+"""One run of the script, and the function mode through which it sees the script's operations."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from misstep.attach import cuda_on_cpu
+from misstep.probe import losses
+from misstep.probe.plan import Plan
+from misstep.probe.recorder import Recorder
+from misstep.probe.steps import Steps
+from misstep.probe.unobserved import unobserved
+
+_READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "isnan", "isinf", "isfinite"}
+_CLAMPS = ("clamp", "clip", "_foreach_clamp")
+_ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__"}
+
+
+def _changes_values(func: Any, name: str) -> bool:
+    if name == "__set__":
+        return bool(func.__self__.__name__ == "data")
+    return name in _ASSIGNMENTS or (name[-1:] == "_" and name[-2:] != "__" and name != "requires_grad_")
+
+
+def can_read_values() -> bool:
+    """Under a transform of torch.func none can be."""
+    return torch._C._functorch.peek_interpreter_stack() is None
+
+
+def builds_graph(recorder: Recorder) -> bool:
+    return torch.is_grad_enabled() and can_read_values() and not recorder.in_backward and not recorder.channel.closed
+
+
+class Run(TorchFunctionMode):
+    """Sees every operation that the script calls, and none that those call in turn."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.recorder = Recorder(plan)
+        self.steps = Steps(self.recorder)
+        self.thread = threading.get_ident()
+        self.module_depth = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
+        if cuda_on_cpu.active and (name in cuda_on_cpu.OPERATIONS or "device" in kwargs):
+            func, args, kwargs = cuda_on_cpu.rewrite(func, name, args, kwargs)
+        if name == "__get__":
+            return func(*args, **kwargs)
+        recorder = self.recorder
+        if name in _READS:
+            recorder.value_read()
+        elif args and name[-1:] == "_" and _changes_values(func, name):
+            self.steps.in_place(args[0], name.startswith(_CLAMPS))
+        elif name in ("cross_entropy", "nll_loss") and len(args) > 1 and args[0].requires_grad:
+            args = (args[0], recorder.injector.labels(args[1], losses.ignored_label(kwargs)), *args[2:])
+        result = func(*args, **kwargs)
+        if recorder.averages and not (recorder.in_backward or (self.module_depth and torch.is_grad_enabled())):
+            with unobserved():
+                recorder.averages.operation(name, args, kwargs, result)
+        return self.made(name, args, kwargs, result)
+
+    def made(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        is_scalar = isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1
+        if is_scalar and builds_graph(self.recorder):
+            return self.recorder.scalar_made(name, args, kwargs, result)
+        return result

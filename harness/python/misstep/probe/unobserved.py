@@ -1,0 +1,24 @@
+"""Hides the probe's own tensor operations from the script, and from the probe."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+without_function_modes: Any = torch._C.DisableTorchFunction
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For the probe's own arithmetic, which no mode, autocast or graph of the script's must see."""
+    had_grad = torch.is_grad_enabled()
+    with without_function_modes(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+        # `no_grad` costs several times as much, and this runs for every parameter of every batch.
+        torch._C._set_grad_enabled(False)
+        try:
+            yield
+        finally:
+            torch._C._set_grad_enabled(had_grad)
