@@ -1,5 +1,5 @@
 // What the Python probe keeps of a tensor, in one pass over its memory where PyTorch's operations take two.
-// misstep/probe/fold.py calls it, and summaries.py has the same arithmetic in PyTorch for every other tensor.
+// misstep/probe/native.py calls it, and summaries.py has the same arithmetic in PyTorch for every other tensor.
 
 #include <algorithm>
 #include <array>
@@ -76,8 +76,8 @@ MISSTEP_FOR_EACH_PROCESSOR std::uint64_t digest_bytes(const std::byte* bytes, st
   return digest.total;
 }
 
-MISSTEP_FOR_EACH_PROCESSOR void fold_block(const float* values, std::size_t count, const float* factors, Block& out,
-                                           Digest* digest) {
+MISSTEP_FOR_EACH_PROCESSOR void sketch_block(const float* values, std::size_t count, const float* factors, Block& out,
+                                             Digest* digest) {
   Block block;
   const auto factor_at = [&](std::size_t start) { return factors != nullptr ? factors[start / kWidth] : 0.0F; };
   std::size_t start = 0;
@@ -97,15 +97,15 @@ MISSTEP_FOR_EACH_PROCESSOR void fold_block(const float* values, std::size_t coun
 
 /// Takes `values` as rows of 256, and adds each, times its factor, to `columns`. Both of those may be null. Returns the
 /// sum of the squares, and sets `words`, unless it is null, to what misstep_digest gives.
-extern "C" [[gnu::visibility("default")]] double misstep_fold(const float* values, std::size_t count,
-                                                              const float* factors, double* columns,
-                                                              std::uint64_t* words) {
+extern "C" [[gnu::visibility("default")]] double misstep_sketch(const float* values, std::size_t count,
+                                                                const float* factors, double* columns,
+                                                                std::uint64_t* words) {
   std::array<double, kWidth> squares{};
   Block block;
   Digest digest;
   for (std::size_t start = 0; start < count; start += kBlock) {
-    fold_block(values + start, std::min(kBlock, count - start), factors != nullptr ? factors + start / kWidth : nullptr,
-               block, words != nullptr ? &digest : nullptr);
+    sketch_block(values + start, std::min(kBlock, count - start),
+                 factors != nullptr ? factors + start / kWidth : nullptr, block, words != nullptr ? &digest : nullptr);
     for (std::size_t i = 0; i < kWidth; ++i) squares[i] += block.squares[i];
     for (std::size_t i = 0; i < kWidth && columns != nullptr; ++i) columns[i] += block.columns[i];
   }

@@ -1,4 +1,4 @@
-"""The single pass of harness/fold/ must give what PyTorch's operations give."""
+"""The single pass of harness/native/sketch/ must give what PyTorch's operations give."""
 
 import importlib
 import math
@@ -13,14 +13,14 @@ def both_ways(root, build, monkeypatch):
     monkeypatch.syspath_prepend(root / "harness/python")
     monkeypatch.setenv("MISSTEP_FOLD_LIBRARY", str(build / "lib/misstep/libmisstep-fold.so"))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    fold = importlib.reload(importlib.import_module("misstep.probe.fold"))
+    library = importlib.reload(importlib.import_module("misstep.probe.native"))
     summaries = importlib.import_module("misstep.probe.summaries")
 
     def call(function):
-        assert fold.takes(torch.ones(1))
+        assert library.takes(torch.ones(1))
         native = function(summaries)
         with monkeypatch.context() as patch:
-            patch.setattr(fold, "_library", None)
+            patch.setattr(library, "_library", None)
             return native, function(summaries)
 
     return call

@@ -43,8 +43,8 @@ def _trace_outermost_frame(callback: Callable[[SystemExit], None]) -> None:
             exits[:] = [argument[1].with_traceback(argument[2])]
         elif event == "return" and exits and not _returns(frame):
             callback(exits.pop())
-        elif event == "exception":
-            exits.clear()
+        elif event == "exception" and sys.exc_info()[1] not in exits:
+            exits.clear()  # The script has caught the exit, and is not just in a `finally` on its way out.
         return trace
 
     outermost.f_trace, outermost.f_trace_lines = trace, False

@@ -1,4 +1,4 @@
-"""Records a backward pass: what entered the loss and, for each lane, the gradient before it and its own."""
+"""Records a backward pass: what entered the loss and, for each optimizer, the gradient before it and its own."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import torch
 from misstep import sites
 from misstep.probe import linearity, losses
 from misstep.probe.channel import number
-from misstep.probe.lanes import Lane
 from misstep.probe.recorder import Recorder
 from misstep.probe.summaries import Sum
+from misstep.probe.tracked_optimizer import TrackedOptimizer
 from misstep.probe.unobserved import unobserved
 
 
@@ -37,17 +37,21 @@ class BackwardPass:
             terms = losses.terms_under(roots)
             self._term = recorder.backward_begins(terms, roots)
             self._terms = len(terms)
-            self._lanes = [(lane, lane.gradient(), lane.sketcher.begin()) for lane in recorder.lanes if recorder.batch]
+            self._gradients = [
+                (tracked, tracked.gradient(), tracked.sketcher.begin())
+                for tracked in recorder.optimizers.tracked
+                if recorder.batch
+            ]
         self._source = sites.here()
         self._cleared_at, recorder.cleared_at = recorder.cleared_at, None
         nodes = [node for term, node in terms if self._term is not None and term.site == self._term.site]
         self._linear = linearity.is_linear(roots, nodes)
         self._handles += [node.register_prehook(self._seed_arrives) for node in nodes]
         # Anew for each pass, so that these come after any hook of the script's own.
-        for lane, _, added in self._lanes:
-            for index, parameter in enumerate(lane.parameters):
+        for tracked, _, added in self._gradients:
+            for index, parameter in enumerate(tracked.parameters):
                 if parameter.requires_grad:
-                    hook = functools.partial(self._gradient_arrives, lane, added, index)
+                    hook = functools.partial(self._gradient_arrives, tracked, added, index)
                     self._handles.append(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
 
     def run(self, backward: Callable[[], None]) -> None:
@@ -73,29 +77,33 @@ class BackwardPass:
         if gradients[0] is not None and gradients[0].numel() == 1:
             self._seed += float(gradients[0].detach())
 
-    def _gradient_arrives(self, lane: Lane, added: Sum, index: int, gradient: torch.Tensor | None) -> Any:
+    def _gradient_arrives(
+        self, tracked: TrackedOptimizer, added: Sum, index: int, gradient: torch.Tensor | None
+    ) -> Any:
         if gradient is None:
             return None
         self._arrived += 1
-        if self._arrived >= min(2, len(lane.parameters)):
+        if self._arrived >= min(2, len(tracked.parameters)):
             self._recorder.allocate("backward")
-        spoilt = self._recorder.injector.gradient(gradient, after_reduce=False) if self._is_target(lane) else None
+        spoilt = self._recorder.injector.gradient(gradient, after_reduce=False) if self._is_target(tracked) else None
         with unobserved():
             added.add(index, gradient if spoilt is None else spoilt)
         return spoilt
 
-    def _is_target(self, lane: Lane) -> bool:
-        """Successive batches strike the lanes in turn, of those that get a gradient in every batch."""
+    def _is_target(self, tracked: TrackedOptimizer) -> bool:
+        """Successive batches strike the optimizers in turn, of those that get a gradient in every batch."""
         recorder = self._recorder
-        if len(recorder.lanes) == 1 or not recorder.plan.faults or recorder.batch is None:
+        if len(recorder.optimizers.tracked) == 1 or not recorder.plan.faults or recorder.batch is None:
             return bool(recorder.plan.faults)
-        earlier = [each.batches_with_gradient - {recorder.batch.number} for each in recorder.lanes]
-        if not lane.batches_with_gradient - {recorder.batch.number} and any(earlier):
+        earlier = [each.batches_with_gradient - {recorder.batch.number} for each in recorder.optimizers.tracked]
+        if not tracked.batches_with_gradient - {recorder.batch.number} and any(earlier):
             return True  # It may have taken over from the others, as in the next fold or stage.
         steady = [
-            each for each, batches in zip(recorder.lanes, earlier) if batches and batches >= set().union(*earlier)
+            each
+            for each, batches in zip(recorder.optimizers.tracked, earlier)
+            if batches and batches >= set().union(*earlier)
         ]
-        return not steady or lane is steady[recorder.batch.number % len(steady)]
+        return not steady or tracked is steady[recorder.batch.number % len(steady)]
 
     def _record(self, completed: bool, anomaly: bool) -> None:
         recorder = self._recorder
@@ -106,19 +114,19 @@ class BackwardPass:
         seed = math.nan if term is None else self._seed * (units or 0) if term.is_sum else self._seed
         recorder.send_loss(units if term is not None and batch.term and term.site == batch.term.site else None)
         recorder.batches.end_forward()
-        for lane, before, added in self._lanes:
+        for tracked, before, added in self._gradients:
             if added.count == 0 and completed:
                 continue
-            lane.batches_with_gradient.add(batch.number)
+            tracked.batches_with_gradient.add(batch.number)
             own = added.summary()
             recorder.channel.send(
                 "backward",
-                lane=lane.index,
+                lane=tracked.index,
                 completed=completed,
                 seed=number(seed),
                 before=before,
                 added=own,
-                after=lane.gradient() if recorder.channel.ranks > 1 else None,
+                after=tracked.gradient() if recorder.channel.ranks > 1 else None,
                 site=term and term.site,
                 terms=self._terms,
                 linear=None if self._linear else False,
@@ -130,7 +138,7 @@ class BackwardPass:
                 recorder.found_nonfinite("backward")
         if anomaly:
             recorder.found_nonfinite("backward")
-        for parameter in (p for lane, _, _ in self._lanes[:1] for p in lane.parameters if p.grad is not None):
+        for parameter in (p for tracked, _, _ in self._gradients[:1] for p in tracked.parameters if p.grad is not None):
             assert parameter.grad is not None
             spoilt = recorder.injector.gradient(parameter.grad, after_reduce=True) if recorder.plan.faults else None
             if spoilt is not None:

@@ -17,7 +17,7 @@ import torch
 from misstep import sites
 from misstep.probe import generators, summaries
 from misstep.probe.graphs import Graphs, Segment
-from misstep.probe.knowledge import Knowledge, widen
+from misstep.probe.loop_profile import LoopProfile, widen
 from misstep.probe.losses import Term
 
 _MOST_OPENINGS = 64  # Each costs a digest, and a loop calls its model long before so many other places.
@@ -60,8 +60,8 @@ class Batch:
 
 
 class Batches:
-    def __init__(self, known: Knowledge, graphs: Graphs) -> None:
-        self.known = known
+    def __init__(self, profile: LoopProfile, graphs: Graphs) -> None:
+        self.profile = profile
         self.current: Batch | None = None
         self.missed_some = False  # Batches went by before the loss was known.
         self._graphs = graphs
@@ -74,8 +74,8 @@ class Batches:
         stack = sites.current()
         site = sites.key(stack)
         batch = self.current
-        if site in self.known.openers:
-            if batch is None or batch.is_over(batch.opens, self.known.openers[site]):
+        if site in self.profile.openers:
+            if batch is None or batch.is_over(batch.opens, self.profile.openers[site]):
                 return self._opening(stack, inputs)
             batch.opens += stack == batch.opening.stack
         elif site in self._openings:
@@ -90,9 +90,11 @@ class Batches:
     def at_term(self, term: Term, inputs: list[torch.Tensor]) -> Opening | None:
         """At any reduction to a scalar. Gives the opening if it shows that a batch has begun."""
         batch = self.current
-        if term.site not in self.known.anchors:
+        if term.site not in self.profile.anchors:
             self._unknown_hits[term.site] += 1
-        elif batch is None or (batch.hits and batch.is_over(batch.hits, self.known.anchors[term.site])) or batch.failed:
+        elif (
+            batch is None or (batch.hits and batch.is_over(batch.hits, self.profile.anchors[term.site])) or batch.failed
+        ):
             return self._opening_of(term, inputs)
         return None
 
@@ -101,12 +103,12 @@ class Batches:
         batch = self.current
         place = sites.current()
         opening = None
-        if term.site in self.known.anchors or term.site in self.known.companions:
+        if term.site in self.profile.anchors or term.site in self.profile.companions:
             pass
         elif batch is not None and batch.last_place and sites.same_iteration(batch.last_place, place):
-            self.known.companions.append(term.site)
+            self.profile.companions.append(term.site)
         else:
-            widen(self.known.anchors, term.site, hits)
+            widen(self.profile.anchors, term.site, hits)
             self.missed_some |= self._unknown_hits[term.site] > hits
             if batch is None or batch.hits or batch.backward_passes:
                 opening = self._opening_of(term, [])
@@ -117,9 +119,9 @@ class Batches:
     def begin(self, opening: Opening) -> Batch:
         last = self.current
         if last is not None and last.backward_passes and last.term is not None and not last.troubled:
-            widen(self.known.anchors, last.term.site, last.hits)
-            if sites.key(last.opening.stack) in self.known.openers:
-                widen(self.known.openers, sites.key(last.opening.stack), last.opens)
+            widen(self.profile.anchors, last.term.site, last.hits)
+            if sites.key(last.opening.stack) in self.profile.openers:
+                widen(self.profile.openers, sites.key(last.opening.stack), last.opens)
         self.current = Batch(0 if last is None else last.number + 1, opening, opens=opening.count)
         self._holders = [holder for holder in self._holders[-_BATCHES_WATCHED:] if _live(holder[1])]
         self._holders.append((self.current.number, opening.segments))
@@ -139,7 +141,7 @@ class Batches:
             opening = self._opening(term.stack, inputs, fresh_segment=False)
             opening.data = opening.data if inputs else repr(term.value)
             return opening
-        widen(self.known.openers, sites.key(near[0].stack), near[0].count)
+        widen(self.profile.openers, sites.key(near[0].stack), near[0].count)
         return near[0]
 
     def _opening(self, stack: sites.Stack, inputs: list[torch.Tensor], fresh_segment: bool = True) -> Opening:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -179,7 +178,7 @@ def _follow_optimizers() -> None:
     @_hook(pytorch.OPTIMIZER_INIT)
     def construct(run: Run, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        run.recorder.optimizers.append(weakref.ref(optimizer))
+        run.recorder.optimizers.built(optimizer)
         kind: type = type(optimizer)
         if kind not in followed:
             followed.add(kind)

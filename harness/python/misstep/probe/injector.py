@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from misstep.probe.channel import Channel
-from misstep.probe.lanes import Lane
 from misstep.probe.models import Models
 from misstep.probe.plan import Plan, selects
 from misstep.probe.scalers import Scalers
+from misstep.probe.tracked_optimizer import TrackedOptimizer
 
 _WEIGHT_DRIFT = 0.01  # Far above rounding, and too little to upset the training.
 _LARGE_INPUT_FACTOR = 1e4  # Inputs of order one stay finite in fp16, and their products do not.
@@ -43,7 +43,7 @@ class Injector:
     def troubled(self) -> bool:
         return any(self._due[index]["kind"] not in ("memory_limit", "rank_stall") for index in self._fired)
 
-    def begin_batch(self, batch: int, lanes: list[Lane]) -> None:
+    def begin_batch(self, batch: int, optimizers: list[TrackedOptimizer]) -> None:
         self._batch, self._fired, self.struck_module, self.limit = batch, set(), None, math.inf
         self._due = {index: self._plan.faults[index] for index in self._lasting} | dict(self._planned_for(batch))
         self.awaits_modules = any(self._waiting("nan_activation"))
@@ -57,8 +57,8 @@ class Injector:
             if fault["what"] == "scale" and self._scalers.in_use:
                 self._scalers.current._scale.mul_(2)
                 self._fire(index)
-            elif fault["what"] == "weights" and lanes:
-                lanes[0].parameters[0].data.add_(_WEIGHT_DRIFT)
+            elif fault["what"] == "weights" and optimizers:
+                optimizers[0].parameters[0].data.add_(_WEIGHT_DRIFT)
                 self._fire(index)
         for index, fault in self._waiting("rank_kill", "restart"):
             if fault.get("during") == "save":

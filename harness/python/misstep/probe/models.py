@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from misstep.probe import summaries
-from misstep.probe.knowledge import Knowledge
-from misstep.probe.lanes import Lane
+from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.summaries import Measure, Summary
+from misstep.probe.tracked_optimizer import TrackedOptimizer
 
 _Slot = tuple[int, str]  # A module's identity, and its buffer's name.
 
@@ -26,15 +26,15 @@ def _saved_buffers(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]
 
 
 class Models:
-    def __init__(self, known: Knowledge) -> None:
+    def __init__(self, profile: LoopProfile) -> None:
         self.mixes_samples = False
         self.missed_buffers = False  # States were sent before a model with buffers was known.
-        self._known = known
+        self._profile = profile
         self._built: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._ordinals = itertools.count()
         self._roots: weakref.WeakKeyDictionary[torch.nn.Module, None] = weakref.WeakKeyDictionary()
         self._new_roots: list[tuple[torch.nn.Module, list[str]]] = []
-        self._buffered: dict[int, list[tuple[str, torch.nn.Module]]] = {}  # By the model's place in `known.models`.
+        self._buffered: dict[int, list[tuple[str, torch.nn.Module]]] = {}  # By the model's place in `profile.models`.
         self._before_and_after_forward: dict[_Slot, tuple[Measure, int]] = {}
 
     def has_parameters(self, module: torch.nn.Module) -> bool:
@@ -64,22 +64,22 @@ class Models:
                     return str(name).removeprefix("module.")
         return type(module).__name__
 
-    def cover_called(self, lanes: Sequence[Lane], is_late: bool) -> None:
+    def cover_called(self, optimizers: Sequence[TrackedOptimizer], is_late: bool) -> None:
         """Before any state is taken. `is_late`: a window's state has been sent."""
         for root, masks in self._new_roots:
-            description = self._describe(root, lanes)
-            if description not in self._known.models:
-                self._known.models[description] = masks
+            description = self._describe(root, optimizers)
+            if description not in self._profile.models:
+                self._profile.models[description] = masks
                 self.missed_buffers |= is_late
             self._cover(description, root)
         self._new_roots.clear()
 
-    def cover_known(self, lanes: Sequence[Lane]) -> None:
+    def cover_known(self, optimizers: Sequence[TrackedOptimizer]) -> None:
         """Finds the models that the clean run called, before this run does."""
-        wanted = {description for index, description in enumerate(self._known.models) if index not in self._buffered}
+        wanted = {description for index, description in enumerate(self._profile.models) if index not in self._buffered}
         kinds = {description.partition(" ")[0] for description in wanted}
         for module in list(self._built.values()) if wanted else []:
-            if type(module).__name__ in kinds and (description := self._describe(module, lanes)) in wanted:
+            if type(module).__name__ in kinds and (description := self._describe(module, optimizers)) in wanted:
                 self._cover(description, module)
 
     def measure(self, root: torch.nn.Module) -> dict[_Slot, Measure]:
@@ -102,7 +102,7 @@ class Models:
 
     def buffers(self) -> Summary:
         found: dict[_Slot, torch.Tensor] = {}
-        for index, masks in enumerate(self._known.models.values()):
+        for index, masks in enumerate(self._profile.models.values()):
             for path, module in self._buffered.get(index, ()):
                 for name, buffer in _saved_buffers(module):
                     if not masks or f"{path}.{name}" not in masks:
@@ -116,12 +116,14 @@ class Models:
 
     def _cover(self, description: str, root: torch.nn.Module) -> None:
         modules = [(path, module) for path, module in root.named_modules() if module._buffers]
-        self._buffered[list(self._known.models).index(description)] = modules
+        self._buffered[list(self._profile.models).index(description)] = modules
         self.mixes_samples |= any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for _, module in modules)
 
-    def _describe(self, root: torch.nn.Module, lanes: Sequence[Lane]) -> str:
+    def _describe(self, root: torch.nn.Module, optimizers: Sequence[TrackedOptimizer]) -> str:
         """Names a model alike in every run, though a resumed one may build it at another line, or unpickle it."""
-        places = {id(each): (lane.index, index) for lane in lanes for index, each in enumerate(lane.parameters)}
+        places = {
+            id(each): (tracked.index, index) for tracked in optimizers for index, each in enumerate(tracked.parameters)
+        }
 
         def traits(module: torch.nn.Module) -> Any:
             first_trained = next((places[id(each)] for each in module.parameters() if id(each) in places), None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,19 +12,20 @@ from misstep import sites
 from misstep.attach import cuda_on_cpu
 from misstep.probe import ending, generators, linearity, losses
 from misstep.probe.batches import Batch, Batches, Opening
+from misstep.probe.budget import Budget
 from misstep.probe.channel import Channel, number
 from misstep.probe.checkpoints import Checkpoints
 from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
-from misstep.probe.horizon import Horizon
 from misstep.probe.injector import Injector
-from misstep.probe.knowledge import Knowledge
-from misstep.probe.lanes import Lane, parameters_of, precision_of
+from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.models import Models
+from misstep.probe.optimizers import Optimizers
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
 from misstep.probe.scalers import Scalers
+from misstep.probe.tracked_optimizer import TrackedOptimizer, precision_of
 from misstep.probe.unobserved import unobserved, without_function_modes
 
 _UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, which a scaler may refuse.
@@ -34,29 +34,27 @@ _UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, wh
 class Recorder:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        known = Knowledge.load(plan)
+        profile = LoopProfile.load(plan)
         self.channel = Channel(plan, ending.watch_system_exit)
-        self.models = Models(known)
+        self.models = Models(profile)
         self.epochs = Epochs()
-        self.scalers = Scalers(known, plan.scale_factor)
+        self.scalers = Scalers(profile, plan.scale_factor)
         self.checkpoints = Checkpoints(self.channel)
         self.averages = Averages() if plan.follows_ema else None
         self.injector = Injector(plan, self.channel, self.models, self.scalers)
         self.graphs = Graphs(self._graph_grows)
-        self.batches = Batches(known, self.graphs)
+        self.batches = Batches(profile, self.graphs)
         self.origin = Origin(plan, self.channel)
-        self.lanes: list[Lane] = []
-        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self.optimizers = Optimizers(self._make_tracked)
         self.cleared_at: str | None = None
         self.scheduled_at: str | None = None
         self.in_backward = False
         self.recomputed = False  # Activation checkpointing has rerun a forward part in this backward pass.
         self.joins = False  # The script handles uneven inputs with `Join`.
-        self._horizon = Horizon(plan, self.graphs)
+        self._budget = Budget(plan, self.graphs)
         self._last_loss = math.nan
         self._has_sent_window = False
         self._started: set[int] = set()
-        self._lanes_made = 0
         self._state_bytes = 0
         self._peak_bytes = self._window_peak_bytes = 0
 
@@ -86,7 +84,7 @@ class Recorder:
             if opening:
                 self._begin_batch(opening)
         batch = self.batch
-        if term is not None and batch is not None and term.site in self.batches.known.anchors:
+        if term is not None and batch is not None and term.site in self.batches.profile.anchors:
             with without_function_modes():
                 result = result if batch.hits else self.injector.loss(result)
             term.value = float(result.detach())
@@ -110,10 +108,10 @@ class Recorder:
 
     def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
         """Gives the term that stands for this pass's loss."""
-        known = self.batches.known
-        term = next((term for term, _ in terms if term.site in known.anchors or term.site in known.companions), None)
+        learned = {*self.batches.profile.anchors, *self.batches.profile.companions}
+        term = next((term for term, _ in terms if term.site in learned), None)
         term = term or (losses.principal(terms) if terms else None)
-        self.find_lanes(roots)
+        self.optimizers.track(roots)
         if term is not None:
             hits = sum(other.site == term.site for other, _ in terms)
             opening = self.batches.at_backward(term, hits)
@@ -156,60 +154,42 @@ class Recorder:
         source = sites.source(batch.term.stack) if batch.term is not None and struck is None else None
         self.origin.report(batch.number, "forward" if struck is not None else phase, module, source)
 
-    def find_lanes(self, roots: list[torch.Tensor] | None = None) -> None:
-        """Optimizers that share parameters, as a wrapper and the one inside it do, are tracked as one."""
-        for optimizer in (alive for reference in self.optimizers if (alive := reference()) is not None):
-            parameters = parameters_of(optimizer)
-            lane = next((lane for lane in self.lanes if any(id(p) in lane.identities for p in parameters)), None)
-            lane = lane or self._new_lane()
-            lane.optimizers += [optimizer] * (optimizer not in lane.optimizers)
-            lane.by_hand = False
-            lane.extend(parameters)
-        if roots and not self.lanes:
-            lane = self._new_lane()
-            lane.by_hand = True
-            lane.extend(leaf for leaf in losses.leaves_under(roots))
-        self.lanes = [lane for lane in self.lanes if lane.parameters]
-
-    def lane_of(self, optimizer: torch.optim.Optimizer) -> Lane | None:
+    def stepped(self, optimizer: torch.optim.Optimizer) -> TrackedOptimizer | None:
         if self.batch is None:
             ending.give_up(
                 f"the optimizer steps at {sites.here()}, and no loss was found before it: the probe needs "
                 "`backward()` to be called on a scalar that PyTorch operations made"
             )
-        return self.find_lane(optimizer)
+        return self.optimizers.find(optimizer)
 
-    def find_lane(self, optimizer: torch.optim.Optimizer) -> Lane | None:
-        identity = id(optimizer.param_groups[0]["params"][0]) if optimizer.param_groups[0]["params"] else None
-        return next((lane for lane in self.lanes if optimizer in lane.optimizers or identity in lane.identities), None)
-
-    def start_lanes(self) -> None:
-        self.models.cover_called(self.lanes, self._has_sent_window)
-        for lane in self.lanes:
-            if lane.index not in self._started:
-                self._started.add(lane.index)
-                self.models.cover_known(self.lanes)
+    def send_starts(self) -> None:
+        self.models.cover_called(self.optimizers.tracked, self._has_sent_window)
+        for tracked in self.optimizers.tracked:
+            if tracked.index not in self._started:
+                self._started.add(tracked.index)
+                self.models.cover_known(self.optimizers.tracked)
                 self.channel.send(
                     "start",
-                    lane=lane.index,
-                    device=lane.parameters[0].device.type,
-                    parameters=sum(parameter.numel() for parameter in lane.parameters),
+                    lane=tracked.index,
+                    device=tracked.parameters[0].device.type,
+                    parameters=sum(parameter.numel() for parameter in tracked.parameters),
                     mixes_samples=self.models.mixes_samples,
-                    precision=precision_of(parameter.dtype for parameter in lane.parameters),
-                    optimizer=type(lane.optimizers[-1]).__name__ if lane.optimizers else None,
-                    **lane.hyperparameters(),
-                    state=lane.state(),
+                    precision=precision_of(parameter.dtype for parameter in tracked.parameters),
+                    optimizer=type(tracked.optimizers[-1]).__name__ if tracked.optimizers else None,
+                    **tracked.hyperparameters(),
+                    state=tracked.state(),
                 )
 
     def close_windows(self) -> None:
-        self.start_lanes()
-        for lane in self.lanes:
-            if lane.stepping:
-                if lane.updates <= _UPDATES_THAT_ALLOCATE:
-                    self._state_bytes = sum(each.bytes() for each in self.lanes)
+        self.send_starts()
+        for tracked in self.optimizers.tracked:
+            if tracked.stepping:
+                if tracked.updates <= _UPDATES_THAT_ALLOCATE:
+                    self._state_bytes = self.optimizers.bytes()
                 self._has_sent_window = True
-                lane.close_window(self._window_peak_bytes)
-                self._window_peak_bytes = self._state_bytes if lane is self.lanes[0] else self._window_peak_bytes
+                tracked.close_window(self._window_peak_bytes)
+                if tracked is self.optimizers.tracked[0]:
+                    self._window_peak_bytes = self._state_bytes
 
     def finish(self, how: str, reason: str, source: str | None, cut: bool = False) -> None:
         if not self.channel.opened or self.channel.closed:
@@ -218,7 +198,7 @@ class Recorder:
         with unobserved():
             self.send_loss()
             self.close_windows()
-        self.batches.known.save(self.plan, self.channel.rank)
+        self.batches.profile.save(self.plan, self.channel.rank)
         if self.batches.missed_some or self.models.missed_buffers:
             self.plan.mark("missed-batches")
         self.channel.send(
@@ -239,11 +219,11 @@ class Recorder:
     def _begin_batch(self, opening: Opening) -> Batch:
         self.checkpoints.send(tidied=True)
         self.send_loss()
-        self.find_lanes()
+        self.optimizers.track()
         self.close_windows()
         upcoming = 0 if self.batch is None else self.batch.number + 1
-        updates = max((lane.progress for lane in self.lanes), default=0)
-        if self._horizon.reached(upcoming, updates, [each for lane in self.lanes for each in lane.parameters]):
+        updates = max((tracked.progress for tracked in self.optimizers.tracked), default=0)
+        if self._budget.is_spent(upcoming, updates, self.optimizers.parameters()):
             ending.cut_short()
         batch = self.batches.begin(opening)
         self.models.training_begins()
@@ -259,18 +239,16 @@ class Recorder:
             position=self.epochs.position,
             random=opening.random,
             scheduled_at=self.scheduled_at,
-            lr=number(self.lanes[0].lr) if self.lanes else None,
+            lr=number(self.optimizers.tracked[0].lr) if self.optimizers.tracked else None,
         )
         source = sites.source(opening.stack)
         send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **opening.held, source=source)
-        self._state_bytes = self._state_bytes or sum(lane.bytes() for lane in self.lanes)
-        self.injector.begin_batch(batch.number, self.lanes)
+        self._state_bytes = self._state_bytes or self.optimizers.bytes()
+        self.injector.begin_batch(batch.number, self.optimizers.tracked)
         return batch
 
-    def _new_lane(self) -> Lane:
-        self.lanes.append(Lane(self._lanes_made, self.channel, self.scalers, self.models.buffers, self.averages))
-        self._lanes_made += 1
-        return self.lanes[-1]
+    def _make_tracked(self, index: int) -> TrackedOptimizer:
+        return TrackedOptimizer(index, self.channel, self.scalers, self.models.buffers, self.averages)
 
     def _graph_grows(self, live_bytes: int) -> None:
         self.allocate("backward" if self.in_backward else "forward", self._state_bytes + live_bytes)

@@ -8,7 +8,7 @@ from typing import Any
 
 from misstep import sites
 from misstep.probe.channel import number
-from misstep.probe.knowledge import Knowledge
+from misstep.probe.loop_profile import LoopProfile
 
 
 def scale_of(scaler: Any) -> float:
@@ -19,14 +19,14 @@ def scale_of(scaler: Any) -> float:
 class Scalers:
     """It is told of enabled scalers only."""
 
-    def __init__(self, known: Knowledge, factor: float) -> None:
+    def __init__(self, profile: LoopProfile, factor: float) -> None:
         self.current: Any = None  # The one that the next loss is expected to meet.
-        self._known = known
+        self._profile = profile
         self._factor = factor
         self._ordinals = itertools.count()
         self._made: weakref.WeakKeyDictionary[Any, tuple[int, str | None]] = weakref.WeakKeyDictionary()
         self._any_used = False
-        self._of_lane: dict[int, Any] = {}
+        self._of_optimizer: dict[int, Any] = {}
 
     @property
     def scale(self) -> float:
@@ -40,7 +40,7 @@ class Scalers:
     def built(self, scaler: Any) -> None:
         scaler._init_scale *= self._factor
         self._made[scaler] = (next(self._ordinals), sites.here())
-        if self.current is None or self.in_use or self._ordinal(scaler) == self._known.first_scaler:
+        if self.current is None or self.in_use or self._ordinal(scaler) == self._profile.first_scaler:
             self.current = scaler
 
     def loaded(self, scaler: Any) -> None:
@@ -50,26 +50,26 @@ class Scalers:
 
     def scales(self, scaler: Any) -> None:
         self.current, self._any_used = scaler, True
-        if self._known.first_scaler is None:
-            self._known.first_scaler = self._ordinal(scaler)
+        if self._profile.first_scaler is None:
+            self._profile.first_scaler = self._ordinal(scaler)
 
-    def unscales(self, scaler: Any, lane: int) -> None:
+    def unscales(self, scaler: Any, optimizer_index: int) -> None:
         if not self.in_use:  # A subclass has scaled the loss in its own way.
             self.scales(scaler)
-        self._of_lane[lane] = scaler
-        self._known.scalers.setdefault(str(lane), self._ordinal(scaler))
+        self._of_optimizer[optimizer_index] = scaler
+        self._profile.scalers.setdefault(str(optimizer_index), self._ordinal(scaler))
 
-    def scale_of_lane(self, lane: int) -> float:
+    def scale_for(self, optimizer_index: int) -> float:
         """Before its first step, that of the scaler which served it in the clean run."""
-        if lane in self._of_lane:
-            return scale_of(self._of_lane[lane])
-        expected = self._known.scalers.get(str(lane))
+        if optimizer_index in self._of_optimizer:
+            return scale_of(self._of_optimizer[optimizer_index])
+        expected = self._profile.scalers.get(str(optimizer_index))
         return scale_of(next((each for each, made in self._made.items() if made[0] == expected), self.current))
 
-    def keys_of_lane(self, lane: int) -> dict[str, Any]:
-        if lane not in self._of_lane:
+    def keys_for(self, optimizer_index: int) -> dict[str, Any]:
+        if optimizer_index not in self._of_optimizer:
             return {}
-        scaler = self._of_lane[lane]
+        scaler = self._of_optimizer[optimizer_index]
         ordinal, source = self._made[scaler]
         return {"scale": number(scale_of(scaler)), "scaler": ordinal, "scaler_made_at": source}
 

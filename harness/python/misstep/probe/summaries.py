@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from misstep.probe import fold
+from misstep.probe import native
 from misstep.probe.channel import number
 
 Summary = dict[str, Any]
 
-_WIDTH = fold.WIDTH
+_WIDTH = native.WIDTH
 _SLOTS = 32
 _SMALL = 1 << 15  # Smaller tensors are gathered first, as a call costs more than their elements do.
 _MASK = (1 << 64) - 1
@@ -55,7 +55,7 @@ def digest(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[
     total = sum(_mixed(index, _words(_plain(tensor))) for index, tensor in tensors)
     for index, value in numbers:
         low, high = struct.unpack("<ii", struct.pack("<d", value))
-        total += _mixed(index, low * fold.COLUMN_KEYS[0] + high * fold.COLUMN_KEYS[1])
+        total += _mixed(index, low * native.COLUMN_KEYS[0] + high * native.COLUMN_KEYS[1])
     return total & _MASK
 
 
@@ -67,9 +67,9 @@ def _mixed(index: int, words: int) -> int:
 def _keys(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     rows = [1]
     while len(rows) < _ROWS_AT_ONCE:
-        rows.append(rows[-1] * fold.ROW_MULTIPLIER & _MASK)
+        rows.append(rows[-1] * native.ROW_MULTIPLIER & _MASK)
     signed = [key - (key >> 63 << 64) for key in rows]
-    return torch.tensor(fold.COLUMN_KEYS, device=device), torch.tensor(signed, device=device)
+    return torch.tensor(native.COLUMN_KEYS, device=device), torch.tensor(signed, device=device)
 
 
 def _words(flat: torch.Tensor) -> int:
@@ -77,8 +77,8 @@ def _words(flat: torch.Tensor) -> int:
     if flat.numel() == 0:
         return 0
     flat = flat.resolve_neg().contiguous()
-    if fold.reads(flat):
-        return fold.words(flat)
+    if native.reads(flat):
+        return native.words(flat)
     data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # A single element is contiguous with any stride.
     columns, rows = _keys(flat.device)
     row_bytes = _WIDTH * _WORD_BYTES
@@ -87,14 +87,14 @@ def _words(flat: torch.Tensor) -> int:
         if len(part) % row_bytes or part.storage_offset() % _WORD_BYTES:
             part = torch.cat([part, part.new_zeros(-len(part) % row_bytes)])
         sums = part.view(torch.int32).view(-1, _WIDTH).long().mul_(columns).sum(1)
-        total += int(sums.mul_(rows[: len(sums)]).sum()) * pow(fold.ROW_MULTIPLIER, index * _ROWS_AT_ONCE, _MASK + 1)
+        total += int(sums.mul_(rows[: len(sums)]).sum()) * pow(native.ROW_MULTIPLIER, index * _ROWS_AT_ONCE, _MASK + 1)
     return total & _MASK
 
 
 def measure(tensor: torch.Tensor) -> Measure:
     flat = _plain(tensor)
-    if fold.takes(flat):
-        squares, words = fold.measure(flat)
+    if native.takes(flat):
+        squares, words = native.measure(flat)
     else:
         words = _words(flat)
         flat = flat if flat.element_size() >= 4 or not flat.is_floating_point() else flat.float()
@@ -116,20 +116,20 @@ def without_sketch(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterabl
     return combine(((index, measure(tensor)) for index, tensor in tensors), digest((), numbers))
 
 
-def _fold_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
+def _sum_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
     """The sum of the squares, and in fp64 the sum of the rows, each times its factor."""
-    if fold.takes(flat):
-        return fold.rows(flat, factors)
+    if native.takes(flat):
+        return native.rows(flat, factors)
     rows, rest = divmod(flat.numel(), _WIDTH)
     factors = factors[: rows + 1].to(flat.dtype)
-    folded = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
+    row_sum = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
     if rest:
-        folded[:rest] += factors[rows] * flat[rows * _WIDTH :]
-    return float(flat @ flat), folded.double()
+        row_sum[:rest] += factors[rows] * flat[rows * _WIDTH :]
+    return float(flat @ flat), row_sum.double()
 
 
 class Sketcher:
-    """Folds tensors shaped like `parameters` into 32 numbers, with factors that depend on the position alone."""
+    """Projects tensors shaped like `parameters` onto 32 numbers, with factors that depend on the position alone."""
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._places: list[tuple[bool, int]] = []
@@ -169,7 +169,7 @@ class Sum:
     def __init__(self, sketcher: Sketcher) -> None:
         self._sketcher = sketcher
         self._small: torch.Tensor | None = None
-        self._folded: list[torch.Tensor] = []
+        self._row_sums: list[torch.Tensor] = []
         self._squares = 0.0
         self._nonfinite = 0
         self.count = 0
@@ -179,31 +179,31 @@ class Sum:
         is_small, start = self._sketcher._places[index]
         flat = _plain(tensor).to(self._sketcher._device)
         if not is_small:
-            self._fold(flat, start)
+            self._add_rows(flat, start)
             return
         if self._small is None:
             self._small = torch.zeros(self._sketcher._small_size, dtype=torch.float32, device=flat.device)
         self._small[start : start + flat.numel()].add_(flat)
 
-    def _fold(self, flat: torch.Tensor, row: int) -> None:
+    def _add_rows(self, flat: torch.Tensor, row: int) -> None:
         factors = self._sketcher._rows[row:]
-        square, folded = _fold_rows(flat if flat.element_size() >= 4 else flat.float(), factors)
+        square, row_sum = _sum_rows(flat if flat.element_size() >= 4 else flat.float(), factors)
         if not _LEAST_SQUARES < square < _MOST_SQUARES:
             nonfinite = count_nonfinite(flat)
             self._nonfinite += nonfinite
             if nonfinite or not flat.any():
                 return
-            square, folded = _fold_rows(flat.double(), factors)  # Its squares overflow or vanish in fp32.
+            square, row_sum = _sum_rows(flat.double(), factors)  # Its squares overflow or vanish in fp32.
         self._squares += square
-        self._folded.append(folded)
+        self._row_sums.append(row_sum)
 
     def summary(self) -> Summary:
         if self._small is not None:
-            self._fold(self._small, self._sketcher._small_row)
+            self._add_rows(self._small, self._sketcher._small_row)
             self._small = None
-        if self._nonfinite or not self._folded:
+        if self._nonfinite or not self._row_sums:
             return {"norm": "nan" if self._nonfinite else 0, "nonfinite": self._nonfinite, "digest": ""}
-        columns = torch.stack(self._folded).sum(0).cpu() * self._sketcher._columns
+        columns = torch.stack(self._row_sums).sum(0).cpu() * self._sketcher._columns
         sketch = columns.view(-1, _SLOTS).sum(0).tolist()
         return {
             "norm": number(math.sqrt(self._squares)),

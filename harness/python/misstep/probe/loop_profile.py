@@ -11,7 +11,7 @@ from misstep.probe.plan import Plan
 
 
 @dataclass
-class Knowledge:
+class LoopProfile:
     # By site: the fewest and the most times that one batch passed it.
     openers: dict[str, list[int]] = field(default_factory=dict)  # Module calls that begin a batch.
     anchors: dict[str, list[int]] = field(default_factory=dict)  # Losses that make a batch.
@@ -19,22 +19,24 @@ class Knowledge:
     # The models that have buffers, in the order of their first calls, each with the buffers that begin non-finite.
     models: dict[str, list[str]] = field(default_factory=dict)
     first_scaler: int | None = None  # The ordinal of the scaler that the first loss met.
-    scalers: dict[str, int] = field(default_factory=dict)  # By lane: the ordinal of the first that stepped it.
+    scalers: dict[str, int] = field(
+        default_factory=dict
+    )  # By tracked optimizer: the ordinal of the first that stepped it.
 
     @staticmethod
-    def load(plan: Plan) -> Knowledge:
+    def load(plan: Plan) -> LoopProfile:
         """All ranks' together, since a process may not know its rank yet."""
-        known = Knowledge()
+        profile = LoopProfile()
         for path in sorted(glob.glob(os.path.join(glob.escape(plan.learned), "sites.*"))) if plan.learned else []:
             with open(path, encoding="utf-8") as file:
                 keys = json.load(file)
-            known.openers.update(keys["openers"])
-            known.anchors.update(keys["anchors"])
-            known.companions += keys["companions"]
-            known.models.update(keys["models"])
-            known.first_scaler = keys["first_scaler"]
-            known.scalers.update(keys["scalers"])
-        return known
+            profile.openers.update(keys["openers"])
+            profile.anchors.update(keys["anchors"])
+            profile.companions += keys["companions"]
+            profile.models.update(keys["models"])
+            profile.first_scaler = keys["first_scaler"]
+            profile.scalers.update(keys["scalers"])
+        return profile
 
     def save(self, plan: Plan, rank: int) -> None:
         plan.mark(f"sites.{rank}", json.dumps(asdict(self)))

@@ -21,13 +21,13 @@ _WORK_PER_ACTIVATION = 4e-9  # Elementwise operations, forward and backward.
 _WORK_PER_PRODUCT = 1.2e-10  # A multiply-add forward and two backward, at 50 GFLOP/s.
 
 
-class Horizon:
+class Budget:
     def __init__(self, plan: Plan, graphs: Graphs) -> None:
         self._plan = plan
         self._graphs = graphs
         self._work = 0.0
 
-    def reached(self, batch: int, updates: int, parameters: Sequence[torch.Tensor]) -> bool:
+    def is_spent(self, batch: int, updates: int, parameters: Sequence[torch.Tensor]) -> bool:
         """Call it before each batch."""
         plan = self._plan
         if plan.work is not None and batch > 0:

@@ -1,4 +1,4 @@
-"""Calls harness/fold/, which reads a tensor once where PyTorch's operations read it twice."""
+"""Calls harness/native/sketch/, which reads a tensor once where PyTorch's operations read it twice."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 WIDTH = 256
-# The digest's keys, as in fold.cpp. All are odd, so that no bit of a word is lost.
+# The digest's keys, as in the library. All are odd, so that no bit of a word is lost.
 ROW_MULTIPLIER = 6364136223846793005  # Knuth's, for MMIX. A row's key is a power of it.
 COLUMN_KEYS = [ctypes.c_int32(pow(ROW_MULTIPLIER, column + 1, 1 << 64) >> 32 | 1).value for column in range(WIDTH)]
 # It runs on one thread. With more than these, PyTorch's two passes are the quicker.
@@ -19,8 +19,8 @@ _MOST_THREADS = 2
 def _load() -> Any:
     try:
         library = ctypes.CDLL(os.environ["MISSTEP_FOLD_LIBRARY"])
-        library.misstep_fold.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_void_p] * 3]
-        library.misstep_fold.restype = ctypes.c_double
+        library.misstep_sketch.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_void_p] * 3]
+        library.misstep_sketch.restype = ctypes.c_double
         library.misstep_digest.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
         library.misstep_digest.restype = ctypes.c_uint64
     except (KeyError, OSError, AttributeError):
@@ -52,11 +52,11 @@ def words(flat: torch.Tensor) -> int:
 def measure(flat: torch.Tensor) -> tuple[float, int]:
     """The sum of the squares, and what `words` gives."""
     total = ctypes.c_uint64()
-    return _library.misstep_fold(flat.data_ptr(), flat.numel(), None, None, ctypes.byref(total)), total.value
+    return _library.misstep_sketch(flat.data_ptr(), flat.numel(), None, None, ctypes.byref(total)), total.value
 
 
 def rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
     """The sum of the squares, and that of the rows, each times its factor."""
     assert factors.dtype == torch.float32 and factors.is_cpu and factors.numel() * WIDTH >= flat.numel()
     columns = torch.zeros(WIDTH, dtype=torch.float64, device="cpu")
-    return _library.misstep_fold(flat.data_ptr(), flat.numel(), factors.data_ptr(), columns.data_ptr(), None), columns
+    return _library.misstep_sketch(flat.data_ptr(), flat.numel(), factors.data_ptr(), columns.data_ptr(), None), columns

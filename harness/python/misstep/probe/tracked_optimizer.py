@@ -27,7 +27,7 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class Lane:
+class TrackedOptimizer:
     def __init__(
         self, index: int, channel: Channel, scalers: Scalers, buffers: Callable[[], Summary], averages: Averages | None
     ) -> None:
@@ -96,7 +96,7 @@ class Lane:
             "weights": self._summary_of(self.parameters),
             "optimizer": summaries.without_sketch(held, self._optimizer_numbers()),
             "buffers": self._buffers(),
-            "scale": number(self._scalers.scale_of_lane(self.index)),
+            "scale": number(self._scalers.scale_for(self.index)),
         }
         averages = self._averages and self._averages.of(self.parameters, (tensor for _, tensor in held))
         return {**state, "ema": self._summary_of(averages)} if averages else state
@@ -107,7 +107,7 @@ class Lane:
     def begin_step(self, multiplier: float = 1, refused: bool = False) -> None:
         """The gradient is final. `refused`: the scaler has found it bad, and the step may not be called at all."""
         held = self.gradient()
-        scaler = self._scalers.keys_of_lane(self.index)
+        scaler = self._scalers.keys_for(self.index)
         self._channel.send("gradient", lane=self.index, held=held, source=sites.here(), **scaler)
         self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
         self.updates += 1
