@@ -17,6 +17,9 @@ from misstep.probe.recorder import Recorder
 
 _recorder: Recorder | None = None
 _groups = itertools.count()
+# Freeing a Gloo group waits for its threads with the GIL held, and one may need the GIL to free its last collective's
+# tensors. That race would hang a script as its training function returns, so no group is freed before the run's end.
+_held_groups: list[Any] = []
 
 
 def activate(recorder: Recorder) -> None:
@@ -39,7 +42,10 @@ def install() -> None:
                 _recorder.channel.rank, _recorder.channel.ranks = rank, ranks
                 _announce("init_process_group", [])
                 collectives.subscribe(_entered)
-        return original(*bound.args, **bound.kwargs)
+        result = original(*bound.args, **bound.kwargs)
+        if _recorder is not None:
+            _held_groups.append(torch.distributed.group.WORLD)
+        return result
 
     @pytorch.JOIN.around
     def enter(original: Function, join: Any) -> Any:
