@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import struct
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from misstep.probe import fold
+from misstep.probe import native
 from misstep.probe.channel import number
 
 Summary = dict[str, Any]
 
-_WIDTH = fold.WIDTH
+_WIDTH = native.WIDTH
 _SLOTS = 32
 _SMALL = 1 << 15  # Smaller tensors are gathered first, as a call costs more than their elements do.
 _MASK = (1 << 64) - 1
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As a fraction of 2**64: odd, and its multiples lie far apart.
+# A sum of squares outside these has lost digits to fp32's range, or is about to.
+_LEAST_SQUARES, _MOST_SQUARES = 1e-20, 1e30
+_LEAST_FACTOR = 0.75  # A row's factor is from 0.75 to 1.25 in size: no row fades, and no two cancel.
+_WORD_BYTES = 4
+_ROWS_AT_ONCE = 4096  # Without the library the words are widened first, and this keeps that copy to 8 MiB.
+
+
+class Measure(NamedTuple):
+    squares: float
+    nonfinite: int
+    words: int
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,52 +47,89 @@ def count_nonfinite(tensor: torch.Tensor) -> int:
     return flat.numel() - int(flat.isfinite().sum())
 
 
-def digest(tensors: Iterable[tuple[int, torch.Tensor]]) -> int:
-    """Changes with any bit of the numbered tensors. Zeros add nothing, so state that is merely created changes none."""
-    total = 0
-    for index, tensor in tensors:
-        flat = _plain(tensor).contiguous()
-        per_word = max(8 // flat.element_size(), 1)
-        aligned = flat.numel() > 0 and flat.numel() % per_word == 0 and flat.storage_offset() % per_word == 0
-        words = flat.view(torch.int64 if aligned else _WORDS[flat.element_size()])
-        total += _mixed(index, int(words.sum()))
+def digest(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> int:
+    """Changes with any bit of the numbered tensors and numbers, and when elements swap places.
+
+    Zeros add nothing, so state that is merely created changes none.
+    """
+    total = sum(_mixed(index, _words(_plain(tensor))) for index, tensor in tensors)
+    for index, value in numbers:
+        low, high = struct.unpack("<ii", struct.pack("<d", value))
+        total += _mixed(index, low * native.COLUMN_KEYS[0] + high * native.COLUMN_KEYS[1])
     return total & _MASK
 
 
 def _mixed(index: int, words: int) -> int:
-    return words * ((0x9E3779B97F4A7C15 * (2 * index + 1)) & _MASK)
+    return words * ((_GOLDEN_RATIO * (2 * index + 1)) & _MASK)
 
 
-def without_sketch(tensors: Sequence[tuple[int, torch.Tensor]]) -> Summary:
-    squares, nonfinite, total = 0.0, 0, 0
-    for index, tensor in tensors:
-        flat = _plain(tensor)
-        if fold.takes(flat) and flat.numel() % 2 == flat.storage_offset() % 2 == 0:
-            square, words = fold.measure(flat)
-            total += _mixed(index, words)
-        else:
-            total += digest([(index, flat)])
-            flat = flat if flat.element_size() >= 4 or not flat.is_floating_point() else flat.float()
-            square = float(flat @ flat) if flat.is_floating_point() else 0.0
-        squares += square
-        nonfinite += 0 if math.isfinite(square) else count_nonfinite(flat)
+@functools.cache
+def _keys(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = [1]
+    while len(rows) < _ROWS_AT_ONCE:
+        rows.append(rows[-1] * native.ROW_MULTIPLIER & _MASK)
+    signed = [key - (key >> 63 << 64) for key in rows]
+    return torch.tensor(native.COLUMN_KEYS, device=device), torch.tensor(signed, device=device)
+
+
+def _words(flat: torch.Tensor) -> int:
+    """The sum of the 32-bit words, each times a key of its column and one of its row, modulo 2**64."""
+    if flat.numel() == 0:
+        return 0
+    flat = flat.resolve_neg().contiguous()
+    if native.reads(flat):
+        return native.words(flat)
+    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # A single element is contiguous with any stride.
+    columns, rows = _keys(flat.device)
+    row_bytes = _WIDTH * _WORD_BYTES
+    total = 0
+    for index, part in enumerate(data.split(_ROWS_AT_ONCE * row_bytes)):  # type: ignore[no-untyped-call]
+        if len(part) % row_bytes or part.storage_offset() % _WORD_BYTES:
+            part = torch.cat([part, part.new_zeros(-len(part) % row_bytes)])
+        sums = part.view(torch.int32).view(-1, _WIDTH).long().mul_(columns).sum(1)
+        total += int(sums.mul_(rows[: len(sums)]).sum()) * pow(native.ROW_MULTIPLIER, index * _ROWS_AT_ONCE, _MASK + 1)
+    return total & _MASK
+
+
+def measure(tensor: torch.Tensor) -> Measure:
+    flat = _plain(tensor)
+    if native.takes(flat):
+        squares, words = native.measure(flat)
+    else:
+        words = _words(flat)
+        flat = flat if flat.element_size() >= 4 or not flat.is_floating_point() else flat.float()
+        squares = float(flat @ flat) if flat.is_floating_point() else 0.0
+    return Measure(squares, 0 if math.isfinite(squares) else count_nonfinite(flat), words)
+
+
+def combine(measures: Iterable[tuple[int, Measure]], total: int = 0) -> Summary:
+    squares, nonfinite = 0.0, 0
+    for index, each in measures:
+        squares += each.squares
+        nonfinite += each.nonfinite
+        total += _mixed(index, each.words)
     return {"norm": number(math.sqrt(squares)), "nonfinite": nonfinite, "digest": f"{total & _MASK:016x}"}
 
 
-def _fold_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
+def without_sketch(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> Summary:
+    """The numbers count in the digest alone."""
+    return combine(((index, measure(tensor)) for index, tensor in tensors), digest((), numbers))
+
+
+def _sum_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
     """The sum of the squares, and in fp64 the sum of the rows, each times its factor."""
-    if fold.takes(flat):
-        return fold.rows(flat, factors)
+    if native.takes(flat):
+        return native.rows(flat, factors)
     rows, rest = divmod(flat.numel(), _WIDTH)
     factors = factors[: rows + 1].to(flat.dtype)
-    folded = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
+    row_sum = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
     if rest:
-        folded[:rest] += factors[rows] * flat[rows * _WIDTH :]
-    return float(flat @ flat), folded.double()
+        row_sum[:rest] += factors[rows] * flat[rows * _WIDTH :]
+    return float(flat @ flat), row_sum.double()
 
 
 class Sketcher:
-    """Folds tensors shaped like `parameters` into 32 numbers, with factors that depend on the position alone."""
+    """Projects tensors shaped like `parameters` onto 32 numbers, with factors that depend on the position alone."""
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self._places: list[tuple[bool, int]] = []
@@ -97,7 +147,7 @@ class Sketcher:
         # A generator of our own leaves the script's random numbers as they were.
         generator = torch.Generator().manual_seed(1)
         draws = torch.rand(_WIDTH + rows + small_rows, generator=generator, dtype=torch.float32, device="cpu") * 2 - 1
-        factors = draws / 2 + draws.sign() * 0.75
+        factors = draws / 2 + draws.sign() * _LEAST_FACTOR
         self._device = parameters[0].device
         self._columns = factors[:_WIDTH].sign().double()
         self._rows = factors[_WIDTH:].to(self._device)
@@ -119,7 +169,7 @@ class Sum:
     def __init__(self, sketcher: Sketcher) -> None:
         self._sketcher = sketcher
         self._small: torch.Tensor | None = None
-        self._folded: list[torch.Tensor] = []
+        self._row_sums: list[torch.Tensor] = []
         self._squares = 0.0
         self._nonfinite = 0
         self.count = 0
@@ -129,31 +179,31 @@ class Sum:
         is_small, start = self._sketcher._places[index]
         flat = _plain(tensor).to(self._sketcher._device)
         if not is_small:
-            self._fold(flat, start)
+            self._add_rows(flat, start)
             return
         if self._small is None:
             self._small = torch.zeros(self._sketcher._small_size, dtype=torch.float32, device=flat.device)
         self._small[start : start + flat.numel()].add_(flat)
 
-    def _fold(self, flat: torch.Tensor, row: int) -> None:
+    def _add_rows(self, flat: torch.Tensor, row: int) -> None:
         factors = self._sketcher._rows[row:]
-        square, folded = _fold_rows(flat if flat.element_size() >= 4 else flat.float(), factors)
-        if not 1e-20 < square < 1e30:
+        square, row_sum = _sum_rows(flat if flat.element_size() >= 4 else flat.float(), factors)
+        if not _LEAST_SQUARES < square < _MOST_SQUARES:
             nonfinite = count_nonfinite(flat)
             self._nonfinite += nonfinite
             if nonfinite or not flat.any():
                 return
-            square, folded = _fold_rows(flat.double(), factors)  # Its squares overflow or vanish in fp32.
+            square, row_sum = _sum_rows(flat.double(), factors)  # Its squares overflow or vanish in fp32.
         self._squares += square
-        self._folded.append(folded)
+        self._row_sums.append(row_sum)
 
     def summary(self) -> Summary:
         if self._small is not None:
-            self._fold(self._small, self._sketcher._small_row)
+            self._add_rows(self._small, self._sketcher._small_row)
             self._small = None
-        if self._nonfinite or not self._folded:
+        if self._nonfinite or not self._row_sums:
             return {"norm": "nan" if self._nonfinite else 0, "nonfinite": self._nonfinite, "digest": ""}
-        columns = torch.stack(self._folded).sum(0).cpu() * self._sketcher._columns
+        columns = torch.stack(self._row_sums).sum(0).cpu() * self._sketcher._columns
         sketch = columns.view(-1, _SLOTS).sum(0).tolist()
         return {
             "norm": number(math.sqrt(self._squares)),
