@@ -14,16 +14,18 @@ set_source_files_properties("${CMAKE_CURRENT_BINARY_DIR}/page_assets.cpp" PROPER
 misstep_library(misstep_reports
   SOURCES
     cases.cpp
+    coverage.cpp
     github.cpp
     html.cpp
     json.cpp
     junit.cpp
     markdown.cpp
+    policy.cpp
     program.cpp
     side_by_side.cpp
     step_summary.cpp
     terminal.cpp
     timeline.cpp
     "${CMAKE_CURRENT_BINARY_DIR}/page_assets.cpp"
-  PUBLIC misstep_compare misstep_script_checker misstep_trainer_base
+  PUBLIC misstep_compare misstep_checker misstep_trainer_base
   PRIVATE nlohmann_json::nlohmann_json)

@@ -10,6 +10,7 @@
 #include "harness/support/json_writer.h"
 #include "harness/support/text.h"
 #include "reports/cases.h"
+#include "reports/coverage.h"
 #include "reports/markdown.h"
 #include "reports/page_assets.h"
 #include "reports/report.h"
@@ -130,6 +131,10 @@ class Page {
     json_.key("verdicts").object([&] {
       for (const PropertyResult& property : result.properties) json_.field(property.name, property.verdict);
     });
+    json_.key("evidence").object([&] {
+      for (const PropertyResult& property : result.properties) json_.field(property.name, evidence_text(property));
+    });
+    json_.field("notTested", result.not_tested);
     json_.key("findings").array(result.findings, [&](const Finding& found) { json_.object([&] { write(found); }); });
     json_.key("faults").array(result.faults, [&](const FaultResult& fault) {
       json_.object([&] {

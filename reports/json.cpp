@@ -1,5 +1,7 @@
 #include "harness/support/json_writer.h"
 #include "reports/cases.h"
+#include "reports/coverage.h"
+#include "reports/policy.h"
 #include "reports/report.h"
 #include "trainer/storage/atomic_file.h"
 
@@ -14,6 +16,7 @@ class JsonReport {
     const auto ran_on_gpu = [](const Entry& entry) { return entry.result.device == "cuda"; };
     json_.object([&] {
       json_.field("format", kFormat);
+      json_.field("catalogue", kCatalogue);
       json_.key("environment").object([&] {
         json_.field("misstep", report.misstep_version);
         json_.field("torch", report.torch_version.empty() ? std::nullopt : std::optional(report.torch_version));
@@ -46,6 +49,11 @@ class JsonReport {
     json_.key("properties").object([&] {
       for (const PropertyResult& property : result.properties) json_.field(property.name, property.verdict);
     });
+    json_.key("evidence").object([&] {
+      for (const PropertyResult& property : result.properties) json_.field(property.name, property.evidence);
+    });
+    json_.field("not_tested", not_tested_in(result));
+    json_.key("policy").raw(policy_json(entry));
     write_objects("findings", result.findings);
     write_objects("faults", result.faults);
     write_objects("restarts", result.restarts);

@@ -7,9 +7,11 @@
 #include <set>
 #include <utility>
 
+#include "harness/checker/description.h"
 #include "harness/support/json_writer.h"
 #include "harness/support/text.h"
 #include "reports/cases.h"
+#include "reports/coverage.h"
 
 namespace misstep::reports {
 namespace {
@@ -40,19 +42,33 @@ std::vector<Shown> distinct_findings(const Report& report) {
   return all;
 }
 
-/// Such as "on nan_loss, nan_grad: skips the window". Each kind is told by its first case, and by its endless one.
+/// Such as "on nan_loss, nan_grad it skips the window". A kind that is answered in several ways is told by its cases.
 std::vector<std::string> reactions_of(const Report& report) {
-  std::vector<std::pair<std::string, std::vector<std::string>>> groups;
-  std::set<std::string> told;
-  for (const Entry& entry : report.entries) {
-    if (entry.scenario.faults.size() != 1 || entry.result.reaction.empty()) continue;
+  const auto kind_of = [](const Entry& entry) {
     const Fault& fault = entry.scenario.faults[0];
-    const std::string kind =
-        fmt::format("{}{}", fault.batch.listed.empty() && !fault.batch.to ? "endless " : "", name_of(fault.kind));
-    if (!told.insert(kind).second) continue;
-    auto group = std::ranges::find(groups, entry.result.reaction, &decltype(groups)::value_type::first);
-    if (group == groups.end()) group = groups.insert(groups.end(), {entry.result.reaction, {}});
-    group->second.push_back(kind);
+    const bool is_burst = fault.batch.listed.empty() && fault.batch.to > fault.batch.from;
+    return fmt::format("{}{}",
+                       fault.batch.endless() ? "endless "
+                       : fault.lasting       ? "lasting "
+                       : is_burst            ? "repeated "
+                                             : "",
+                       name_of(fault.kind));
+  };
+  std::vector<const Entry*> told;
+  for (const Entry& entry : report.entries) {
+    if (entry.scenario.faults.size() == 1 && !entry.result.reaction.empty()) told.push_back(&entry);
+  }
+  std::vector<std::pair<std::string, std::vector<std::string>>> groups;
+  std::set<std::pair<std::string, std::string>> seen;
+  for (const Entry* entry : told) {
+    const std::string kind = kind_of(*entry);
+    const std::string& reaction = entry->result.reaction;
+    if (!seen.emplace(kind, reaction).second) continue;
+    const bool varies = std::ranges::any_of(
+        told, [&](const Entry* other) { return kind_of(*other) == kind && other->result.reaction != reaction; });
+    auto group = std::ranges::find(groups, reaction, &decltype(groups)::value_type::first);
+    if (group == groups.end()) group = groups.insert(groups.end(), {reaction, {}});
+    group->second.push_back(varies ? entry->result.name : kind);
   }
   std::vector<std::string> lines;
   lines.reserve(groups.size());
@@ -107,16 +123,19 @@ std::string tell_doubts(const Report& report) {
 
 }  // namespace
 
-std::string describe_loop(const std::vector<std::string>& command, const checker::script::Loop& loop) {
+std::string describe_loop(const std::vector<std::string>& command, const checker::CleanRun& loop) {
   std::vector<std::string> words;
   std::ranges::transform(command, std::back_inserter(words), shell_word);
   return fmt::format("{}, as measured over {} {}:\n{}", printable(fmt::format("{}", fmt::join(words, " "))),
-                     loop.cut ? "its first" : "all of its", counted(loop.batches, "batch", "batches"),
-                     as_table(loop.lines));
+                     loop.end.cut ? "its first" : "all of its", counted(loop.batches, "batch", "batches"),
+                     as_table(checker::describe_clean_run(loop)));
 }
 
-std::string describe_cases(const Report& report, bool verbose, Style style) {
+std::string describe_cases(const Report& report, const checker::CleanRun* loop, const PolicyBlock& policy, bool verbose,
+                           Style style) {
   std::string text = as_table(reactions_of(report));
+  if (!policy.empty())
+    text += "\n  the inferred policy, to declare in a scenario:\n" + trainer_block(policy, /*indent=*/4);
   if (verbose) text += '\n';
   for (const Entry& entry : report.entries) text += verbose ? headline(entry, style) : "";
   std::int64_t errors = 0;
@@ -127,6 +146,7 @@ std::string describe_cases(const Report& report, bool verbose, Style style) {
     if (!shown.finding->known || verbose) text += tell(shown, report.entries.size(), style);
   }
   text += tell_doubts(report) + '\n';
+  if (loop != nullptr) text += tell_coverage(evidence_of(report), not_tested_in(report, *loop)) + '\n';
   if (std::ranges::any_of(report.entries, [](const Entry& entry) { return entry.result.outcome.has_value(); })) {
     text += fmt::format("{}, {}{}; cases: ", counted(errors, "error"), counted(warnings, "warning"),
                         known > 0 ? fmt::format(", {} known from the baseline", known) : "");
@@ -134,9 +154,9 @@ std::string describe_cases(const Report& report, bool verbose, Style style) {
   return text + summary(report, style);
 }
 
-void add_program_keys(const checker::script::Loop* loop, Report& report) {
+void add_program_keys(const checker::CleanRun* loop, const PolicyBlock& policy, Report& report) {
   JsonWriter json;
-  std::vector<std::string> lines = loop != nullptr ? loop->lines : std::vector<std::string>{};
+  std::vector<std::string> lines = loop != nullptr ? checker::describe_clean_run(*loop) : std::vector<std::string>{};
   std::ranges::copy(reactions_of(report), std::back_inserter(lines));
   json.value(lines);
   report.additions.emplace_back("loop", json.take());
@@ -158,11 +178,15 @@ void add_program_keys(const checker::script::Loop* loop, Report& report) {
     measured.field("batches", loop->batches);
     measured.field("accumulation", loop->window);
     measured.field("epoch", loop->epoch);
-    measured.field("optimizers", loop->optimizers);
+    measured.field("optimizers", loop->optimizers.size());
     measured.field("scaler", loop->has_scaler);
     measured.field("redirected", loop->redirected);
   });
   report.additions.emplace_back("measured", measured.take());
+  report.additions.emplace_back("trainer", nested_json(policy));
+  JsonWriter not_tested;
+  not_tested.value(not_tested_in(report, *loop));
+  report.additions.emplace_back("not_tested", not_tested.take());
 }
 
 }  // namespace misstep::reports

@@ -8,6 +8,7 @@
 
 #include "harness/support/text.h"
 #include "reports/cases.h"
+#include "reports/coverage.h"
 #include "reports/timeline.h"
 
 namespace misstep::reports {
@@ -122,6 +123,7 @@ std::string story(const Entry& entry, Style style) {
   for (const Restart& restart : result.restarts) text += labelled("restart:", describe_restart(restart));
   if (result.first_nonfinite) text += labelled("origin:", describe_first(*result.first_nonfinite));
   if (result.outcome) text += labelled("run:", describe_run(result));
+  if (result.outcome) text += tell_coverage(evidence_of(result), not_tested_in(result));
   if (!entry.replay.empty()) text += labelled("replay:", entry.replay, /*wrap=*/false);
   return text;
 }

@@ -30,7 +30,8 @@ Result blank_result(const Scenario& scenario) {
 /// A launcher ends every rank once one has exited with an error, so a program's rank that stops alone stops the run.
 void allow_for_launcher(const Scenario& scenario, RunEnd& end) {
   const auto stopped = std::ranges::find_if(end.stances, [](const history::Stance& stance) {
-    return std::holds_alternative<history::End>(stance) && std::get<history::End>(stance).ending == history::Ending::stopped;
+    return std::holds_alternative<history::End>(stance) &&
+           std::get<history::End>(stance).ending == history::Ending::stopped;
   });
   if (end.outcome != Outcome::deadlock || stopped == end.stances.end()) return;
   end.stopped_alone = true;
@@ -55,8 +56,9 @@ Reading reading_of(const Run& run, std::int64_t optimizer) {
 }
 
 void for_each_window(const Run& run, WindowReader& reader, const Visit& visit) {
-  Specification specification = run.calendar != nullptr ? Specification(run.known, *run.calendar)
-                                                        : Specification(run.known, run.profile, run.survey, run.end.cut);
+  Specification specification = run.calendar != nullptr
+                                    ? Specification(run.known, *run.calendar)
+                                    : Specification(run.known, run.profile, run.survey, run.end.cut);
   while (const std::optional<Window> window = reader.next()) {
     const auto& start = reader.first_rank().start();
     const Rulings rulings = specification.rule(*window, start);
@@ -68,7 +70,8 @@ void for_each_window(const Run& run, WindowReader& reader, const Visit& visit) {
 }
 
 /// Judges one optimizer's windows, and shows them to `describe`. With an `unbroken` run, it judges that in their place.
-void judge(const Run& run, std::int64_t optimizer, const RunEnd& end, const History* unbroken, const Visit& describe, Result& result) {
+void judge(const Run& run, std::int64_t optimizer, const RunEnd& end, const History* unbroken, const Visit& describe,
+           Result& result) {
   std::vector<std::unique_ptr<Check>> checks;
   for (const Property& property : properties()) {
     for (const MakeCheck make : property.checks) checks.push_back(make(run, property.name));
@@ -103,8 +106,11 @@ void judge_trainer(const Scenario& scenario, const History& history, const RunEn
   const Calendar calendar(scenario);
   const CleanRun blank;
   Findings findings(known);
-  const Run run{scenario, known, known.values, judged_end, history, resumption, findings, &calendar, blank, blank.of(0), blank.survey};
-  judge(run, 0, end, unbroken ? &*unbroken : nullptr, [&](const Evidence& evidence) { require_resumed(history, evidence.window, result); }, result);
+  const Run run{scenario, known,     known.values, judged_end,  history,     resumption,
+                findings, &calendar, blank,        blank.of(0), blank.survey};
+  judge(
+      run, 0, end, unbroken ? &*unbroken : nullptr,
+      [&](const Evidence& evidence) { require_resumed(history, evidence.window, result); }, result);
   findings.report(result);
 }
 
@@ -117,7 +123,8 @@ void renumber_windows(Result& result) {
   });
 }
 
-void judge_program(const Scenario& scenario, const History& history, RunEnd end, const CleanRun& clean, Result& result) {
+void judge_program(const Scenario& scenario, const History& history, RunEnd end, const CleanRun& clean,
+                   Result& result) {
   allow_for_launcher(scenario, end);
   const Survey survey = survey_run(history, end, scenario.faults, &clean.survey);
   if (survey.left_loop) end.outcome = Outcome::stopped;
@@ -131,11 +138,15 @@ void judge_program(const Scenario& scenario, const History& history, RunEnd end,
   Reaction reaction(survey, end);
   for (const auto& [optimizer, size] : survey.usual_size) {
     const KnownPolicy known = known_policy(scenario, &clean, optimizer);
-    const Run run{scenario, known, known.values, end, history, resumption, findings, nullptr, clean, clean.of(optimizer), survey, optimizer == main};
-    judge(run, optimizer, end, nullptr, [&](const Evidence& evidence) {
-      reaction.see(evidence, run.is_main);
-      if (run.is_main) inference.see(evidence);
-    }, result);
+    const Run run{scenario, known, known.values,        end,    history,          resumption, findings,
+                  nullptr,  clean, clean.of(optimizer), survey, optimizer == main};
+    judge(
+        run, optimizer, end, nullptr,
+        [&](const Evidence& evidence) {
+          reaction.see(evidence, run.is_main);
+          if (run.is_main) inference.see(evidence);
+        },
+        result);
     if (run.is_main) note_unreached_faults(run, result);
   }
   findings.report(result);
@@ -175,7 +186,8 @@ Result check(const Scenario& scenario, const History& history, const CleanRun* c
     if (const auto* last = std::get_if<history::End>(&stance))
       result.peak_bytes = std::max(result.peak_bytes, last->peak_bytes);
   }
-  history.header().standard_case.value_or(false) ? settle_standard_case(scenario, result) : settle_status(scenario, result);
+  history.header().standard_case.value_or(false) ? settle_standard_case(scenario, result)
+                                                 : settle_status(scenario, result);
   return result;
 }
 

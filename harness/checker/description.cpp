@@ -32,13 +32,16 @@ std::string describe_tail(const OptimizerProfile& profile) {
 std::string describe_weights(const OptimizerProfile& profile) {
   if (!profile.linear) return "not measured, as the loss is no multiple of a mean or a sum";
   const Weighting& usual = profile.weighting;
-  const auto is_whole = [&](const UpdateSample& update) { return update.size == profile.usual_size && update.total != 0; };
+  const auto is_whole = [&](const UpdateSample& update) {
+    return update.size == profile.usual_size && update.total != 0;
+  };
   auto whole = std::ranges::find_if(profile.samples, [&](const UpdateSample& update) {
     return is_whole(update) && usual.total && nearly_equal(std::abs(update.total), *usual.total, usual.tolerance);
   });
   if (whole == profile.samples.end()) whole = std::ranges::find_if(profile.samples, is_whole);
   if (whole == profile.samples.end()) return "not measured";
-  if (std::ssize(whole->weights) < whole->size) return fmt::format("only {} of a window's batches reach its update", whole->weights.size());
+  if (std::ssize(whole->weights) < whole->size)
+    return fmt::format("only {} of a window's batches reach its update", whole->weights.size());
   const bool even = usual.is(Proportion::even) || whole->weights.size() == 1;
   std::vector<std::string> shown;
   for (const auto& [place, batch] : whole->weights) {
@@ -55,21 +58,29 @@ std::string describe_step(const OptimizerProfile& profile) {
   const UpdateSample& first = profile.samples.front();
   std::string text = profile.start->optimizer.value_or("by hand");
   if (!first.step_source.empty()) text += " at " + first.step_source;
-  text += first.clip_limit ? fmt::format(", clipped to a {} of {:.3g}", !first.clip || first.clip->by_norm ? "norm" : "value", *first.clip_limit)
-          : profile.weighting.clip_by_hand ? fmt::format(", clipped by hand to a norm of {:.3g}", *profile.weighting.clip_by_hand)
+  text += first.clip_limit ? fmt::format(", clipped to a {} of {:.3g}",
+                                         !first.clip || first.clip->by_norm ? "norm" : "value", *first.clip_limit)
+          : profile.weighting.clip_by_hand
+              ? fmt::format(", clipped by hand to a norm of {:.3g}", *profile.weighting.clip_by_hand)
           : first.clip && !first.clip->limit ? ", clipped by hand"
                                              : ", with no call to clip";
   const Pace pace = profile.rates.pace();
-  return text + (pace == Pace::slower ? "" : pace == Pace::batch ? "; the rate moves at every batch" : "; the rate moves at every update");
+  return text + (pace == Pace::slower  ? ""
+                 : pace == Pace::batch ? "; the rate moves at every batch"
+                                       : "; the rate moves at every update");
 }
 
 /// Empty if nothing is wrong with it.
 std::string describe_health(const CleanRun& clean) {
   const OptimizerProfile& main = clean.main();
   std::vector<std::string> parts;
-  if (clean.bad_losses > 0) parts.push_back(fmt::format("the loss is not finite in {} of {} batches", clean.bad_losses, clean.batches));
-  if (main.skipped > 0) parts.push_back(fmt::format("it skipped {} of {} for non-finite values", main.skipped, counted(main.skipped + main.updates, "window")));
-  if (clean.sound_until) parts.push_back(fmt::format("the weights are not finite from batch {} on", *clean.sound_until));
+  if (clean.bad_losses > 0)
+    parts.push_back(fmt::format("the loss is not finite in {} of {} batches", clean.bad_losses, clean.batches));
+  if (main.skipped > 0)
+    parts.push_back(fmt::format("it skipped {} of {} for non-finite values", main.skipped,
+                                counted(main.skipped + main.updates, "window")));
+  if (clean.sound_until)
+    parts.push_back(fmt::format("the weights are not finite from batch {} on", *clean.sound_until));
   if (!main.weights_moved) parts.emplace_back("the weights never move");
   return fmt::format("{}", fmt::join(parts, "; "));
 }
@@ -80,28 +91,35 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
   const OptimizerProfile& main = clean.main();
   std::int64_t parameters = 0;
   for (const auto& [number, profile] : clean.optimizers) parameters += profile.start ? profile.start->parameters : 0;
-  std::vector<std::string> lines{fmt::format("model: {} on {}, {}", counted(parameters, "parameter"), main.start ? main.start->device : "cpu", counted(clean.ranks, "rank"))};
+  std::vector<std::string> lines{fmt::format("model: {} on {}, {}", counted(parameters, "parameter"),
+                                             main.start ? main.start->device : "cpu", counted(clean.ranks, "rank"))};
   if (!clean.loss_source.empty()) lines.push_back("loss: made at " + clean.loss_source);
   const bool shows_epochs = clean.epoch && (*clean.epoch != clean.window || clean.window == 1);
-  lines.push_back(fmt::format("windows: {} for each update (accumulation {}); {}{}", counted(clean.window, "batch", "batches"), clean.window,
+  lines.push_back(fmt::format("windows: {} for each update (accumulation {}); {}{}",
+                              counted(clean.window, "batch", "batches"), clean.window,
                               shows_epochs ? fmt::format("epochs of {}", counted(*clean.epoch, "batch", "batches"))
                               : clean.end.cut && !clean.epoch ? "no epoch ended in these batches"
                                                               : "no further epochs",
                               describe_tail(main)));
   lines.push_back("weights: " + describe_weights(main));
   lines.push_back(fmt::format("precision: {}, {}", name_of(clean.precision),
-                              clean.has_scaler ? fmt::format("with a GradScaler that starts at {:g}", clean.first_scale) : "with no GradScaler"));
+                              clean.has_scaler ? fmt::format("with a GradScaler that starts at {:g}", clean.first_scale)
+                                               : "with no GradScaler"));
   for (std::size_t described = 0; const auto& [number, profile] : clean.optimizers) {
     if (described++ < kOptimizersDescribed) lines.push_back("update: " + describe_step(profile));
   }
-  if (const std::string health = describe_health(clean); !health.empty()) lines.push_back("health: with no fault injected, " + health);
-  if (clean.redirected) lines.emplace_back("device: redirected from CUDA to the CPU, which tests the loop's decisions and not a GPU's numerics");
+  if (const std::string health = describe_health(clean); !health.empty())
+    lines.push_back("health: with no fault injected, " + health);
+  if (clean.redirected)
+    lines.emplace_back(
+        "device: redirected from CUDA to the CPU, which tests the loop's decisions and not a GPU's numerics");
   return lines;
 }
 
 std::vector<std::string> out_of_reach(const CleanRun& clean) {
   if (!clean.end.cut) return {};
-  return {fmt::format("all that comes after batch {}{}{}", clean.batches - 1, clean.epoch ? "" : ", such as an epoch's end and its tail",
+  return {fmt::format("all that comes after batch {}{}{}", clean.batches - 1,
+                      clean.epoch ? "" : ", such as an epoch's end and its tail",
                       clean.saves.empty() ? "; no checkpoint was saved by then" : "")};
 }
 

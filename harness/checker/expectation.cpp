@@ -92,7 +92,8 @@ void compare_warnings(const std::vector<std::string>& expected, const Result& re
     if (finding.severity == Severity::warning) warned.insert(finding.property);
   }
   if (warned == std::set(expected.begin(), expected.end())) return;
-  problems.push_back(fmt::format("the warnings are [{}], expected [{}]", fmt::join(warned, ", "), fmt::join(expected, ", ")));
+  problems.push_back(
+      fmt::format("the warnings are [{}], expected [{}]", fmt::join(warned, ", "), fmt::join(expected, ", ")));
 }
 
 Problems find_doubts(const Scenario& scenario, const Result& result) {
@@ -104,16 +105,21 @@ Problems find_doubts(const Scenario& scenario, const Result& result) {
   }
   for (const FaultResult& fault : result.faults) {
     if (fault.missed)
-      doubts.push_back(fmt::format("{} did not fire at {}", name_of(fault.kind), describe(*fault.missed)) +
-                       (scenario.program && fault.fired == 0 && result.outcome != Outcome::completed && !result.reason.empty() ? ": the run had ended before (" + result.reason + ")" : ""));
+      doubts.push_back(
+          fmt::format("{} did not fire at {}", name_of(fault.kind), describe(*fault.missed)) +
+          (scenario.program && fault.fired == 0 && result.outcome != Outcome::completed && !result.reason.empty()
+               ? ": the run had ended before (" + result.reason + ")"
+               : ""));
   }
   const Program& program = scenario.program;
-  if (result.precision && result.precision != scenario.trainer.precision && (!program || program.declares("precision"))) {
+  if (result.precision && result.precision != scenario.trainer.precision &&
+      (!program || program.declares("precision"))) {
     doubts.push_back(
         fmt::format("the model ran in {}, not in {}", name_of(*result.precision), name_of(scenario.trainer.precision)));
   }
   // A program chooses its own device, unless the scenario needs a GPU.
-  if (result.device && (!program || scenario.device == DeviceKind::cuda) && !result.device->starts_with(name_of(scenario.device))) {
+  if (result.device && (!program || scenario.device == DeviceKind::cuda) &&
+      !result.device->starts_with(name_of(scenario.device))) {
     doubts.push_back(fmt::format("the model ran on {}, not on {}", *result.device, name_of(scenario.device)));
   }
   return doubts;

@@ -13,15 +13,21 @@ Severity Findings::severity_of(std::string_view property, const Cause& cause) co
   return cause.gravity == Gravity::choice_unless_expected && is_expected ? Severity::error : Severity::warning;
 }
 
-void Findings::add(std::string_view property, const Cause& cause, const Location& where, std::string source, std::string message) {
-  const std::string_view name = policy_.exhaustive && !cause.name_in_trainer.empty() ? cause.name_in_trainer : cause.name;
+void Findings::add(std::string_view property, const Cause& cause, const Location& where, std::string source,
+                   std::string message) {
+  const std::string_view name =
+      policy_.exhaustive && !cause.name_in_trainer.empty() ? cause.name_in_trainer : cause.name;
   const Severity severity = severity_of(property, cause);
   const auto earlier = std::ranges::find_if(findings_, [&](const Finding& other) {
     return other.property == property && other.cause == name && other.severity == severity;
   });
   if (earlier == findings_.end()) {
-    findings_.push_back({.property = std::string(property), .severity = severity, .message = std::move(message), .where = where,
-                         .cause = std::string(name), .source = std::move(source),
+    findings_.push_back({.property = std::string(property),
+                         .severity = severity,
+                         .message = std::move(message),
+                         .where = where,
+                         .cause = std::string(name),
+                         .source = std::move(source),
                          .fix = std::string(policy_.exhaustive ? "" : cause.fix),
                          .since = policy_.exhaustive ? 1 : cause.since});
   } else if (policy_.exhaustive || (earlier->where.batch != where.batch && earlier->where.rank == where.rank)) {
@@ -53,7 +59,8 @@ void Findings::report(Result& result) const {
                             : doubt != doubts_.end() ? Verdict::inconclusive
                             : count > 0              ? Verdict::held
                                                      : Verdict::not_exercised;
-    result.properties.push_back({std::string(property.name), verdict, verdict == Verdict::inconclusive ? doubt->second : "", count});
+    result.properties.push_back(
+        {std::string(property.name), verdict, verdict == Verdict::inconclusive ? doubt->second : "", count});
   }
   result.findings = findings_;
   std::ranges::stable_sort(result.findings, {}, [](const Finding& finding) {
@@ -62,7 +69,8 @@ void Findings::report(Result& result) const {
   result.not_tested = not_tested_;
   for (const std::string& key : policy_.scenario.program.declared) {
     const bool is_plain = key.find('.') == std::string::npos && key != "preset" && key != "ranks" && key != "precision";
-    if (is_plain && !checked_keys_.contains(key) && std::ranges::count(result.unchecked_keys, key) == 0) result.unchecked_keys.push_back(key);
+    if (is_plain && !checked_keys_.contains(key) && std::ranges::count(result.unchecked_keys, key) == 0)
+      result.unchecked_keys.push_back(key);
   }
 }
 

@@ -36,7 +36,8 @@ class Findings {
   explicit Findings(const KnownPolicy& policy) : policy_(policy) {}
 
   /// Only the first of each cause is kept. The rest are counted.
-  void add(std::string_view property, const Cause& cause, const Location& where, std::string source, std::string message);
+  void add(std::string_view property, const Cause& cause, const Location& where, std::string source,
+           std::string message);
   /// Of several optimizers, the one with the most evidence counts.
   void add_evidence(std::string_view property, std::int64_t count);
   void add_doubt(std::string_view property, std::string why) { doubts_.emplace(property, std::move(why)); }

@@ -31,9 +31,11 @@ void Reaction::see(const Evidence& evidence, bool is_main) {
   const RankWindow& rank = window.ranks[0];
   bad_losses_.resize(window.ranks.size());
   for (const RankWindow& any : window.ranks) {
-    if (is_main && !any.repeats_batch) bad_losses_[any.rank] += std::ranges::count_if(any.batches, &BatchRecord::bad_loss);
+    if (is_main && !any.repeats_batch)
+      bad_losses_[any.rank] += std::ranges::count_if(any.batches, &BatchRecord::bad_loss);
   }
-  if (is_main && evidence.rulings.over_skip && !evidence.before_faults && !schedule_) schedule_ = evidence.rulings.over_skip->schedule;
+  if (is_main && evidence.rulings.over_skip && !evidence.before_faults && !schedule_)
+    schedule_ = evidence.rulings.over_skip->schedule;
   if (!survey_.first_fault || rank.find(*survey_.first_fault) == nullptr || !rank.closed) return;
   // With several optimizers, the one whose gradient was struck.
   if (!is_main && (!was_applied_ || rank.applied)) return;
@@ -43,10 +45,13 @@ void Reaction::see(const Evidence& evidence, bool is_main) {
   const BatchRecord& batch = *(struck != window.ranks.end() ? *struck : rank).find(*survey_.first_fault);
   const bool dropped = !batch.gave_gradient || (batch.bad_gradient && (!rank.gradient || rank.weights.measured));
   was_applied_ = rank.applied;
-  of_window_ = rank.applied ? (rank.weights.composition.repaired ? "clears the bad values and steps" : dropped ? "drops the batch" : "applies the window")
+  of_window_ = rank.applied                  ? (rank.weights.composition.repaired ? "clears the bad values and steps"
+                                                : dropped                         ? "drops the batch"
+                                                                                  : "applies the window")
                : dropped && rank.size() == 1 ? "drops the batch"
                                              : "skips the window";
-  if (rank.scale_after < rank.scale) of_window_ += rank.scale_after * 2 == rank.scale ? ", halves the scale" : ", lowers the scale";
+  if (rank.scale_after < rank.scale)
+    of_window_ += rank.scale_after * 2 == rank.scale ? ", halves the scale" : ", lowers the scale";
 }
 
 std::string Reaction::describe_stop() const {
@@ -60,7 +65,7 @@ std::string Reaction::describe_stop() const {
 std::string Reaction::describe(const Result& result) const {
   if (!result.restarts.empty()) {
     const auto flaw = std::ranges::find(result.findings, "resume-identical", &Finding::property);
-    return flaw == result.findings.end() ? (result.restarts[0].resumed_at ? "resumes" : "")
+    return flaw == result.findings.end()    ? (result.restarts[0].resumed_at ? "resumes" : "")
            : flaw->cause == "cannot-resume" ? "cannot resume"
            : flaw->cause == "randomness"    ? "resumes with other random numbers"
                                             : "resumes without all of its state";
@@ -88,7 +93,8 @@ std::string Reaction::describe(const Result& result) const {
   }
   if (harm != kHarms.end() && harm->second == kHarms[0].second) return "poisons the weights, and goes on";
   std::string text = survey_.endless_fault ? "does not stop" : of_window_.empty() ? "goes on" : of_window_;
-  if (schedule_ && !survey_.endless_fault) text += schedule_ == OnSkipPolicy::Schedule::advance ? ", advances the schedule" : ", holds the schedule";
+  if (schedule_ && !survey_.endless_fault)
+    text += schedule_ == OnSkipPolicy::Schedule::advance ? ", advances the schedule" : ", holds the schedule";
   return harm != kHarms.end() ? fmt::format("{}, and {}", text, harm->second) : text;
 }
 

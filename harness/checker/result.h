@@ -46,13 +46,13 @@ struct Finding {
   std::string source;  ///< The user's file and line, if the subject is a program of theirs.
   std::string fix;     ///< Set if the property's own advice is not the one for this cause.
   bool known = false;  ///< The baseline has it.
-  int since = 1;  ///< The first `kCatalogue` that could find it.
+  int since = 1;       ///< The first `kCatalogue` that could find it.
 };
 
 struct PropertyResult {
   std::string name;
   Verdict verdict = Verdict::not_exercised;
-  std::string doubt;  ///< Why it is inconclusive.
+  std::string doubt;          ///< Why it is inconclusive.
   std::int64_t evidence = 0;  ///< How many windows, or what else the property counts, it was checked on.
 };
 

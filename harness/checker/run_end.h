@@ -16,8 +16,8 @@ struct RunEnd {
   std::vector<history::Stance> stances;
   std::optional<Outcome> outcome;  ///< Unset if the harness itself failed in a rank.
   std::string reason;
-  int rank = 0;  ///< The one that set the outcome.
-  bool cut = false;  ///< The probe ended the run, as it had its evidence.
+  int rank = 0;                ///< The one that set the outcome.
+  bool cut = false;            ///< The probe ended the run, as it had its evidence.
   bool stopped_alone = false;  ///< A rank of a program stopped while the others waited for it.
   /// The window that the last launch began with. Unset if it never got as far as its start.
   std::optional<std::int64_t> first_window;

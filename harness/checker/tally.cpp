@@ -13,10 +13,10 @@ BatchResult describe_batch(int rank, const BatchRecord& batch) {
   for (const history::FaultFired& fault : batch.faults) row.add_fault(fault.kind);
   const bool finished = batch.contributed() ? batch.passes.back().ran_backward() : batch.ran_backward;
   const bool ran_out = std::ranges::any_of(batch.passes, &Pass::out_of_memory);
-  row.state = batch.bad_loss()       ? BatchState::bad_loss
+  row.state = batch.bad_loss()     ? BatchState::bad_loss
               : batch.bad_gradient ? BatchState::bad_gradient
-              : ran_out              ? (finished ? BatchState::split : BatchState::out_of_memory)
-                                     : (finished ? BatchState::ok : BatchState::unfinished);
+              : ran_out            ? (finished ? BatchState::split : BatchState::out_of_memory)
+                                   : (finished ? BatchState::ok : BatchState::unfinished);
   for (const Pass& pass : batch.passes) {
     if (!pass.loss || (pass.out_of_memory && &pass != &batch.passes.back())) continue;
     const std::int64_t units = batch.batch.units;
@@ -32,7 +32,9 @@ void add_row(const Window& window, Result& result) {
   if (row.applied) {
     const Composition& composition = first.weights.composition;
     row.lr = first.end->lr;
-    row.gradient_norm = (composition.clip ? composition.clip->before.norm * composition.since_clip : first.gradient->held.norm) * first.end->multiplier;
+    row.gradient_norm =
+        (composition.clip ? composition.clip->before.norm * composition.since_clip : first.gradient->held.norm) *
+        first.end->multiplier;
   }
   for (const RankWindow& rank : window.ranks) {
     if (rank.end) row.peak_bytes = std::max(row.peak_bytes, rank.end->peak_bytes);
@@ -61,7 +63,9 @@ bool reached(const Run& run, const Fault& fault, const RankWindow& rank, const B
     case FaultKind::inf_grad:
       return fault.after_reduce && run.known.exhaustive ? updates : batch.ran_backward;
     case FaultKind::alloc_failure:
-      return fault.phase == Phase::forward ? batch.has_loss() : fault.phase == Phase::backward ? batch.ran_backward : updates;
+      return fault.phase == Phase::forward    ? batch.has_loss()
+             : fault.phase == Phase::backward ? batch.ran_backward
+                                              : updates;
     case FaultKind::nan_loss:
     case FaultKind::inf_loss:
     case FaultKind::nan_activation:
@@ -83,7 +87,8 @@ void count_faults(const Run& run, const Window& window, const RankWindow& rank, 
     if (fault.kind == FaultKind::restart) continue;
     for (const BatchRecord& batch : rank.batches) {
       const bool due = fault.targets(rank.rank, batch.number()) && reached(run, fault, rank, batch);
-      if (due && std::ranges::count(batch.faults, index, &history::FaultFired::index) == 0 && !result.faults[index].missed) {
+      if (due && std::ranges::count(batch.faults, index, &history::FaultFired::index) == 0 &&
+          !result.faults[index].missed) {
         result.faults[index].missed = window.at(rank, batch);
       }
     }
@@ -121,9 +126,10 @@ std::optional<FirstNonFinite> first_nonfinite(const Run& run, const Window& wind
     for (const BatchRecord& batch : rank.batches) {
       const auto& found = batch.first_nonfinite;
       if (!found) continue;
-      const bool injected = !run.known.exhaustive ? batch.disturbed() : found->phase != Phase::forward ? batch.bad_gradient_injected()
-                            : found->module == "loss"      ? batch.bad_loss_injected()
-                                                           : batch.has_fault({FaultKind::nan_activation});
+      const bool injected = !run.known.exhaustive            ? batch.disturbed()
+                            : found->phase != Phase::forward ? batch.bad_gradient_injected()
+                            : found->module == "loss"        ? batch.bad_loss_injected()
+                                                             : batch.has_fault({FaultKind::nan_activation});
       if (!first || order(*found) < order(*first))
         first = {rank.rank, found->batch, found->phase, found->module, found->injected.value_or(injected),
                  found->op, found->source};
@@ -142,17 +148,20 @@ void tally_window(const Run& run, const Window& window, Result& result) {
   for (const RankWindow& rank : window.ranks) {
     count_faults(run, window, rank, result);
     for (const Save& save : rank.saves) {
-      if (run.known.exhaustive || rank.rank == 0) ++(save.checkpoint.saved ? result.checkpoints_saved : result.checkpoints_refused);
+      if (run.known.exhaustive || rank.rank == 0)
+        ++(save.checkpoint.saved ? result.checkpoints_saved : result.checkpoints_refused);
     }
     if (rank.end) result.peak_bytes = std::max(result.peak_bytes, rank.end->peak_bytes);
     for (const BatchRecord& batch : rank.batches) {
       if (rank.rank == 0 && !batch.passes.empty() && !rank.repeats_batch) ++result.batches_run;
-      if (batch.has_loss() && result.precision.value_or(Precision::fp32) == Precision::fp32) result.precision = batch.loss()->precision;
+      if (batch.has_loss() && result.precision.value_or(Precision::fp32) == Precision::fp32)
+        result.precision = batch.loss()->precision;
     }
   }
   if (run.known.exhaustive) note_pending_restarts(run.scenario, window, result);
   if (first.end) result.host_syncs += first.end->host_syncs;
-  if (!first.after().weights.digest.empty() && (run.known.exhaustive || result.restarts.empty() || !result.restarts[0].resumed_at)) {
+  if (!first.after().weights.digest.empty() &&
+      (run.known.exhaustive || result.restarts.empty() || !result.restarts[0].resumed_at)) {
     result.fingerprint = first.after().weights.digest;
   }
   if (!first.after().weights.digest.empty()) result.final_scale = first.scale_after;
@@ -162,12 +171,14 @@ void note_unreached_faults(const Run& run, Result& result) {
   const Survey& survey = run.survey;
   // No scenario knows how long a program is, so a fault may lie past its end. And a run that died before any fault,
   // where the clean one went on, shows nothing.
-  const bool died_early = run.end.outcome != Outcome::completed && !survey.first_fault && run.clean.end.outcome == Outcome::completed;
+  const bool died_early =
+      run.end.outcome != Outcome::completed && !survey.first_fault && run.clean.end.outcome == Outcome::completed;
   for (std::size_t index = 0; index < result.faults.size(); ++index) {
     const Fault& fault = run.scenario.faults[index];
     FaultResult& tally = result.faults[index];
     const bool was_reached = fault.kind != FaultKind::restart && fault.kind != FaultKind::rank_short &&
-                             fault.rank.lowest() < std::ssize(survey.ranks) && fault.batch.lowest() < survey.ranks[fault.rank.lowest()].batches;
+                             fault.rank.lowest() < std::ssize(survey.ranks) &&
+                             fault.batch.lowest() < survey.ranks[fault.rank.lowest()].batches;
     if (tally.fired == 0 && !tally.missed && (died_early || (run.end.outcome == Outcome::completed && !was_reached)))
       tally.missed = {.batch = fault.batch.lowest()};
   }

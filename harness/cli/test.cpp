@@ -10,6 +10,7 @@
 #include "harness/cli/tolerance.h"
 #include "harness/engine/interrupt.h"
 #include "harness/engine/pool.h"
+#include "harness/engine/subjects/program/policy_block.h"
 #include "harness/engine/subjects/program/standard.h"
 #include "harness/engine/subjects/program/subject.h"
 #include "harness/scenario/inheritance.h"
@@ -99,10 +100,13 @@ void show_status(const std::string& text) {
   if (on_terminal()) std::cout << "\r\x1b[K" << text << std::flush;
 }
 
-void run_cases(const TestOptions& options, engine::program::Subject& subject, const std::vector<SuiteEntry>& suite,
-               int jobs, reports::Report& report) {
+/// Returns them as the checker left them, before any baseline.
+std::vector<engine::program::Judged> run_cases(const TestOptions& options, engine::program::Subject& subject,
+                                               const std::vector<SuiteEntry>& suite, int jobs,
+                                               reports::Report& report) {
   const auto kept = plan_kept_files(suite, options.history, /*tapes=*/false);
   std::vector<std::optional<reports::Entry>> entries(suite.size());
+  std::vector<engine::program::Judged> cases(suite.size());
   std::mutex mutex;
   std::size_t done = 0;
   engine::Pool({}, std::min<std::size_t>(jobs, suite.size()))
@@ -111,11 +115,12 @@ void run_cases(const TestOptions& options, engine::program::Subject& subject, co
         reports::Entry entry{suite[index].scenario};
         const auto history = kept[index] ? std::optional(kept[index]->history()) : std::nullopt;
         try {
-          entry.result = subject.run(entry.scenario, engine::program::Reach::evidence, history);
+          cases[index] = subject.run(entry.scenario, engine::program::RunAs::standard_case);
+          if (history && cases[index].record) engine::write_whole(cases[index].record->history, *history);
         } catch (const std::exception& error) {
-          entry.result = checker::not_run(entry.scenario, Status::error, error.what());
+          cases[index] = {checker::not_run(entry.scenario, Status::error, error.what())};
         }
-        engine::program::settle_case(entry.scenario, entry.result);
+        entry.result = cases[index].result;
         options.tolerance.apply(entry.result, /*by_kind=*/true);
         entry.seconds = watch.seconds();
         entry.replay = command_to_repeat_case(options, entry.scenario.name);
@@ -127,6 +132,8 @@ void run_cases(const TestOptions& options, engine::program::Subject& subject, co
   for (std::size_t i = 0; i < suite.size(); ++i) {
     entries[i] ? report.entries.push_back(std::move(*entries[i])) : report.unfinished.push_back(suite[i].scenario.name);
   }
+  std::erase_if(cases, [](const engine::program::Judged& judged) { return !judged.record; });
+  return cases;
 }
 
 int test(TestOptions& options) {
@@ -141,9 +148,11 @@ int test(TestOptions& options) {
   engine::program::Subject subject(base);
 
   reports::Report report{.misstep_version = MISSTEP_VERSION};
+  const checker::CleanRun* loop = nullptr;
+  reports::PolicyBlock policy;
   try {
     show_status("learning the loop");
-    const checker::script::Loop* loop = subject.learn();
+    loop = subject.learn();
     show_status("");
     if (loop == nullptr) {
       suite = scenarios_of({engine::program::kCleanCase}, base);
@@ -154,15 +163,16 @@ int test(TestOptions& options) {
     }
     // Cases on a GPU would have to share its memory.
     const int jobs = loop != nullptr && loop->on_gpu ? 1 : std::min(available_cores(), kMostJobsByDefault);
-    run_cases(options, subject, suite, options.jobs.value_or(jobs), report);
-    reports::add_program_keys(loop, report);
+    const auto cases = run_cases(options, subject, suite, options.jobs.value_or(jobs), report);
+    if (loop != nullptr) policy = engine::program::agree_on_policy(cases, *loop);
+    reports::add_program_keys(loop, policy, report);
   } catch (const engine::Interrupted&) {
     report.unfinished = {engine::program::kCleanCase};
   }
   show_status("");
   report.torch_version = subject.torch_version();
   report.seconds = whole.seconds();
-  std::cout << reports::describe_cases(report, options.output.verbose, terminal_style()) << std::flush;
+  std::cout << reports::describe_cases(report, loop, policy, options.output.verbose, terminal_style()) << std::flush;
   return exit_code_of(report, options.output.write(report));
 }
 

@@ -1,7 +1,10 @@
 #include "harness/cli/tolerance.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "harness/cli/suite_options.h"
 #include "harness/support/text.h"
@@ -73,8 +76,16 @@ void Tolerance::apply(Result& result, bool by_kind) const {
   const auto in_any = [&](const auto& holds) {
     return std::ranges::any_of(entries, [&](const Node* entry) { return holds(*entry); });
   };
-  for (Finding& finding : result.findings)
-    finding.known = in_any([&](const Node& entry) { return has_finding(entry, finding); });
+  const Node* catalogue = baseline_.find("catalogue");
+  const std::uint64_t its_catalogue =
+      catalogue != nullptr && catalogue->is<std::uint64_t>() ? std::get<std::uint64_t>(catalogue->value) : 1;
+  for (Finding& finding : result.findings) {
+    const bool is_predated = !entries.empty() && std::cmp_greater(finding.since, its_catalogue);
+    finding.known = is_predated || in_any([&](const Node& entry) { return has_finding(entry, finding); });
+    if (is_predated)
+      result.notes.push_back(fmt::format("the baseline is older than the check that found this {}: {}",
+                                         name_of(finding.severity), finding.message));
+  }
 
   if (result.status == Status::failed && !entries.empty()) {
     const bool has_new_error = std::ranges::any_of(

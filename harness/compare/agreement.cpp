@@ -9,7 +9,7 @@
 #include <tuple>
 #include <utility>
 
-#include "harness/checker/sketch.h"
+#include "harness/checker/ledger/sketch.h"
 #include "harness/compare/causes.h"
 #include "harness/compare/tolerance.h"
 #include "harness/support/text.h"

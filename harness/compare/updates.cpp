@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "harness/checker/run_end.h"
-#include "harness/checker/script/course.h"
-#include "harness/checker/window_reader.h"
+#include "harness/checker/windows/survey.h"
+#include "harness/checker/windows/window_reader.h"
 
 namespace misstep::compare {
 namespace {
@@ -24,12 +24,13 @@ std::vector<WindowRow> rows_of(const Result& result) {
   return rows;
 }
 
-class BuiltInUpdates : public UpdateReader {
+/// One optimizer's. Reports number the windows of the first.
+class OptimizerUpdates : public UpdateReader {
  public:
-  explicit BuiltInUpdates(const Subject& subject)
-      : history_(history::History::from_file(subject.history)),
-        windows_(history_, subject.scenario, checker::find_run_end(history_, subject.scenario.trainer.ranks)) {
-    rows_ = rows_of(subject.result);
+  OptimizerUpdates(const Result& result, const history::History& history, const checker::RunEnd& end,
+                   checker::Reading reading, bool is_first)
+      : windows_(history, end, std::move(reading)) {
+    (is_first ? rows_ : rows_of_first_) = rows_of(result);
   }
 
  private:
@@ -37,55 +38,23 @@ class BuiltInUpdates : public UpdateReader {
     const std::optional<checker::Window> window = windows_.next();
     if (!start_) start_ = windows_.first_rank().start();
     if (!window) return std::nullopt;
-    Seen seen{window->index};
+    const checker::RankWindow& first = window->ranks.front();
+    const auto shown = std::ranges::lower_bound(rows_of_first_, window->at(first).batch.value_or(0), {},
+                                                [](const WindowRow& row) { return row.batches.back().batch; });
+    Seen seen{shown != rows_of_first_.end() ? shown->index : window->index};
     for (const checker::RankWindow& rank : window->ranks) {
       for (const history::FaultFired& fault : rank.faults) seen.faults.push_back(fault.kind);
       for (const checker::BatchRecord& batch : rank.batches) seen.data.push_back(batch.batch.data);
     }
-    if (const checker::RankWindow& first = window->ranks.front(); first.applied()) {
+    if (first.applied) {
       seen.held = first.gradient->held;
       seen.end = first.end;
     }
     return seen;
   }
 
-  history::History history_;
   checker::WindowReader windows_;
-};
-
-class ProgramUpdates : public UpdateReader {
- public:
-  using Study = checker::script::Study;
-
-  ProgramUpdates(const Result& result, std::shared_ptr<const Study> study, const checker::script::Course& course)
-      : study_(std::move(study)), course_(course) {
-    start_ = course.lane->start;
-    if (&course == study_->main()) rows_ = rows_of(result);
-  }
-
- private:
-  std::optional<Seen> next_window() override {
-    if (next_ == course_.spans.size()) return std::nullopt;
-    const checker::script::Span& span = course_.spans[next_++];
-    // Reports number the windows of the first optimizer.
-    const checker::script::Span* shown = &course_ == study_->main() ? &span : study_->main()->span_of(span.last);
-    Seen seen{(shown != nullptr ? shown : &span)->index};
-    for (const checker::script::RankTrace& rank : study_->trace.ranks) {
-      for (std::int64_t number = span.first; number <= span.last && rank.find(number) != nullptr; ++number) {
-        std::ranges::copy(rank.find(number)->faults, std::back_inserter(seen.faults));
-        seen.data.push_back(rank.find(number)->batch.data);
-      }
-    }
-    if (span.applied()) {
-      seen.held = span.update->gradient.held;
-      seen.end = span.update->end;
-    }
-    return seen;
-  }
-
-  std::shared_ptr<const Study> study_;
-  const checker::script::Course& course_;
-  std::size_t next_ = 0;
+  std::vector<WindowRow> rows_of_first_;
 };
 
 }  // namespace
@@ -117,15 +86,23 @@ std::optional<Update> UpdateReader::next() {
 
 std::vector<std::unique_ptr<UpdateReader>> read_updates(const Subject& subject) {
   std::vector<std::unique_ptr<UpdateReader>> readers;
+  const auto history = history::History::from_file(subject.history);
+  const checker::RunEnd end = checker::find_run_end(history, history.ranks());
+  const auto add = [&](checker::Reading reading) {
+    readers.push_back(
+        std::make_unique<OptimizerUpdates>(subject.result, history, end, std::move(reading), readers.empty()));
+  };
   if (!subject.scenario.program) {
-    readers.push_back(std::make_unique<BuiltInUpdates>(subject));
+    add({});
     return readers;
   }
-  const auto history = history::History::from_file(subject.history);
-  const auto study = std::make_shared<const checker::script::Study>(history, history.ranks());
-  for (const checker::script::Course& course : study->courses) {
-    if (course.rank == 0) readers.push_back(std::make_unique<ProgramUpdates>(subject.result, study, course));
-  }
+  const history::History* clean_run = history.run(history::Role::clean);
+  const auto clean = clean_run != nullptr
+                         ? std::optional(checker::survey_run(
+                               *clean_run, checker::find_run_end(*clean_run, clean_run->ranks()), {}, nullptr))
+                         : std::nullopt;
+  const checker::Survey survey = checker::survey_run(history, end, {}, clean ? &*clean : nullptr);
+  for (const auto& [optimizer, size] : survey.usual_size) add(survey.reading(optimizer));
   return readers;
 }
 

@@ -7,8 +7,9 @@ misstep_library(misstep_engine
     subjects/program/execution.cpp
     subjects/program/failure.cpp
     subjects/program/launcher.cpp
+    subjects/program/policy_block.cpp
     subjects/program/processes.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp
-  PUBLIC misstep_scenario misstep_script_checker Threads::Threads)
+  PUBLIC misstep_scenario misstep_checker Threads::Threads)
 misstep_program(misstep-reaper bin SOURCES reaper.cpp)

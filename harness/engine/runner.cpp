@@ -10,7 +10,7 @@
 #include "harness/checker/checker.h"
 #include "harness/engine/subjects/builtin/run.h"
 #include "harness/engine/subjects/program/subject.h"
-#include "trainer/atomic_file.h"
+#include "trainer/storage/atomic_file.h"
 
 namespace misstep::engine {
 namespace {
@@ -41,6 +41,21 @@ void copy_whole(const fs::path& from, const fs::path& to) {
   output.commit();
 }
 
+void write_whole(const History& history, const fs::path& to) {
+  AtomicFile output(to);
+  history.write([&](std::string_view text) { output.write(text); });
+  output.commit();
+}
+
+void resolve_of_peak(std::vector<Fault>& faults, std::int64_t peak_bytes) {
+  constexpr double kMostBytes = 1e15;  // That a scenario may name.
+  for (Fault& fault : faults) {
+    if (!fault.of_peak) continue;
+    const double bytes = std::ceil(*std::exchange(fault.of_peak, std::nullopt) * static_cast<double>(peak_bytes));
+    fault.bytes = {static_cast<std::int64_t>(std::clamp(bytes, 1.0, kMostBytes))};
+  }
+}
+
 Worker& Runner::worker() {
   if (!worker_) torch_version_ = worker_.emplace(program_).torch_version();
   return *worker_;
@@ -69,10 +84,10 @@ history::RunFolder Runner::execute(const Scenario& scenario, const TemporaryFold
 Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) {
   if (scenario.program) {
     program_subject_ = program::Subject::of(scenario);
-    Result result = program_subject_->run(std::move(scenario), program::Reach::whole,
-                                          keep ? std::optional(keep->history()) : std::nullopt);
+    program::Judged judged = program_subject_->run(std::move(scenario), program::RunAs::scenario);
+    if (keep && judged.record) write_whole(judged.record->history, keep->history());
     if (torch_version_.empty()) torch_version_ = program_subject_->torch_version();
-    return result;
+    return std::move(judged.result);
   }
   if (scenario.device == DeviceKind::cuda) {
     if (const auto lack = worker().lack_of_gpu())
@@ -98,26 +113,22 @@ Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) 
       result.outcome = measured.outcome;
       return result;
     }
-    for (Fault& fault : scenario.faults) {
-      if (!fault.of_peak) continue;
-      const double bytes =
-          std::ceil(*std::exchange(fault.of_peak, std::nullopt) * static_cast<double>(measured.peak_bytes));
-      fault.bytes = {static_cast<std::int64_t>(std::clamp(bytes, 1.0, 1e15))};
-    }
+    resolve_of_peak(scenario.faults, measured.peak_bytes);
   }
 
   const TemporaryFolder first_folder;
   const history::RunFolder first = execute(scenario, first_folder, {.tapes = keep && keep->tapes, .reference = true});
   if (keep) keep_files(first, scenario.trainer.ranks, *keep);
-  const History history = History::from_file(first.history());
+  History history = History::from_file(first.history());
   const auto outcome = checker::outcome_of(scenario, history);
   if (!scenario.rerun || !outcome || outcome == Outcome::timeout) return checker::check(scenario, history);
 
   const TemporaryFolder second_folder;
   const history::RunFolder second = execute(scenario, second_folder);
   if (keep) copy_whole(second.history(), keep->with(".rerun.jsonl"));
-  const History rerun = History::from_file(second.history());
-  return checker::check(scenario, history, &rerun);
+  history.add_run(history::Role::rerun, History::from_file(second.history()));
+  if (keep) write_whole(history, keep->history());
+  return checker::check(scenario, history);
 }
 
 }  // namespace misstep::engine

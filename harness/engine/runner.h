@@ -8,6 +8,7 @@
 #include "harness/checker/result.h"
 #include "harness/engine/subjects/builtin/run.h"
 #include "harness/engine/subjects/builtin/worker.h"
+#include "harness/history/history.h"
 #include "harness/support/temporary_folder.h"
 
 namespace misstep::engine {
@@ -18,6 +19,11 @@ class Subject;
 
 /// Whole or not at all. Throws std::system_error.
 void copy_whole(const std::filesystem::path& from, const std::filesystem::path& to);
+/// With all of its runs, and likewise.
+void write_whole(const history::History& history, const std::filesystem::path& to);
+
+/// Turns each memory limit that is a multiple of the clean run's peak into bytes.
+void resolve_of_peak(std::vector<Fault>& faults, std::int64_t peak_bytes);
 
 /// Where to keep a run's files. Each name is `stem` and an ending.
 struct Keep {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "harness/checker/expectation.h"
-#include "harness/checker/script/judge.h"
 #include "harness/support/stopwatch.h"
 
 namespace misstep::explore {
@@ -48,8 +47,7 @@ Trial run_trial(engine::Runner& runner, Scenario scenario, const std::vector<std
         expect.violated.push_back(property.name);
     }
     if (is_outcome_excused(result, expect.violated)) expect.outcome = result.outcome;
-    if (expect.outcome || !expect.violated.empty())
-      scenario.program ? checker::script::settle(scenario, result) : checker::settle_status(scenario, result);
+    if (expect.outcome || !expect.violated.empty()) checker::settle_status(scenario, result);
   }
   const auto had_no_target = [](const FaultResult& fault) {
     return fault.kind == FaultKind::nan_activation && fault.fired == 0 && fault.missed;

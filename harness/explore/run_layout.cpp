@@ -83,7 +83,7 @@ RunLayout planned_layout(const Scenario& scenario) {
   return layout;
 }
 
-RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop) {
+RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::CleanRun& loop) {
   RunLayout layout{.ranks = loop.ranks, .program = true, .resumes_from = std::nullopt};
   if (!scenario.program.resume.empty() && !loop.saves.empty()) layout.resumes_from = loop.saves.front() + 1;
   if (scenario.program.declares("patience")) learn_patience(scenario.trainer, layout);

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "harness/checker/policy/clean_run.h"
 #include "harness/checker/result.h"
-#include "harness/checker/script/loop.h"
 #include "harness/explore/case.h"
 
 namespace misstep::explore {
@@ -46,7 +46,7 @@ struct RunLayout {
 RunLayout planned_layout(const Scenario& scenario);
 
 /// Of a program, from what its clean run did.
-RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::script::Loop& loop);
+RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::CleanRun& loop);
 
 /// `fault` at the same places of the same windows, in a run of another shape.
 Fault moved(Fault fault, const RunLayout& from, const RunLayout& to);

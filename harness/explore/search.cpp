@@ -75,7 +75,7 @@ class Search {
     if (!space_.scenario().program) return std::nullopt;
     // The runner still holds the subject, so this runs nothing.
     const auto subject = engine::program::Subject::of(space_.scenario());
-    const checker::script::Loop* loop = clean.outcome ? subject->learn() : nullptr;
+    const checker::CleanRun* loop = clean.outcome ? subject->learn() : nullptr;
     return loop != nullptr ? measured_layout(space_.scenario(), clean, *loop) : RunLayout{};
   }
 

@@ -10,9 +10,9 @@ namespace misstep::history {
 
 /// The first line of a history.
 struct Header {
-  std::string torch;     ///< The version that ran.
-  std::string scenario;  ///< As JSON.
-  std::optional<bool> standard_case;  ///< It is a case of `misstep test`, of which no outcome is expected.
+  std::string torch;                   ///< The version that ran.
+  std::string scenario;                ///< As JSON.
+  std::optional<bool> standard_case;   ///< It is a case of `misstep test`, of which no outcome is expected.
   std::optional<std::string> gave_up;  ///< Why the probe could not follow the run.
 };
 

@@ -71,8 +71,8 @@ struct Batch {
   double scale = 1;
   std::optional<std::int64_t> epoch;
   std::optional<double> lr;
-  Source scheduled_at;  ///< The last step of a scheduler.
-  std::optional<std::string> random;  ///< A digest of the global generators' states.
+  Source scheduled_at;                   ///< The last step of a scheduler.
+  std::optional<std::string> random;     ///< A digest of the global generators' states.
   std::optional<std::int64_t> position;  ///< In the data loader's pass.
 };
 
@@ -108,7 +108,7 @@ struct Backward {
   std::optional<std::int64_t> terms;  ///< Of that loss.
   Source cleared_at;                  ///< The last `zero_grad` since the pass before.
   Source source;
-  std::optional<bool> linear;  ///< False if the loss is no multiple of its term, as under a square root.
+  std::optional<bool> linear;      ///< False if the loss is no multiple of its term, as under a square root.
   std::optional<bool> recomputed;  ///< Activation checkpointing ran a part of the forward pass again.
 };
 
@@ -172,7 +172,7 @@ struct Checkpoint {
   bool saved = true;
   std::int64_t nonfinite = 0;  ///< In the file as it was read back.
   Source source;
-  std::optional<bool> replaces;  ///< The path held a save with fewer non-finite values.
+  std::optional<bool> replaces;      ///< The path held a save with fewer non-finite values.
   std::optional<std::int64_t> kept;  ///< How many of the run's checkpoints exist.
 };
 

@@ -11,7 +11,6 @@
 #include "harness/history/codec.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/support/descriptor.h"
-#include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
 #include "trainer/random.h"
 
@@ -19,6 +18,9 @@ namespace misstep::probe {
 namespace {
 
 constexpr std::int64_t kMostBatchesWithoutUpdates = 5000;
+// Work is estimated from sizes, in seconds of one core, as the probe for scripts does it.
+constexpr double kWorkPerWeight = 1.2e-8;    // The step, and the sketches of gradients and state.
+constexpr double kWorkPerProduct = 1.2e-10;  // A multiply-add forward and two backward, at 50 GFLOP/s.
 
 Node read_plan(const std::filesystem::path& folder) {
   const std::string path = folder / "plan.json";
@@ -84,8 +86,10 @@ struct Loop::Session {
       return static_cast<double>(count) >= number_in(plan, key);
     };
     if (reached(batches, "batches") && batches >= kMostBatchesWithoutUpdates) return true;
-    const bool late = clock.seconds() > number_in(plan, "seconds") && reached(batches, "least_batches");
-    return reached(updates, "updates") && (late || reached(batches, "batches"));
+    const Node& most_work = entry_of(plan, "work");
+    const bool has_limit = most_work.is<double>() || most_work.is<std::uint64_t>();
+    const bool spent = has_limit && work >= number_in(plan, "work") && reached(batches, "least_batches");
+    return reached(updates, "updates") && (spent || reached(batches, "batches"));
   }
 
   /// An exception that nothing catches unwinds nothing, so its kind can be seen only from here.
@@ -107,7 +111,8 @@ struct Loop::Session {
   ProgramLink link;
   Probe probe;
   MemoryMeter& meter;
-  Stopwatch clock;
+  double weights = 0;
+  double work = 0;
   std::int64_t batches = 0;
   std::int64_t updates = 0;
   std::int64_t refusals_before_batch = 0;
@@ -118,6 +123,7 @@ Loop::Loop(Subject subject) {
   const char* folder = std::getenv("MISSTEP_RUN");
   if (folder == nullptr || *folder == '\0') return;
   session_ = std::make_unique<Session>(folder, subject.parameters.at(0).device());
+  for (const at::Tensor& parameter : subject.parameters) session_->weights += static_cast<double>(parameter.numel());
   session_->probe.start(std::move(subject));
   Session::current = session_.get();
   session_->earlier_handler = std::set_terminate(&Session::on_terminate);
@@ -151,6 +157,7 @@ void Loop::batch(const at::Tensor& inputs, std::optional<std::int64_t> units) {
     return hash_bytes({static_cast<const char*>(host.const_data_ptr()), host.nbytes()});
   }();
   const std::int64_t samples = inputs.size(0);
+  session.work += session.weights * (kWorkPerWeight + kWorkPerProduct * static_cast<double>(units.value_or(samples)));
   session.probe.begin_batch(session.batches++, samples, units.value_or(samples), digest);
   session.probe.begin_forward(0, samples, units.value_or(samples));
 }

@@ -25,7 +25,7 @@ function itemsOf(report) {
     const prefix = run.status !== "passed" || run.findings.length === 0 ? "" : warned ? "warns: " : "allowed: ";
     return { id: `run-${run.id}`, name: run.name, word: run.status, warned, note: prefix + note, tags: run.tags, open: () => runPage(report, run) };
   });
-  return [...(found.length > 0 ? [findings] : []), ...grid, ...comparisons, ...runs];
+  return [...(found.length > 0 || report.additions.measured ? [findings] : []), ...grid, ...comparisons, ...runs];
 }
 
 function navigation(items) {

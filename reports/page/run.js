@@ -139,7 +139,8 @@ function runCharts(run, data, view) {
 
 function propertyList(report, run) {
   const items = Object.entries(run.verdicts).map(([name, verdict]) =>
-    el("li", { title: report.statements[name] ?? "" }, name, badge(verdict)));
+    el("li", { title: report.statements[name] ?? "" }, name,
+      el("span", verdict === "held" && el("span.note", `${run.evidence[name]} `), badge(verdict))));
   return el("ul.properties", items);
 }
 
@@ -166,7 +167,8 @@ function runPage(report, run) {
     run.outcome && runFacts(run, data),
     run.replay && [el("h3", "Replay"), commandBox(run.replay)],
     charts,
-    run.outcome && [el("h3", "Properties"), propertyList(report, run)],
+    run.outcome && [el("h3", "Properties"), propertyList(report, run),
+      run.notTested.map((what) => el("p", el("span.note", "Not tested: "), prose(what)))],
     view && [el("h3", "Batch weights"), batchTable(view, data)],
   );
   return { element, view };
@@ -181,5 +183,9 @@ function findingsPage(report) {
     const seen = el("p", el("span.note", "Seen in "), el("a", { href: `#run-${told.id}` }, told.name), others);
     return findingCard(told, finding, null, seen, commandBox(finding.replay));
   });
-  return { element: el("article", el("h2", "Findings"), cards) };
+  const { trainer = {}, not_tested: notTested = [] } = report.additions;
+  const policy = Object.keys(trainer).length > 0 &&
+    [el("h3", "Inferred policy"), el("pre.output", `"trainer": ${JSON.stringify(trainer, null, 2)}`)];
+  const gaps = notTested.length > 0 && [el("h3", "Not tested"), el("ul", notTested.map((what) => el("li", prose(what))))];
+  return { element: el("article", el("h2", "Findings"), cards.length > 0 ? cards : el("p", "None."), gaps, policy) };
 }

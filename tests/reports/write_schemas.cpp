@@ -207,13 +207,18 @@ Json history_schema(std::index_sequence<Index...> /*events*/) {
         "properties": {
           "format": {},
           "torch": {"type": ["string", "null"]},
+          "standard_case": {"type": "boolean"},
+          "gave_up": {"type": "string"},
           "scenario": {"type": "object", "description": "As scenario.schema.json, without extends or matrix."}}}}})");
-  schema["$defs"]["header"]["properties"]["format"]["const"] = history::kFormat;
+  schema["$defs"]["header"]["properties"]["format"] = {
+      {"type", "integer"}, {"minimum", 1}, {"maximum", history::kFormat}};
   schema["$defs"]["summary"] = HistoryKeys::of_struct<history::Summary>();
   schema["$defs"]["state"] = HistoryKeys::of_struct<history::State>();
   const auto add = [&](std::string_view type, const Json& keys) {
     schema["else"]["allOf"].push_back({{"if", {{"properties", {{"type", {{"const", type}}}}}}}, {"then", keys}});
   };
+  add("run", {{"required", {"role", "scenario"}},
+              {"properties", {{"role", plain_schema<history::Role>()}, {"scenario", {{"type", "object"}}}}}});
   (add(history::kEventTypes[Index], HistoryKeys::of_struct<std::variant_alternative_t<Index, history::Event>>()), ...);
   return schema;
 }

@@ -149,8 +149,9 @@ const Ledger::Offer* Ledger::offer_of(int peer, const Look& look) {
   for (bool more = offer_next(peer);; more = solve_next(peer) && offer_next(peer)) {
     auto offer = std::ranges::lower_bound(offers, look.collectives, {}, &Offer::collectives);
     // A backward pass and an update with `sent` each have two looks, and the second holds what was reduced.
-    const bool wants_second = offer != offers.end() && ((look.kind == Kind::backward && offer->kind == Kind::before_backward) ||
-                                                        (look.kind == Kind::reduced && offer->kind == Kind::sent));
+    const bool wants_second =
+        offer != offers.end() && ((look.kind == Kind::backward && offer->kind == Kind::before_backward) ||
+                                  (look.kind == Kind::reduced && offer->kind == Kind::sent));
     if (wants_second) ++offer;
     if (offer != offers.end()) {
       const bool matches = look.kind != Kind::reduced || (wants_second && offer->collectives == look.collectives);

@@ -7,14 +7,14 @@ namespace misstep::checker {
 namespace {
 
 bool was_used(const BatchRecord& batch) {
-  return std::ranges::any_of(batch.passes, [](const Pass& pass) { return pass.contribution && pass.contribution->used; });
+  return std::ranges::any_of(batch.passes,
+                             [](const Pass& pass) { return pass.contribution && pass.contribution->used; });
 }
 
 /// A sound batch's gradient was thrown away, and no bad gradient had spoilt it.
 bool drops_sound_batches(const Window& window, const RankWindow& rank) {
-  const bool spoilt = std::ranges::any_of(window.ranks, [](const RankWindow& any) {
-    return std::ranges::any_of(any.batches, &BatchRecord::bad_gradient);
-  });
+  const bool spoilt = std::ranges::any_of(
+      window.ranks, [](const RankWindow& any) { return std::ranges::any_of(any.batches, &BatchRecord::bad_gradient); });
   // A tail may be dropped whatever is in it.
   const bool may_be_tail = rank.batches.back().last_of_epoch || rank.ending;
   return !spoilt && !rank.applied && !may_be_tail && std::ranges::any_of(rank.batches, [](const BatchRecord& batch) {
@@ -28,7 +28,8 @@ bool summed_bad_gradient(const RankWindow& rank) {
   if (rank.gradient) return !rank.gradient->held.finite() || rank.weights.composition.repaired;
   return std::ranges::any_of(rank.batches, [](const BatchRecord& batch) {
     return std::ranges::any_of(batch.passes, [](const Pass& pass) {
-      return pass.ran_backward() && !(pass.backward->added.finite() && pass.backward->after.value_or(pass.backward->before).finite());
+      return pass.ran_backward() &&
+             !(pass.backward->added.finite() && pass.backward->after.value_or(pass.backward->before).finite());
     });
   });
 }
@@ -71,7 +72,8 @@ std::optional<ScheduleOverSkip> SkipFollower::follow(const Window& window) {
     const Skip skip = *std::exchange(skip_, std::nullopt);
     if (rank.end->lr != skip.rate) found = {Schedule::advance, skip.where};
     // An unchanged rate shows that the schedule held only if it would have moved.
-    else if (skip.would_move) found = {Schedule::hold, skip.where};
+    else if (skip.would_move)
+      found = {Schedule::hold, skip.where};
   }
   if (rank.applied || !window.troubled() || skip_) return found;
   // Until its first fault a run is the clean one, which so tells the rate of a window that never reached the optimizer.

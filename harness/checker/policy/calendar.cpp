@@ -1,4 +1,4 @@
-#include "harness/checker/calendar.h"
+#include "harness/checker/policy/calendar.h"
 
 namespace misstep::checker {
 namespace {

@@ -24,7 +24,8 @@ void sample_update(const Window& window, std::vector<UpdateSample>& samples) {
 }
 
 void note_batches(const RankWindow& rank, CleanRun& clean) {
-  if (rank.poisoned_after && !rank.poisoned_before && clean.survey.poisoned_after) clean.sound_until = rank.batches[0].number();
+  if (rank.poisoned_after && !rank.poisoned_before && clean.survey.poisoned_after)
+    clean.sound_until = rank.batches[0].number();
   for (const Save& save : rank.saves) {
     if (save.checkpoint.saved && clean.saves.size() < kSavesRemembered) clean.saves.push_back(save.batch);
   }
@@ -64,7 +65,8 @@ OptimizerProfile study_optimizer(const history::History& history, std::int64_t o
     for (const Share& share : rank.weights.composition.shares()) {
       if (share.of->rank == 0 && !share.of->empty) profile.followed_sites.insert(share.of->site);
     }
-    const auto weights = window->quiet ? weights_of(*window, weight_tolerance(reader.first_rank().start())) : std::nullopt;
+    const auto weights =
+        window->quiet ? weights_of(*window, weight_tolerance(reader.first_rank().start())) : std::nullopt;
     if (weights && rank.size() == profile.usual_size && weighed.size() < kWindowsWeighed) weighed.push_back(*weights);
     if (const auto tail = tails.find(*window, rank); tail && !profile.tail) {
       profile.tail = tail;
@@ -112,7 +114,8 @@ double relative_distance(const history::Summary& a, const history::Summary& b) {
   return a.digest == b.digest ? 0 : std::sqrt(squares) / a.norm;
 }
 
-std::optional<Repeatability> compare_repeat(const history::History& first, const Survey& survey, const history::History& second) {
+std::optional<Repeatability> compare_repeat(const history::History& first, const Survey& survey,
+                                            const history::History& second) {
   const auto first_end = end_of_reference(&first, first.ranks());
   const auto second_end = end_of_reference(&second, first.ranks());
   if (!first_end || !second_end) return std::nullopt;
@@ -146,13 +149,15 @@ CleanRun study_clean_run(const history::History& history) {
     OptimizerProfile profile = study_optimizer(run, optimizer, clean);
     if (rescaled_end) {
       WindowReader reader(*history.run(Role::quarter_scale), *rescaled_end, clean.survey.reading(optimizer));
-      while (const std::optional<Window> window = reader.next()) sample_update(*window, profile.samples_at_quarter_scale);
+      while (const std::optional<Window> window = reader.next())
+        sample_update(*window, profile.samples_at_quarter_scale);
     }
     clean.optimizers.emplace(optimizer, std::move(profile));
   }
   clean.steady = first_steady_batch(clean);
   clean.on_gpu = clean.main().start && clean.main().start->device != "cpu";
-  clean.redirected = std::ranges::any_of(clean.survey.ranks, [](const auto& rank) { return rank.end.redirected.value_or(false); });
+  clean.redirected =
+      std::ranges::any_of(clean.survey.ranks, [](const auto& rank) { return rank.end.redirected.value_or(false); });
   if (const history::History* rerun = history.run(Role::rerun)) clean.rerun = compare_repeat(run, clean.survey, *rerun);
   return clean;
 }

@@ -89,7 +89,8 @@ struct CleanRun {
 CleanRun study_clean_run(const history::History& history);
 
 /// Nothing if the second run failed. `survey` is the first run's.
-std::optional<Repeatability> compare_repeat(const history::History& first, const Survey& survey, const history::History& second);
+std::optional<Repeatability> compare_repeat(const history::History& first, const Survey& survey,
+                                            const history::History& second);
 
 /// The distance between two sketches, over the first one's norm.
 double relative_distance(const history::Summary& a, const history::Summary& b);

@@ -57,21 +57,25 @@ void Inference::infer_update() {
     if (start.momentum) offer_one("optimizer.momentum", *start.momentum);
   }
   const UpdateSample& first = profile.samples.front();
-  const auto limit = first.clip_limit && (!first.clip || first.clip->by_norm) ? first.clip_limit : profile.weighting.clip_by_hand;
+  const auto limit =
+      first.clip_limit && (!first.clip || first.clip->by_norm) ? first.clip_limit : profile.weighting.clip_by_hand;
   if (limit) keys_["clip_norm"] = {json_of(*limit, kDigitsOfClip)};
   // A LibTorch loop, which names no optimizer, clips where the probe does not look.
   if (!limit && !first.clip && start.optimizer) offer_one("clip_norm", std::nullopt);
   if (profile.tail) offer_one("tail", profile.tail->kind);
 
   const Weighting& weighting = profile.weighting;
-  const auto is_one = [&](const std::optional<double>& total) { return total && nearly_equal(*total, 1, weighting.tolerance); };
+  const auto is_one = [&](const std::optional<double>& total) {
+    return total && nearly_equal(*total, 1, weighting.tolerance);
+  };
   if (!is_one(weighting.total) || !weighting.one_term) return;
   const bool counts_batches = !profile.tail_total || is_one(profile.tail_total);
   std::vector<Normalise> fits;
   if (weighting.is(Proportion::units) && counts_batches) fits.push_back(Normalise::units);
   if (weighting.is(Proportion::even) && counts_batches) fits.push_back(Normalise::batches);
   // Where the run cannot tell them apart, a division by a constant is what most loops have.
-  if (weighting.is(Proportion::even)) fits.insert(profile.tail_total && counts_batches ? fits.end() : fits.begin(), Normalise::fixed);
+  if (weighting.is(Proportion::even))
+    fits.insert(profile.tail_total && counts_batches ? fits.end() : fits.begin(), Normalise::fixed);
   offer("normalise", fits);
 }
 
@@ -85,7 +89,9 @@ void Inference::infer_schedule() {
   // Two points lie on any curve.
   if (names.size() != 1 || (curve.moves() && curve.steps().size() < 4)) return;
   offer("schedule.name", names);
-  if (curve.moves()) offer_one("schedule.every", curve.moves_only_between_epochs() ? SchedulePolicy::Every::epoch : SchedulePolicy::Every::update);
+  if (curve.moves())
+    offer_one("schedule.every",
+              curve.moves_only_between_epochs() ? SchedulePolicy::Every::epoch : SchedulePolicy::Every::update);
   if (curve.rise() > 0) offer_one("schedule.warmup", curve.rise());
   if (keys_.contains("optimizer.name")) offer_one("optimizer.lr", std::ranges::max(curve.steps()));
 }
@@ -100,7 +106,8 @@ void Inference::see(const Evidence& evidence) {
     if (!survey_.endless_fault || !rank.stopped()) offer("bad_grads", answers.bad_grads);
     offer("oom", answers.oom);
     if (answers.buffers) offer_one("on_skip.buffers", *answers.buffers);
-    if (!evidence.before_faults && !rank.repeats_batch) bad_losses_[rank.rank] += std::ranges::count_if(rank.batches, &BatchRecord::bad_loss);
+    if (!evidence.before_faults && !rank.repeats_batch)
+      bad_losses_[rank.rank] += std::ranges::count_if(rank.batches, &BatchRecord::bad_loss);
   }
   if (evidence.rulings.over_skip) offer_one("on_skip.schedule", evidence.rulings.over_skip->schedule);
   const Ruling& ruling = evidence.ruling(window.ranks[0]);
@@ -125,7 +132,9 @@ void Inference::infer_patience(Keys& keys) const {
   const std::int64_t losses = std::ranges::max(bad_losses_);
   for (const std::string_view reset : kNames<PatiencePolicy::Reset>) {
     for (const auto& [counts, count] : {std::pair("window", bad_windows_), std::pair("loss", losses)}) {
-      if (count > 0) keys["patience"].push_back(fmt::format(R"({{"limit": {}, "counts": "{}", "reset": "{}"}})", count - 1, counts, reset));
+      if (count > 0)
+        keys["patience"].push_back(
+            fmt::format(R"({{"limit": {}, "counts": "{}", "reset": "{}"}})", count - 1, counts, reset));
     }
   }
 }

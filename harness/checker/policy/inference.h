@@ -29,7 +29,9 @@ class Inference {
   template <typename Values>
   void offer(const std::string& key, const Values& values);
   template <typename Value>
-  void offer_one(const std::string& key, const Value& value) { offer(key, std::vector{value}); }
+  void offer_one(const std::string& key, const Value& value) {
+    offer(key, std::vector{value});
+  }
 
   const CleanRun& clean_;
   const Survey& survey_;

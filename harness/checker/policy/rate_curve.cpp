@@ -61,7 +61,9 @@ std::vector<RateCurve::Point>::const_iterator RateCurve::at(std::int64_t batch) 
   return std::ranges::lower_bound(points_, batch, {}, &Point::batch);
 }
 
-bool RateCurve::moves() const { return std::ranges::adjacent_find(points_, std::not_equal_to(), &Point::rate) != points_.end(); }
+bool RateCurve::moves() const {
+  return std::ranges::adjacent_find(points_, std::not_equal_to(), &Point::rate) != points_.end();
+}
 
 std::vector<double> RateCurve::steps() const {
   const bool by_epoch = moves_only_between_epochs();
@@ -92,10 +94,12 @@ bool RateCurve::has_shape(SchedulePolicy::Name name, bool cut) const {
 
   // The last step of a warm-up and the first of the decay may both be at the peak.
   if (falling.size() > 1 && falling[1] == *peak) falling = falling.subspan(1);
-  const bool falls_as_cosine = falling.size() > 1 ? falling[1] < *peak && std::ranges::is_sorted(falling, std::greater()) &&
-                                                        acceleration(falling).value_or(2) > 1 + kSlopeTolerance
-                                                  : cut;
-  return falls_as_cosine && (name == cosine ? is_straight : rising.size() > 1 && acceleration(rising).value_or(2) > 1 + kSlopeTolerance);
+  const bool falls_as_cosine = falling.size() > 1
+                                   ? falling[1] < *peak && std::ranges::is_sorted(falling, std::greater()) &&
+                                         acceleration(falling).value_or(2) > 1 + kSlopeTolerance
+                                   : cut;
+  return falls_as_cosine &&
+         (name == cosine ? is_straight : rising.size() > 1 && acceleration(rising).value_or(2) > 1 + kSlopeTolerance);
 }
 
 double scheduled_rate(const Policy& policy, double step, double steps) {

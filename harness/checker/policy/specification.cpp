@@ -37,12 +37,17 @@ bool is_zero_by_itself(const RankWindow& rank) {
 }  // namespace
 
 Specification::Specification(const KnownPolicy& policy, const Calendar& calendar)
-    : known_(policy), policy_(policy.values), calendar_(&calendar),
+    : known_(policy),
+      policy_(policy.values),
+      calendar_(&calendar),
       counters_(policy_.ranks, {ScalerModel(policy_.scaler.value_or(ScalerPolicy{}))}) {}
 
 Specification::Specification(const KnownPolicy& policy, const OptimizerProfile& profile, const Survey& survey, bool cut)
-    : known_(policy), policy_(policy.values), profile_(&profile),
-      tails_(std::in_place, survey, profile.usual_size, cut), skips_(std::in_place, profile.rates, survey),
+    : known_(policy),
+      policy_(policy.values),
+      profile_(&profile),
+      tails_(std::in_place, survey, profile.usual_size, cut),
+      skips_(std::in_place, profile.rates, survey),
       counters_(survey.ranks.size(), {ScalerModel(policy_.scaler.value_or(ScalerPolicy{}))}) {}
 
 Rulings Specification::rule(const Window& window, const std::optional<history::Start>& start) {
@@ -55,9 +60,9 @@ Rulings Specification::rule(const Window& window, const std::optional<history::S
     rulings.over_skip = skips_->follow(window);
   }
   const auto every = [&](std::int64_t period) { return (window.index + 1) % period == 0; };
-  rulings.replica_check_due =
-      policy_.replica_check && (every(*policy_.replica_check) || (policy_.checkpoint && every(policy_.checkpoint->every)) ||
-                                (calendar_ != nullptr && next_batch_ == calendar_->batches()));
+  rulings.replica_check_due = policy_.replica_check && (every(*policy_.replica_check) ||
+                                                        (policy_.checkpoint && every(policy_.checkpoint->every)) ||
+                                                        (calendar_ != nullptr && next_batch_ == calendar_->batches()));
   rulings.replicas_differ =
       window.complete() && std::ranges::any_of(window.ranks, [&](const RankWindow& rank) {
         const RankWindow& first = window.ranks[0];
@@ -89,7 +94,8 @@ Rulings Specification::rule(const Window& window, const std::optional<history::S
     if (!rank.closed && (known_.exhaustive || !rank.stopped())) continue;
     Ruling& ruling = rulings.ranks[rank.rank];
     decide(window, rank, as_known_to(rank, window, facts), rulings);
-    ruling.stepped = rank.applied || (ruling.action == Action::apply && rank.end && step_is_invisible(policy_, rank, *start));
+    ruling.stepped =
+        rank.applied || (ruling.action == Action::apply && rank.end && step_is_invisible(policy_, rank, *start));
     // A loop that stops too soon leaves its window half done, which is for patience-exact alone to report.
     const bool is_half_done = rank.stopped() && !rank.applied && (!ruling.stop || !known_.exhaustive);
     if (is_half_done && ruling.action == Action::apply) ruling.action = Action::stop;
@@ -135,7 +141,8 @@ bool Specification::accepts(const BatchRecord& batch, bool mixes_samples, Facts&
   bool lost = false;
   bool partly_summed = false;
   for (const Pass& pass : batch.passes) {
-    const bool can_retry = policy_.oom == Oom::split && !mixes_samples && pass.forward.samples > 1 && !pass.bucket_had_left;
+    const bool can_retry =
+        policy_.oom == Oom::split && !mixes_samples && pass.forward.samples > 1 && !pass.bucket_had_left;
     lost = lost || (pass.out_of_memory && !can_retry);
     if (pass.bad_loss() && policy_.bad_loss != BadLoss::backward) {
       facts.dropped = facts.dropped || partly_summed || policy_.bad_loss == BadLoss::drop_window;
@@ -149,9 +156,10 @@ bool Specification::accepts(const BatchRecord& batch, bool mixes_samples, Facts&
 Specification::Facts Specification::gather(const RankWindow& rank, const DeclaredWindow& declared, bool mixes_samples,
                                            Ruling& ruling) {
   Counters& counters = counters_[rank.rank];
-  Facts facts{.has_batches = !rank.batches.empty(),
-              .lost_to_memory = rank.out_of_memory_in_update,
-              .bad_gradient = known_.exhaustive ? rank.gradient && !rank.gradient->held.finite() : summed_bad_gradient(rank)};
+  Facts facts{
+      .has_batches = !rank.batches.empty(),
+      .lost_to_memory = rank.out_of_memory_in_update,
+      .bad_gradient = known_.exhaustive ? rank.gradient && !rank.gradient->held.finite() : summed_bad_gradient(rank)};
   for (const BatchRecord& batch : rank.batches) {
     facts.bad_loss = facts.bad_loss || batch.bad_loss();
     ruling.accepted.push_back(accepts(batch, mixes_samples, facts));
@@ -187,7 +195,8 @@ Specification::Facts Specification::as_known_to(const RankWindow& rank, const Wi
     known.dropped |= facts.dropped;
     known.bad_gradient |= facts.bad_gradient;
     if (!known.stop && facts.stop) known.stop = {fmt::format("on rank {}, {}", peer.rank, facts.stop->cause)};
-    if (!known.stop && known_.exhaustive && peer.scale != rank.scale) known.stop = {"the vote showed different loss scales"};
+    if (!known.stop && known_.exhaustive && peer.scale != rank.scale)
+      known.stop = {"the vote showed different loss scales"};
   }
   return known;
 }

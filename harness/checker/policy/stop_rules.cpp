@@ -22,8 +22,9 @@ void Specification::count_loss(const BatchRecord& batch, Counters& counters, Fac
   if (!batch.bad_loss()) {
     if (batch.has_loss() && policy_.patience->reset == Reset::clean) counters.patience = 0;
   } else if (++counters.patience > policy_.patience->limit && !facts.stop) {
-    facts.stop = {fmt::format("non-finite loss number {} exceeds the patience of {}", counters.patience, policy_.patience->limit),
-                  batch.number()};
+    facts.stop = {
+        fmt::format("non-finite loss number {} exceeds the patience of {}", counters.patience, policy_.patience->limit),
+        batch.number()};
   }
 }
 

@@ -18,7 +18,8 @@ std::optional<TailSeen> TailFinder::classify(const Window& window, const RankWin
     const bool is_tail = last.gave_gradient && last.contributed() && rank.size() < usual_ && ends_epoch;
     return is_tail ? std::optional<TailSeen>({Tail::drop, rank.size()}) : std::nullopt;
   }
-  if (rank.size() > usual_ && (rank.crosses_epochs() || !survey_.knows_epochs)) return TailSeen{Tail::leak, rank.size() - usual_};
+  if (rank.size() > usual_ && (rank.crosses_epochs() || !survey_.knows_epochs))
+    return TailSeen{Tail::leak, rank.size() - usual_};
   if (rank.crosses_epochs()) return TailSeen{rank.size() == usual_ ? Tail::span : Tail::leak, rank.size()};
   if (rank.size() >= usual_ || !ends_epoch || (window.index == 0 && !survey_.knows_epochs)) return std::nullopt;
   return TailSeen{Tail::step, rank.size()};

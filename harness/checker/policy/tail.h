@@ -15,7 +15,8 @@ struct TailSeen {
 /// Takes one rank's windows in order, and says of each quiet one whether it is a tail.
 class TailFinder {
  public:
-  TailFinder(const Survey& survey, std::int64_t usual_size, bool cut) : survey_(survey), usual_(usual_size), cut_(cut) {}
+  TailFinder(const Survey& survey, std::int64_t usual_size, bool cut)
+      : survey_(survey), usual_(usual_size), cut_(cut) {}
 
   std::optional<TailSeen> find(const Window& window, const RankWindow& rank);
 

@@ -14,7 +14,8 @@ constexpr std::size_t kWeightsCompared = 64;
 /// Clipping adds a small constant to the norm that it divides by, and may take the norm in half precision.
 constexpr double kHandClipTolerance = 0.02;
 
-bool is_in_proportion(const Weights& weights, double tolerance, const std::function<double(int, const Weights::OfBatch&)>& share) {
+bool is_in_proportion(const Weights& weights, double tolerance,
+                      const std::function<double(int, const Weights::OfBatch&)>& share) {
   std::optional<double> unit;
   return std::ranges::all_of(weights.of_batch, [&](const auto& entry) {
     const double own = share(entry.first.first, entry.second);
@@ -27,7 +28,8 @@ bool is_in_proportion(const Weights& weights, double tolerance, const std::funct
 /// The value that more than half of them have.
 std::optional<double> majority_of(const std::vector<double>& values, double tolerance) {
   for (const double value : values) {
-    const auto alike = std::ranges::count_if(values, [&](double other) { return nearly_equal(value, other, tolerance); });
+    const auto alike =
+        std::ranges::count_if(values, [&](double other) { return nearly_equal(value, other, tolerance); });
     if (2 * alike > std::ssize(values) && value > 0 && std::isfinite(value)) return value;
   }
   return std::nullopt;
@@ -38,17 +40,20 @@ std::optional<double> majority_of(const std::vector<double>& values, double tole
 std::optional<WindowWeights> weights_of(const Window& window, double tolerance) {
   const RankWindow& first = window.ranks[0];
   const Weights& weights = first.weights;
-  if (!first.applied || !weights.has_gradient() || weights.stale || !weights.linear || !window.in_step()) return std::nullopt;
+  if (!first.applied || !weights.has_gradient() || weights.stale || !weights.linear || !window.in_step())
+    return std::nullopt;
   for (const BatchRecord& batch : first.batches) {
     const auto was_lost = [](const Pass& pass) { return pass.contribution && pass.contribution->cleared; };
-    if (batch.out_of_memory() || (!weights.of_batch.contains({0, batch.number()}) && !batch.bad() && std::ranges::any_of(batch.passes, was_lost)))
+    if (batch.out_of_memory() || (!weights.of_batch.contains({0, batch.number()}) && !batch.bad() &&
+                                  std::ranges::any_of(batch.passes, was_lost)))
       return std::nullopt;
   }
   const Composition& composition = weights.composition;
-  WindowWeights found{.total = std::abs(weights.total()),
-                      .norm = first.applied_norm(),
-                      .shrunk = !composition.clip && composition.since_backward * first.end->multiplier * first.scale < 1 - tolerance,
-                      .one_term = weights.one_term};
+  WindowWeights found{
+      .total = std::abs(weights.total()),
+      .norm = first.applied_norm(),
+      .shrunk = !composition.clip && composition.since_backward * first.end->multiplier * first.scale < 1 - tolerance,
+      .one_term = weights.one_term};
   std::map<int, double> units_of_rank;
   for (const auto& [place, batch] : weights.of_batch) {
     if (batch.empty && batch.weight == 0) continue;
@@ -72,7 +77,8 @@ std::optional<WindowWeights> weights_of(const Window& window, double tolerance) 
 bool Weighting::has_proportion() const { return std::ranges::count(fits, true) > 0; }
 
 bool Weighting::shares_proportion_with(const WindowWeights& window) const {
-  return std::ranges::mismatch(fits, window.fits, [](bool usual, bool own) { return !(usual && own); }).in1 != fits.end();
+  return std::ranges::mismatch(fits, window.fits, [](bool usual, bool own) { return !(usual && own); }).in1 !=
+         fits.end();
 }
 
 bool Weighting::was_clipped_by_hand(const WindowWeights& window) const {
@@ -83,11 +89,13 @@ Weighting infer_weighting(std::span<const WindowWeights> windows, double toleran
   Weighting usual{.windows = std::ssize(windows), .tolerance = tolerance};
   if (windows.empty()) return usual;
   const auto most = [&](const auto& holds) { return 2 * std::ranges::count_if(windows, holds) > usual.windows; };
-  for (std::size_t i = 0; i < usual.fits.size(); ++i) usual.fits[i] = most([&](const WindowWeights& window) { return window.fits[i]; });
+  for (std::size_t i = 0; i < usual.fits.size(); ++i)
+    usual.fits[i] = most([&](const WindowWeights& window) { return window.fits[i]; });
   usual.one_term = most([](const WindowWeights& window) { return window.one_term; });
   usual.periodic = windows.size() > 1 && std::ranges::all_of(windows, [&](const WindowWeights& window) {
-    return std::ranges::equal(window.relative, windows[0].relative, [&](double a, double b) { return nearly_equal(a, b, tolerance); });
-  });
+                     return std::ranges::equal(window.relative, windows[0].relative,
+                                               [&](double a, double b) { return nearly_equal(a, b, tolerance); });
+                   });
 
   // Under a clip by hand, the windows whose total is short are those with the largest norm.
   const WindowWeights& largest = *std::ranges::max_element(windows, {}, &WindowWeights::norm);

@@ -11,17 +11,25 @@ namespace {
 constexpr Cause kNeverRun{"never-run"};
 constexpr Cause kTailApplied{"tail"};
 constexpr Cause kSamplesTwice{"twice"};
-constexpr Cause kUsedTwice{.name = "used-twice", .fix = "clear the gradient after every step, on every path", .name_in_trainer = "stale"};
+constexpr Cause kUsedTwice{
+    .name = "used-twice", .fix = "clear the gradient after every step, on every path", .name_in_trainer = "stale"};
 constexpr Cause kLost{"lost", "clear the gradient once for each window, after its step, and not before each batch"};
 constexpr Cause kDroppedTail{"dropped-tail", "also step after an epoch's last batch", Gravity::choice, "tail"};
-constexpr Cause kBadLossNotAsDeclared{.name = "bad-loss-not-as-declared", .fix = "change the loop, or `bad_loss`", .name_in_trainer = "entered"};
-constexpr Cause kUnapplied{.name = "unapplied", .fix = "step after every sound window, on every path", .gravity = Gravity::choice, .since = 2};
-constexpr Cause kWipedWindow{.name = "wiped-window",
-                             .fix = "leave the gradient alone when a batch is skipped before its backward pass, or drop the whole window",
-                             .gravity = Gravity::choice, .key = "bad_loss", .since = 2};
-constexpr Cause kNeverMoves{.name = "never-moves",
-                            .fix = "give the optimizer the parameters that the loss uses, and a learning rate above zero",
-                            .gravity = Gravity::choice, .since = 2};
+constexpr Cause kBadLossNotAsDeclared{
+    .name = "bad-loss-not-as-declared", .fix = "change the loop, or `bad_loss`", .name_in_trainer = "entered"};
+constexpr Cause kUnapplied{
+    .name = "unapplied", .fix = "step after every sound window, on every path", .gravity = Gravity::choice, .since = 2};
+constexpr Cause kWipedWindow{
+    .name = "wiped-window",
+    .fix = "leave the gradient alone when a batch is skipped before its backward pass, or drop the whole window",
+    .gravity = Gravity::choice,
+    .key = "bad_loss",
+    .since = 2};
+constexpr Cause kNeverMoves{
+    .name = "never-moves",
+    .fix = "give the optimizer the parameters that the loss uses, and a learning rate above zero",
+    .gravity = Gravity::choice,
+    .since = 2};
 
 class BatchUsedOnce : public Check {
  public:
@@ -39,15 +47,18 @@ class BatchUsedOnce : public Check {
       if (!evidence.is_common_update() || out_of_step_ || (!run_.known.exhaustive && evidence.harmed_after)) continue;
       const bool measured = admit(window, rank);
       if (measured) exercised();
-      if (rank.weights.stale && (measured || (!run_.known.exhaustive && rank.gradient->held.finite() && !rank.weights.composition.broken_at)))
+      if (rank.weights.stale &&
+          (measured || (!run_.known.exhaustive && rank.gradient->held.finite() && !rank.weights.composition.broken_at)))
         report_stale(window, rank);
       if (measured) run_.known.exhaustive ? check_samples(evidence, rank) : check_clearings(evidence, rank);
     }
-    if (evidence.rulings.tail && evidence.rulings.tail->kind == Tail::drop && evidence.before_faults) check_dropped_tail(window);
+    if (evidence.rulings.tail && evidence.rulings.tail->kind == Tail::drop && evidence.before_faults)
+      check_dropped_tail(window);
   }
 
   void on_end() override {
-    if (run_.calendar != nullptr && on_calendar_ && run_.end.outcome == Outcome::completed && next_batch_ < run_.calendar->batches()) {
+    if (run_.calendar != nullptr && on_calendar_ && run_.end.outcome == Outcome::completed &&
+        next_batch_ < run_.calendar->batches()) {
       found(kNeverRun, {.batch = next_batch_}, "",
             fmt::format("the run completed without batches {} to {}", next_batch_, run_.calendar->batches() - 1));
     }
@@ -55,7 +66,8 @@ class BatchUsedOnce : public Check {
     // Bad values that cost every window, and a gradient that is always cleared, are reported as such.
     if (profile.calls > profile.skipped && !profile.weights_moved && !run_.findings.has_error("batch-used-once")) {
       found(kNeverMoves, {.rank = 0}, step_source_,
-            fmt::format("the weights never move: {} of the clean run left every one as it was", counted(profile.calls, "optimizer step")));
+            fmt::format("the weights never move: {} of the clean run left every one as it was",
+                        counted(profile.calls, "optimizer step")));
       if (run_.is_main) inconclusive("the clean run's weights never move, so no update could be verified");
     }
   }
@@ -68,10 +80,12 @@ class BatchUsedOnce : public Check {
     }
     on_calendar_ = on_calendar_ && !evidence.rulings.missing_batch && !evidence.rulings.stray_batch;
     for (const RankWindow& rank : window.ranks) {
-      for (const history::FaultFired& fault : rank.faults) on_calendar_ = on_calendar_ && fault.kind != FaultKind::rank_short;
+      for (const history::FaultFired& fault : rank.faults)
+        on_calendar_ = on_calendar_ && fault.kind != FaultKind::rank_short;
       const bool left_open = rank.ending == history::Ending::completed && !rank.end && !rank.batches.empty();
       if (on_calendar_ && left_open && evidence.rulings.declared.steps) {
-        found(kUnapplied, window.at(rank), "", fmt::format("the run completed without closing window {}", window.index));
+        found(kUnapplied, window.at(rank), "",
+              fmt::format("the run completed without closing window {}", window.index));
       }
     }
   }
@@ -83,13 +97,16 @@ class BatchUsedOnce : public Check {
     if (rank.gradient) step_source_ = rank.step_source();
     const bool is_echo = !run_.known.exhaustive && (!evidence.before_faults || !run_.profile.weights_moved);
     if (ruling.action == Action::apply && !ruling.stepped && !is_echo) {
-      found(kUnapplied, window.at(rank), step_source_, fmt::format("window {} was sound and was never applied", window.index));
+      found(kUnapplied, window.at(rank), step_source_,
+            fmt::format("window {} was sound and was never applied", window.index));
     }
     if (ruling.action == Action::discard && rank.applied) {
-      found(kTailApplied, window.at(rank), "",
-            fmt::format("window {} was applied, and `tail: {}` leaves it out", window.index, name_of(run_.policy.tail)));
+      found(
+          kTailApplied, window.at(rank), "",
+          fmt::format("window {} was applied, and `tail: {}` leaves it out", window.index, name_of(run_.policy.tail)));
     }
-    for (const Answers::ToBadLoss& answer : ruling.answers.bad_losses) check_bad_loss(window.at(rank, *answer.batch), rank, answer);
+    for (const Answers::ToBadLoss& answer : ruling.answers.bad_losses)
+      check_bad_loss(window.at(rank, *answer.batch), rank, answer);
     if (!ruling.overflow || !run_.known.exhaustive) return;
     const history::Summary* opening = rank.opening_gradient();
     if (opening != nullptr && !opening->finite() && rank.applied) report_stale(window, rank);
@@ -132,7 +149,9 @@ class BatchUsedOnce : public Check {
         if (twice) {
           found(kSamplesTwice, where, "", fmt::format("samples of batch {} entered the update twice", batch.number()));
         } else if (gap || next_sample != batch.batch.samples) {
-          found(kLost, where, "", fmt::format("{}batch {} never reached the update", next_sample > 0 ? "a part of " : "", batch.number()));
+          found(
+              kLost, where, "",
+              fmt::format("{}batch {} never reached the update", next_sample > 0 ? "a part of " : "", batch.number()));
         }
       }
     }
@@ -153,18 +172,23 @@ class BatchUsedOnce : public Check {
         const std::string source = clearing.source.value_or(pass.backward->source.value_or(""));
         if (window.quiet) {
           found(kLost, window.at(rank, batch), source,
-                fmt::format("batch {}'s gradient was lost: it was cleared before the step of window {}", batch.number(), window.index));
-        } else if (const BatchRecord* skipped = harmless_skip_before(window, rank, clearing.noticed_at); skipped != nullptr && skipped->number() > batch.number()) {
+                fmt::format("batch {}'s gradient was lost: it was cleared before the step of window {}", batch.number(),
+                            window.index));
+        } else if (const BatchRecord* skipped = harmless_skip_before(window, rank, clearing.noticed_at);
+                   skipped != nullptr && skipped->number() > batch.number()) {
           found(kWipedWindow, window.at(rank, batch), source,
-                fmt::format("skipping batch {} also cleared the sound gradient of batch {}, and window {} was then applied with a total weight of {:.3g}",
+                fmt::format("skipping batch {} also cleared the sound gradient of batch {}, and window {} was then "
+                            "applied with a total weight of {:.3g}",
                             skipped->number(), batch.number(), window.index, rank.weights.total()));
         }
       }
     }
   }
 
-  /// The batch just before `noticed_at`, if its loss was bad and nothing had spoilt the gradient, so that no clearing was needed.
-  static const BatchRecord* harmless_skip_before(const Window& window, const RankWindow& rank, std::int64_t noticed_at) {
+  /// The batch just before `noticed_at`, if its loss was bad and nothing had spoilt the gradient, so that no clearing
+  /// was needed.
+  static const BatchRecord* harmless_skip_before(const Window& window, const RankWindow& rank,
+                                                 std::int64_t noticed_at) {
     const bool spoilt = std::ranges::any_of(window.ranks, [](const RankWindow& any) {
       return any.out_of_memory() || std::ranges::any_of(any.batches, &BatchRecord::bad_gradient);
     });
@@ -178,17 +202,19 @@ class BatchUsedOnce : public Check {
     // At the run's end a tail that would leak or span has nowhere to go.
     if (declared && (run_.policy.tail == Tail::drop || (rank.ending && run_.policy.tail != Tail::step))) return;
     found(kDroppedTail, window.at(rank), step_source_.empty() ? rank.batches.back().loss_source() : step_source_,
-          fmt::format("the tail is dropped: the epoch's last {} never reached an update{}", counted(rank.size(), "batch", "batches"),
+          fmt::format("the tail is dropped: the epoch's last {} never reached an update{}",
+                      counted(rank.size(), "batch", "batches"),
                       declared ? fmt::format("; `tail: {}` is declared", name_of(run_.policy.tail)) : ""));
   }
 
   void report_stale(const Window& window, const RankWindow& rank) {
     if (run_.known.exhaustive) {
-      return found(kUsedTwice, window.at_start(rank), "", fmt::format("a gradient left over from before window {} entered its update", window.index));
+      return found(kUsedTwice, window.at_start(rank), "",
+                   fmt::format("a gradient left over from before window {} entered its update", window.index));
     }
     found(kUsedTwice, window.at(rank), rank.step_source(),
-          fmt::format("batch {}'s gradient was used twice: in window {}, and again in window {}", rank.weights.stale->batch,
-                      rank.weights.stale->window, window.index));
+          fmt::format("batch {}'s gradient was used twice: in window {}, and again in window {}",
+                      rank.weights.stale->batch, rank.weights.stale->window, window.index));
   }
 
   void report_entered(const Window& window, const RankWindow& rank, const BatchRecord& batch) {
@@ -205,14 +231,15 @@ class BatchUsedOnce : public Check {
 }  // namespace
 
 Property batch_used_once() {
-  return {"batch-used-once",
-          "policy",
-          "A batch enters exactly one update, unless the policy drops it.",
-          "The ledger shows which backward passes are in each update, and whether the gradient was clear when the "
-          "window opened. The parts of a split batch must cover it once. Exercised by any update with a finite gradient.",
-          "clear the gradient once per window, on every path that ends one",
-          {make_check<BatchUsedOnce>},
-          "an update with a finite gradient"};
+  return {
+      "batch-used-once",
+      "policy",
+      "A batch enters exactly one update, unless the policy drops it.",
+      "The ledger shows which backward passes are in each update, and whether the gradient was clear when the "
+      "window opened. The parts of a split batch must cover it once. Exercised by any update with a finite gradient.",
+      "clear the gradient once per window, on every path that ends one",
+      {make_check<BatchUsedOnce>},
+      "an update with a finite gradient"};
 }
 
 }  // namespace misstep::checker

@@ -9,14 +9,17 @@
 namespace misstep::checker {
 namespace {
 
-constexpr std::string_view kDropTheGraph = "drop the loss and the outputs before `continue`, or do the batch in a function of its own";
+constexpr std::string_view kDropTheGraph =
+    "drop the loss and the outputs before `continue`, or do the batch in a function of its own";
 constexpr Cause kHeld{"held", kDropTheGraph};
 /// A batch that was never meant for training may be an evaluation that lacks `no_grad`.
 constexpr Cause kHeldWithoutTrouble{"held", kDropTheGraph, Gravity::choice};
-constexpr Cause kRetained{.name = "retained",
-                          .fix = "leave out `retain_graph=True` on the last backward pass, and detach or reset state that outlives the batch",
-                          .name_in_trainer = "held"};
-constexpr Cause kRecomputationNotAsDeclared{.name = "not-as-declared", .fix = "change the model, or `activation_checkpointing`", .since = 2};
+constexpr Cause kRetained{
+    .name = "retained",
+    .fix = "leave out `retain_graph=True` on the last backward pass, and detach or reset state that outlives the batch",
+    .name_in_trainer = "held"};
+constexpr Cause kRecomputationNotAsDeclared{
+    .name = "not-as-declared", .fix = "change the model, or `activation_checkpointing`", .since = 2};
 
 // Backward frees what lies under the loss. A side branch, such as an output that no loss uses, stays with its variable
 // and harms nobody. So after a backward pass only the graph as a whole counts, and without one any real part of it.
@@ -57,12 +60,16 @@ class MemoryReleased : public Check {
     if (forward.held_tensors == 0) return;
     const auto known = std::ranges::find(earlier, forward.held_from.value_or(*where.batch - 1), &Earlier::batch);
     const Earlier holder = known != earlier.end() ? *known : Earlier{0, true, false};
-    const double least = (holder.ran_backward ? kWholeGraph : kPartOfGraph) * static_cast<double>(forward.held_of_bytes.value_or(0));
+    const double least =
+        (holder.ran_backward ? kWholeGraph : kPartOfGraph) * static_cast<double>(forward.held_of_bytes.value_or(0));
     if (static_cast<double>(forward.held_bytes) < least) return;
     const std::string graph = !forward.held_from                 ? "an earlier graph"
                               : forward.held_from == where.batch ? "the graph of a failed attempt"
                                                                  : fmt::format("batch {}'s graph", *forward.held_from);
-    found(holder.ran_backward ? kRetained : holder.troubled ? kHeld : kHeldWithoutTrouble, where, holder.loss_source,
+    found(holder.ran_backward ? kRetained
+          : holder.troubled   ? kHeld
+                              : kHeldWithoutTrouble,
+          where, holder.loss_source,
           fmt::format("{} was still alive when batch {} began: {} of {}", graph, *where.batch,
                       counted(forward.held_tensors, "saved tensor"), byte_size(forward.held_bytes)));
   }
@@ -71,13 +78,12 @@ class MemoryReleased : public Check {
     // Only the probe for scripts, which names each loss's site, sees it.
     const auto is_seen = [](const Pass& pass) { return pass.backward && pass.backward->site; };
     if (std::ranges::none_of(batch.passes, is_seen) || !checks("activation_checkpointing")) return;
-    const bool recomputed = std::ranges::any_of(batch.passes, [](const Pass& pass) {
-      return pass.backward && pass.backward->recomputed.value_or(false);
-    });
+    const bool recomputed = std::ranges::any_of(
+        batch.passes, [](const Pass& pass) { return pass.backward && pass.backward->recomputed.value_or(false); });
     if (recomputed == run_.policy.activation_checkpointing) return;
     found(kRecomputationNotAsDeclared, where, batch.forward_source(),
-          fmt::format("batch {}'s backward pass recomputed {}, and `activation_checkpointing` is declared as {}", batch.number(),
-                      recomputed ? "activations" : "nothing", run_.policy.activation_checkpointing));
+          fmt::format("batch {}'s backward pass recomputed {}, and `activation_checkpointing` is declared as {}",
+                      batch.number(), recomputed ? "activations" : "nothing", run_.policy.activation_checkpointing));
   }
 
   std::vector<std::deque<Earlier>> earlier_;  ///< By rank.

@@ -62,25 +62,31 @@ class NanOnlyWhenInjected : public Check {
     const bool poisons = run_.survey.harmed_after && run_.survey.before_faults(*run_.survey.harmed_after);
     const bool ends_the_run = run_.end.outcome != Outcome::completed && !run_.survey.first_fault;
     const bool stalls = suspect.windows >= kFewestWindowsOfStall && suspect.lost_windows * 2 > suspect.windows;
-    const std::string fate = poisons        ? "it reached the weights"
-                             : ends_the_run ? "the run did not survive it"
-                             : stalls ? fmt::format("{} of the {} windows from there on were lost", suspect.lost_windows, suspect.windows)
-                             : suspect.entered ? "its batch was applied"
-                                               : "the script skipped it";
+    const std::string fate =
+        poisons        ? "it reached the weights"
+        : ends_the_run ? "the run did not survive it"
+        : stalls ? fmt::format("{} of the {} windows from there on were lost", suspect.lost_windows, suspect.windows)
+        : suspect.entered ? "its batch was applied"
+                          : "the script skipped it";
     const bool harms = poisons || ends_the_run || stalls || suspect.entered;
-    found(suspect.in_forward ? (harms ? kOwnBadLoss : kOwnBadLossSkipped) : (harms ? kOwnBadGradient : kOwnBadGradientSkipped),
+    found(suspect.in_forward ? (harms ? kOwnBadLoss : kOwnBadLossSkipped)
+                             : (harms ? kOwnBadGradient : kOwnBadGradientSkipped),
           suspect.where, suspect.source, fmt::format("{}, and {}", describe_suspect(suspect), fate));
   }
 
   static std::string describe_suspect(const Suspect& suspect) {
-    return fmt::format("batch {}'s {} turned non-finite by itself{}{}", *suspect.where.batch, suspect.in_forward ? "loss" : "gradient",
-                       suspect.in_forward ? "" : " under a finite loss", suspect.origin);
+    return fmt::format("batch {}'s {} turned non-finite by itself{}{}", *suspect.where.batch,
+                       suspect.in_forward ? "loss" : "gradient", suspect.in_forward ? "" : " under a finite loss",
+                       suspect.origin);
   }
 
   [[nodiscard]] std::string origin_of(const std::optional<history::NonFinite>& first) const {
     if (!first) return "";
-    if (run_.known.exhaustive) return (first->module ? ", first in " + *first->module : "") + (first->op ? " (" + *first->op + ")" : "");
-    return first->op ? fmt::format(", first in {}{}", *first->op, first->module && first->module != "loss" ? " of " + *first->module : "") : "";
+    if (run_.known.exhaustive)
+      return (first->module ? ", first in " + *first->module : "") + (first->op ? " (" + *first->op + ")" : "");
+    return first->op ? fmt::format(", first in {}{}", *first->op,
+                                   first->module && first->module != "loss" ? " of " + *first->module : "")
+                     : "";
   }
 
   void check(const Window& window, const RankWindow& rank, const BatchRecord& batch) {
@@ -88,16 +94,27 @@ class NanOnlyWhenInjected : public Check {
     const auto& first = batch.first_nonfinite;
     const bool exhaustive = run_.known.exhaustive;
     const bool in_forward = batch.bad_loss() || (!exhaustive && first && first->phase == Phase::forward);
-    if (in_forward ? batch.bad_loss_injected() : !(exhaustive ? batch.bad_gradient : batch.bad()) || batch.bad_gradient_injected()) return;
+    if (in_forward ? batch.bad_loss_injected()
+                   : !(exhaustive ? batch.bad_gradient : batch.bad()) || batch.bad_gradient_injected())
+      return;
     // A scale that a program keeps by hand is not seen, and may back off too.
-    const bool has_scale = run_.known.can_back_off(batch.batch.scale) || scale_drifted_ ||
-                           (!exhaustive && batch.batch.scale == 1 && run_.clean.precision == Precision::fp16 && !run_.survey.harmed_after);
-    const bool entered = rank.applied && std::ranges::any_of(batch.passes, [](const Pass& pass) { return pass.contribution && pass.contribution->used && !pass.contribution->empty; });
-    const Suspect suspect{window.at(rank, batch), in_forward, !in_forward && batch.bad_gradient && has_scale, entered, origin_of(first),
+    const bool has_scale =
+        run_.known.can_back_off(batch.batch.scale) || scale_drifted_ ||
+        (!exhaustive && batch.batch.scale == 1 && run_.clean.precision == Precision::fp16 && !run_.survey.harmed_after);
+    const bool entered = rank.applied && std::ranges::any_of(batch.passes, [](const Pass& pass) {
+                           return pass.contribution && pass.contribution->used && !pass.contribution->empty;
+                         });
+    const Suspect suspect{window.at(rank, batch),
+                          in_forward,
+                          !in_forward && batch.bad_gradient && has_scale,
+                          entered,
+                          origin_of(first),
                           first && first->source ? *first->source : batch.loss_source()};
     if (exhaustive) {
-      if (!suspect.may_be_overflow) found(in_forward ? kOwnBadLoss : kOwnBadGradient, suspect.where, "", describe_suspect(suspect));
-    } else if (!suspect_ || (suspect_->may_be_overflow && !suspect.may_be_overflow && suspect_->windows <= kMostBackOffs) ||
+      if (!suspect.may_be_overflow)
+        found(in_forward ? kOwnBadLoss : kOwnBadGradient, suspect.where, "", describe_suspect(suspect));
+    } else if (!suspect_ ||
+               (suspect_->may_be_overflow && !suspect.may_be_overflow && suspect_->windows <= kMostBackOffs) ||
                (suspect.where.batch < suspect_->where.batch && !suspect.may_be_overflow)) {
       suspect_ = suspect;
     }

@@ -29,7 +29,8 @@ class NoDeadlock : public Check {
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
     if (!run_.is_main) return;
-    if (!trouble_ || (trouble_->batch < run_.survey.first_fault && window.troubled())) trouble_ = window.first_trouble();
+    if (!trouble_ || (trouble_->batch < run_.survey.first_fault && window.troubled()))
+      trouble_ = window.first_trouble();
     for (const RankWindow& rank : window.ranks) {
       if (!run_.known.exhaustive) note_skips(window, rank);
       if (rank.ending != history::Ending::blocked || first_left_waiting_) continue;
@@ -55,8 +56,11 @@ class NoDeadlock : public Check {
   void note_skips(const Window& window, const RankWindow& rank) {
     for (const BatchRecord& batch : rank.batches) {
       const auto earlier = skips_.find(rank.rank);
-      if (earlier != skips_.end() && (earlier->second.moved_on |= batch.batch.data != earlier->second.data && batch.number() == *earlier->second.where.batch + 1)) return;
-      if (!batch.ran_backward && batch.troubled()) skips_[rank.rank] = {window.at(rank, batch), batch.loss_source(), batch.batch.data};
+      if (earlier != skips_.end() && (earlier->second.moved_on |= batch.batch.data != earlier->second.data &&
+                                                                  batch.number() == *earlier->second.where.batch + 1))
+        return;
+      if (!batch.ran_backward && batch.troubled())
+        skips_[rank.rank] = {window.at(rank, batch), batch.loss_source(), batch.batch.data};
     }
   }
 
@@ -66,19 +70,26 @@ class NoDeadlock : public Check {
     for (std::size_t rank = 0; rank < run_.end.stances.size(); ++rank) {
       const std::int64_t batch = run_.survey.ranks[rank].batches - 1;
       if (const auto* collective = std::get_if<history::Collective>(&run_.end.stances[rank])) {
-        parts.push_back(fmt::format("rank {} waits in {} ({} x {}) at {}, in batch {}", rank, collective->op, collective->count,
-                                    collective->dtype, collective->source.value_or("an unknown place"), batch));
+        parts.push_back(fmt::format("rank {} waits in {} ({} x {}) at {}, in batch {}", rank, collective->op,
+                                    collective->count, collective->dtype,
+                                    collective->source.value_or("an unknown place"), batch));
         if (source.empty()) source = collective->source.value_or("");
       } else {
         const auto& end = std::get<history::End>(run_.end.stances[rank]);
-        parts.push_back(fmt::format("rank {} has {} after batch {}{}", rank, end.ending == history::Ending::completed ? "finished" : "stopped",
-                                    batch, end.reason.empty() ? "" : " (" + end.reason + ")"));
+        parts.push_back(fmt::format("rank {} has {} after batch {}{}", rank,
+                                    end.ending == history::Ending::completed ? "finished" : "stopped", batch,
+                                    end.reason.empty() ? "" : " (" + end.reason + ")"));
         if (end.ending == history::Ending::stopped && end.source) source = *end.source;
       }
     }
     const bool by_fault = trouble_ && run_.clean.end.outcome != Outcome::deadlock;
-    found(run_.end.stopped_alone ? kStopsAlone : by_fault ? kDeadlock : kUneven, trouble_.value_or(where_), source,
-          fmt::format("{}: {}", run_.end.stopped_alone ? "one rank stops alone, and the others hang until the launcher kills them" : "the ranks hang",
+    found(run_.end.stopped_alone ? kStopsAlone
+          : by_fault             ? kDeadlock
+                                 : kUneven,
+          trouble_.value_or(where_), source,
+          fmt::format("{}: {}",
+                      run_.end.stopped_alone ? "one rank stops alone, and the others hang until the launcher kills them"
+                                             : "the ranks hang",
                       fmt::join(parts, "; ")));
   }
 
@@ -90,11 +101,14 @@ class NoDeadlock : public Check {
     if (behind->batch_at_last_collective == ahead->batch_at_last_collective) return;
     for (const auto& [rank, skip] : skips_) {
       const Survey::Rank& own = ranks[rank];
-      if (!skip.moved_on || own.end.joins.value_or(false) || own.batch_at_last_collective == behind->batch_at_last_collective) continue;
-      return found(kDeadlock, skip.where, skip.source,
-                   fmt::format("the ranks will hang: rank {} skipped batch {} alone, and was still a batch ahead {} batches "
-                               "later, so it will run out of data while the others wait for it",
-                               rank, *skip.where.batch, own.batches - *skip.where.batch));
+      if (!skip.moved_on || own.end.joins.value_or(false) ||
+          own.batch_at_last_collective == behind->batch_at_last_collective)
+        continue;
+      return found(
+          kDeadlock, skip.where, skip.source,
+          fmt::format("the ranks will hang: rank {} skipped batch {} alone, and was still a batch ahead {} batches "
+                      "later, so it will run out of data while the others wait for it",
+                      rank, *skip.where.batch, own.batches - *skip.where.batch));
     }
   }
 
@@ -107,15 +121,16 @@ class NoDeadlock : public Check {
 }  // namespace
 
 Property no_deadlock() {
-  return {"no-deadlock",
-          "safety",
-          "No rank waits for a collective that will never be matched.",
-          "Each rank announces a collective before it enters. Announcements that differ, or one whose peer has "
-          "finished, are a deadlock. No clock is involved, so a slow rank raises no alarm. Exercised by any collective.",
-          "have every rank join every collective, also when it has nothing to add, and decide skips together",
-          {make_check<NoDeadlock>},
-          "several ranks",
-          "collective"};
+  return {
+      "no-deadlock",
+      "safety",
+      "No rank waits for a collective that will never be matched.",
+      "Each rank announces a collective before it enters. Announcements that differ, or one whose peer has "
+      "finished, are a deadlock. No clock is involved, so a slow rank raises no alarm. Exercised by any collective.",
+      "have every rank join every collective, also when it has nothing to add, and decide skips together",
+      {make_check<NoDeadlock>},
+      "several ranks",
+      "collective"};
 }
 
 }  // namespace misstep::checker

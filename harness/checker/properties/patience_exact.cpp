@@ -12,9 +12,12 @@ using history::Ending;
 
 constexpr Cause kStopsLate{"late", "count first, then compare with >"};
 constexpr Cause kStopsEarly{"early", "compare the count with >, and clear it where the policy says"};
-constexpr Cause kOutlivesMemory{.name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "late", .since = 2};
-constexpr Cause kDiesOfMemory{.name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "early", .since = 2};
-constexpr Cause kNeverStops{"never-stops", "count the bad windows in a row, and raise when the count exceeds a limit", Gravity::choice};
+constexpr Cause kOutlivesMemory{
+    .name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "late", .since = 2};
+constexpr Cause kDiesOfMemory{
+    .name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "early", .since = 2};
+constexpr Cause kNeverStops{"never-stops", "count the bad windows in a row, and raise when the count exceeds a limit",
+                            Gravity::choice};
 /// Fewer show nothing: any patience would outlast them.
 constexpr std::int64_t kFewestBadBatches = 8;
 
@@ -26,8 +29,10 @@ class PatienceExact : public Check {
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
     if (!run_.is_main) return;
-    if (!first_trouble_ && !evidence.before_faults && (first_trouble_ = window.first_trouble())) source_ = window.loss_source(*first_trouble_);
-    trains_ = trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
+    if (!first_trouble_ && !evidence.before_faults && (first_trouble_ = window.first_trouble()))
+      source_ = window.loss_source(*first_trouble_);
+    trains_ =
+        trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
     for (const RankWindow& rank : window.ranks) {
       if (rank.out_of_memory() && checks("oom")) check_memory(window, rank);
       const Ruling& ruling = evidence.ruling(rank);
@@ -55,18 +60,21 @@ class PatienceExact : public Check {
     set_evidence(batches / run_.profile.usual_size);
     found(kNeverStops, *first_trouble_, source_,
           fmt::format("no stop under endless NaNs: the run went through {} in a row, applied nothing, and {}",
-                      counted(batches, "bad batch", "bad batches"), run_.end.cut ? "was still going" : "ended as if all were well"));
+                      counted(batches, "bad batch", "bad batches"),
+                      run_.end.cut ? "was still going" : "ended as if all were well"));
   }
 
   bool has_rule_for_stopping() {
     const Policy& policy = run_.policy;
     const bool has_patience = checks("patience") && (policy.patience || !run_.known.exhaustive);
     const bool has_watch = run_.known.scaled && checks("scale_watch") && policy.scale_watch;
-    return has_patience || has_watch || (run_.known.models_scaler() && policy.scaler->at_min == ScalerPolicy::AtMin::stop);
+    return has_patience || has_watch ||
+           (run_.known.models_scaler() && policy.scaler->at_min == ScalerPolicy::AtMin::stop);
   }
 
   [[nodiscard]] std::string end_source(const RankWindow& rank) const {
-    return run_.known.exhaustive ? "" : run_.survey.ranks[rank.rank].end.source.value_or(rank.batches.back().loss_source());
+    return run_.known.exhaustive ? ""
+                                 : run_.survey.ranks[rank.rank].end.source.value_or(rank.batches.back().loss_source());
   }
 
   void check_stopped(const Window& window, const RankWindow& rank, const Stop& stop) {
@@ -86,7 +94,8 @@ class PatienceExact : public Check {
   void check_memory(const Window& window, const RankWindow& rank) {
     const Oom declared = run_.policy.oom;
     if (declared == Oom::stop || !run_.known.exhaustive) exercised();
-    const bool died = rank.ending == Ending::out_of_memory || (!run_.known.exhaustive && rank.stopped() && rank.batches.back().out_of_memory());
+    const bool died = rank.ending == Ending::out_of_memory ||
+                      (!run_.known.exhaustive && rank.stopped() && rank.batches.back().out_of_memory());
     if (declared == Oom::stop && rank.closed) {
       found(kOutlivesMemory, window.at(rank), window.loss_source(window.at(rank)),
             fmt::format("memory ran out in window {}, and `oom: stop` ends the run", window.index));
@@ -95,7 +104,8 @@ class PatienceExact : public Check {
             fmt::format("the run ended for lack of memory, which `oom: {}` survives", name_of(declared)));
     } else if (declared == Oom::drop_window && rank.applied && !run_.known.exhaustive) {
       found(kOutlivesMemory, window.at(rank), rank.step_source(),
-            fmt::format("memory ran out in window {}, which was applied, and `oom: drop_window` is declared", window.index));
+            fmt::format("memory ran out in window {}, which was applied, and `oom: drop_window` is declared",
+                        window.index));
     }
   }
 

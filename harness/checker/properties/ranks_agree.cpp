@@ -39,24 +39,32 @@ class RanksAgree : public Check {
     if (!run_.known.exhaustive) pair_updates(window);
     if (!window.complete()) return;
     exercised();
-    const bool decides_together = run_.known.exhaustive || (checks("agreement") && run_.policy.agreement == Agreement::vote);
-    const bool compares_copies = run_.known.exhaustive || (checks("replica_check") && run_.policy.replica_check && window.in_step());
+    const bool decides_together =
+        run_.known.exhaustive || (checks("agreement") && run_.policy.agreement == Agreement::vote);
+    const bool compares_copies =
+        run_.known.exhaustive || (checks("replica_check") && run_.policy.replica_check && window.in_step());
     for (const RankWindow& rank : window.ranks) {
       if (decides_together && !parted_) check_decision(evidence, rank);
       if (compares_copies && !parted_ && goes_on_unchecked(evidence)) check_copies(window, rank);
     }
   }
 
-  /// Ranks that differ only for a while, as under local SGD, have not gone on apart. Ranks that hang have another cause.
+  /// Ranks that differ only for a while, as under local SGD, have not gone on apart. Ranks that hang have another
+  /// cause.
   void on_end() override {
     const RunEnd& end = run_.end;
-    if (parted_ || end.outcome == Outcome::stopped || end.outcome == Outcome::deadlock || run_.findings.has_error("no-deadlock")) return;
+    if (parted_ || end.outcome == Outcome::stopped || end.outcome == Outcome::deadlock ||
+        run_.findings.has_error("no-deadlock"))
+      return;
     for (std::size_t rank = 1; rank < peers_.size(); ++rank) {
       const Peer& peer = peers_[rank];
-      const bool ended_apart = peer.ends_apart && !end.cut && end.outcome == Outcome::completed && !run_.survey.harmed_after &&
-                               !run_.survey.ranks[0].end.joins.value_or(false) && !(peer.ours.empty() && peer.theirs.empty());
+      const bool ended_apart = peer.ends_apart && !end.cut && end.outcome == Outcome::completed &&
+                               !run_.survey.harmed_after && !run_.survey.ranks[0].end.joins.value_or(false) &&
+                               !(peer.ours.empty() && peer.theirs.empty());
       if (!peer.apart_since && !ended_apart) continue;
-      const AfterUpdate& first = peer.apart_since ? *peer.apart_since : !peer.ours.empty() ? peer.ours.front() : peer.theirs.front();
+      const AfterUpdate& first = peer.apart_since     ? *peer.apart_since
+                                 : !peer.ours.empty() ? peer.ours.front()
+                                                      : peer.theirs.front();
       found(kParted, trouble_ && trouble_->batch <= first.where.batch ? *trouble_ : first.where, first.source,
             fmt::format("from window {} on, ranks 0 and {} went on with different {}{}", *first.where.window, rank,
                         peer.apart_since && peer.by_scale ? "loss scales" : "weights",
@@ -68,9 +76,13 @@ class RanksAgree : public Check {
     peers_.resize(window.ranks.size());
     for (std::size_t number = 1; number < peers_.size(); ++number) {
       Peer& peer = peers_[number];
-      for (const auto& [rank, updates] : {std::pair(&window.ranks[0], &peer.ours), std::pair(&window.ranks[number], &peer.theirs)}) {
+      for (const auto& [rank, updates] :
+           {std::pair(&window.ranks[0], &peer.ours), std::pair(&window.ranks[number], &peer.theirs)}) {
         if (!rank->applied || updates->size() == kMostUpdatesAhead) continue;
-        updates->push_back({rank->after().weights.digest, rank->scale_after, {static_cast<int>(number), window.index, window.at(*rank).batch}, rank->step_source()});
+        updates->push_back({rank->after().weights.digest,
+                            rank->scale_after,
+                            {static_cast<int>(number), window.index, window.at(*rank).batch},
+                            rank->step_source()});
       }
       for (; !peer.ours.empty() && !peer.theirs.empty(); peer.ours.pop_front(), peer.theirs.pop_front()) {
         const bool same_weights = peer.ours.front().weights == peer.theirs.front().weights;
@@ -99,9 +111,11 @@ class RanksAgree : public Check {
     if (stepped(rank) != stepped(first)) {
       const RankWindow& skipper = stepped(rank) ? first : rank;
       report(window, window.at_culprit(skipper),
-             fmt::format("rank {} applied window {} and rank {} skipped it", stepped(rank) ? rank.rank : 0, window.index, skipper.rank));
+             fmt::format("rank {} applied window {} and rank {} skipped it", stepped(rank) ? rank.rank : 0,
+                         window.index, skipper.rank));
     } else if (completed_apart) {
-      report(window, window.at(rank), fmt::format("in the last window, only one of ranks 0 and {} chose to stop", rank.rank));
+      report(window, window.at(rank),
+             fmt::format("in the last window, only one of ranks 0 and {} chose to stop", rank.rank));
     }
   }
 
@@ -112,7 +126,8 @@ class RanksAgree : public Check {
              fmt::format("after window {} the ranks went on with different scales: {:g} on rank 0, {:g} on rank {}",
                          window.index, first.scale_after, rank.scale_after, rank.rank));
     } else if (rank.after().weights.digest != first.after().weights.digest) {
-      report(window, at_drift(window, rank), fmt::format("after window {} ranks 0 and {} went on with different weights", window.index, rank.rank));
+      report(window, at_drift(window, rank),
+             fmt::format("after window {} ranks 0 and {} went on with different weights", window.index, rank.rank));
     }
   }
 

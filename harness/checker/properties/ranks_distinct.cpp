@@ -9,7 +9,8 @@ namespace misstep::checker {
 namespace {
 
 constexpr Cause kSameData{"data", "shard the data by rank, for example with a DistributedSampler"};
-constexpr Cause kSameNoise{.name = "noise", .fix = "add the rank to the seed once the model is built", .gravity = Gravity::choice, .since = 2};
+constexpr Cause kSameNoise{
+    .name = "noise", .fix = "add the rank to the seed once the model is built", .gravity = Gravity::choice, .since = 2};
 
 class RanksDistinct : public Check {
  public:
@@ -50,7 +51,8 @@ class RanksDistinct : public Check {
       same_data = !run_.known.exhaustive;
     }
     for (const auto& [pair, likeness] : noise_) {
-      if (likeness.always && !same_data) report(kSameNoise, pair, likeness, "drew the same random numbers in every batch");
+      if (likeness.always && !same_data)
+        report(kSameNoise, pair, likeness, "drew the same random numbers in every batch");
     }
   }
 

@@ -7,12 +7,18 @@
 namespace misstep::checker {
 namespace {
 
-constexpr Cause kCrash{"crash", "make the path that skips leave the scaler, the optimizer and the model as the next batch expects them"};
-constexpr Cause kStaleGradient{.name = "stale-gradient", .fix = "clear the gradient on the path that skips, too", .name_in_trainer = "skipped"};
-constexpr Cause kNeverAgain{.name = "never-again", .fix = "reset whatever carries over from batch to batch, such as a hidden state, when a batch is bad",
-                            .name_in_trainer = "skipped"};
+constexpr Cause kCrash{
+    "crash", "make the path that skips leave the scaler, the optimizer and the model as the next batch expects them"};
+constexpr Cause kStaleGradient{
+    .name = "stale-gradient", .fix = "clear the gradient on the path that skips, too", .name_in_trainer = "skipped"};
+constexpr Cause kNeverAgain{
+    .name = "never-again",
+    .fix = "reset whatever carries over from batch to batch, such as a hidden state, when a batch is bad",
+    .name_in_trainer = "skipped"};
 constexpr Cause kOverflowStops{.name = "overflow-stops",
-                               .fix = "a GradScaler overflows by design as it grows: let `scaler.step()` skip the window, and stop only after many in a row",
+                               .fix =
+                                   "a GradScaler overflows by design as it grows: let `scaler.step()` skip the window, "
+                                   "and stop only after many in a row",
                                .since = 2};
 /// A program may rest for a window or two after a fault.
 constexpr std::int64_t kWindowsToRecover = 3;
@@ -39,8 +45,10 @@ class Recovers : public Check {
     if (window.resumed) last_fault_ = window.index;
     for (const RankWindow& rank : window.ranks) {
       if (evidence.harmed_after || rank.batches.empty()) continue;
-      if (!run_.known.exhaustive) check_program(evidence, rank);
-      else if (last_fault_ && window.complete() && std::ranges::all_of(window.ranks, is_clean)) check_applied(evidence, rank);
+      if (!run_.known.exhaustive)
+        check_program(evidence, rank);
+      else if (last_fault_ && window.complete() && std::ranges::all_of(window.ranks, is_clean))
+        check_applied(evidence, rank);
     }
     for (const RankWindow& rank : window.ranks) {
       const Ruling& ruling = evidence.ruling(rank);
@@ -55,7 +63,9 @@ class Recovers : public Check {
   void on_end() override {
     if (backing_off_) set_evidence(0);
     if (run_.is_main && run_.end.outcome == Outcome::crashed && !killed_ && !poisoned_) check_crash();
-    if (applied_again_ || idle_windows_ < kWindowsToRecover || is_overflowing_ || run_.survey.harmed_after || was_stale_) return;
+    if (applied_again_ || idle_windows_ < kWindowsToRecover || is_overflowing_ || run_.survey.harmed_after ||
+        was_stale_)
+      return;
     found(kNeverAgain, first_idle_, idle_source_,
           fmt::format("nothing was applied in the {} batches after the fault in batch {} had passed{}",
                       run_.survey.batches() - 1 - *run_.survey.last_fault, *run_.survey.last_fault,
@@ -65,7 +75,8 @@ class Recovers : public Check {
   void check_crash() {
     const Survey& survey = run_.survey;
     if (run_.known.exhaustive && last_fault_) {
-      found(kCrash, end_, "", fmt::format("the loop crashed after the fault in window {}: {}", *last_fault_, run_.end.reason));
+      found(kCrash, end_, "",
+            fmt::format("the loop crashed after the fault in window {}: {}", *last_fault_, run_.end.reason));
     } else if (survey.last_fault && !survey.endless_fault && !survey.fired.contains(FaultKind::restart)) {
       found(kCrash, end_, survey.ranks[run_.end.rank].end.source.value_or(""),
             fmt::format("the script crashed after the fault in batch {}: {}",
@@ -95,9 +106,11 @@ class Recovers : public Check {
     if (rank.applied) exercised();
     applied_again_ = applied_again_ || rank.applied;
     // An optimizer may have had its turn, as in the first of several folds.
-    const bool is_due = run_.clean.end.cut ? run_.profile.last_applied + 2 * run_.profile.usual_size >= run_.clean.batches
-                                           : rank.batches.back().number() <= run_.profile.last_applied;
-    const bool has_begun = !run_.profile.samples.empty() && rank.batches.back().number() >= run_.profile.samples[0].where.batch;
+    const bool is_due = run_.clean.end.cut
+                            ? run_.profile.last_applied + 2 * run_.profile.usual_size >= run_.clean.batches
+                            : rank.batches.back().number() <= run_.profile.last_applied;
+    const bool has_begun =
+        !run_.profile.samples.empty() && rank.batches.back().number() >= run_.profile.samples[0].where.batch;
     if (rank.rank > 0 || rank.size() < run_.profile.usual_size || !is_due || !has_begun) return;
     if (idle_windows_++ == 0) {
       first_idle_ = window.at_start(rank);
@@ -114,16 +127,22 @@ class Recovers : public Check {
     const std::size_t from = rank.batches.size() - std::min(usual, rank.size());
     const history::Summary* opening = rank.opening_gradient(from);
     const bool troubled = std::ranges::any_of(window.ranks, [&](const RankWindow& any) {
-      return std::ranges::any_of(any.batches, [&](const BatchRecord& batch) { return batch.number() >= rank.batches[from].number() && batch.troubled(); });
+      return std::ranges::any_of(any.batches, [&](const BatchRecord& batch) {
+        return batch.number() >= rank.batches[from].number() && batch.troubled();
+      });
     });
     // In a window that a leaking tail has made long, the bad batch is the window's own.
-    const bool leaks = run_.profile.tail && (run_.profile.tail->kind == Tail::leak || run_.profile.tail->kind == Tail::span);
-    const bool follows_tail = rank.batches[from].first_of_epoch || rank.crosses_epochs() || (!run_.survey.knows_epochs && rank.size() > usual);
+    const bool leaks =
+        run_.profile.tail && (run_.profile.tail->kind == Tail::leak || run_.profile.tail->kind == Tail::span);
+    const bool follows_tail = rank.batches[from].first_of_epoch || rank.crosses_epochs() ||
+                              (!run_.survey.knows_epochs && rank.size() > usual);
     if (opening == nullptr || opening->finite() || troubled || (leaks && follows_tail)) return;
     was_stale_ = true;
-    const auto pass = std::ranges::find_if(rank.batches[from].passes, [](const Pass& any) { return any.backward.has_value(); });
+    const auto pass =
+        std::ranges::find_if(rank.batches[from].passes, [](const Pass& any) { return any.backward.has_value(); });
     found(kStaleGradient, window.at(rank),
-          rank.gradient || pass == rank.batches[from].passes.end() ? rank.step_source() : pass->backward->source.value_or(""),
+          rank.gradient || pass == rank.batches[from].passes.end() ? rank.step_source()
+                                                                   : pass->backward->source.value_or(""),
           fmt::format("the clean batches up to {} were thrown away: their window began with a non-finite gradient left "
                       "over from an earlier one",
                       rank.batches.back().number()));
@@ -133,14 +152,17 @@ class Recovers : public Check {
     bool overflowed = false;
     for (const RankWindow& any : window.ranks) {
       for (const BatchRecord& batch : any.batches) {
-        if (batch.bad_loss() || batch.has_fault({FaultKind::nan_grad, FaultKind::inf_grad, FaultKind::nan_activation})) return;
+        if (batch.bad_loss() || batch.has_fault({FaultKind::nan_grad, FaultKind::inf_grad, FaultKind::nan_activation}))
+          return;
         overflowed = overflowed || batch.bad_gradient;
       }
     }
     if (!overflowed || run_.survey.endless_fault || !run_.known.can_back_off(rank.scale)) return;
-    found(kOverflowStops, window.at_culprit(rank), run_.survey.ranks[rank.rank].end.source.value_or(rank.batches.back().loss_source()),
-          fmt::format("a routine fp16 overflow ended the run in window {}, at a loss scale of {:g} that could still back off{}",
-                      window.index, rank.scale, run_.end.reason.empty() ? "" : ": " + run_.end.reason));
+    found(kOverflowStops, window.at_culprit(rank),
+          run_.survey.ranks[rank.rank].end.source.value_or(rank.batches.back().loss_source()),
+          fmt::format(
+              "a routine fp16 overflow ended the run in window {}, at a loss scale of {:g} that could still back off{}",
+              window.index, rank.scale, run_.end.reason.empty() ? "" : ": " + run_.end.reason));
   }
 
   std::optional<std::int64_t> last_fault_;  ///< Its window.

@@ -6,7 +6,8 @@ namespace misstep::checker {
 namespace {
 
 constexpr Cause kRerunDiffers{"differs"};
-constexpr Cause kUnseeded{"unseeded", "seed PyTorch, NumPy and `random` before the model and the data are made", Gravity::choice};
+constexpr Cause kUnseeded{"unseeded", "seed PyTorch, NumPy and `random` before the model and the data are made",
+                          Gravity::choice};
 
 class RerunIdentical : public Check {
  public:
@@ -31,7 +32,9 @@ class RerunIdentical : public Check {
     if (!rerun->differs_after) return;
     found(kUnseeded, {.rank = 0}, run_.clean.loss_source,
           fmt::format("the run is unseeded, or not deterministic: a second one {}",
-                      *rerun->differs_after < 0 ? "starts from other weights" : fmt::format("has other weights after batch {}", *rerun->differs_after)));
+                      *rerun->differs_after < 0
+                          ? "starts from other weights"
+                          : fmt::format("has other weights after batch {}", *rerun->differs_after)));
   }
 
   void compare_events(const history::History& rerun, int rank) {
@@ -48,8 +51,8 @@ class RerunIdentical : public Check {
       // Comparing the encoded events makes NaN equal to NaN.
       if (history::encode(rank, *a) != history::encode(rank, *b)) {
         return found(kRerunDiffers, where, "",
-                        fmt::format("a second run first differs at a \"{}\" event {}", history::kEventTypes[a->index()],
-                                    where.batch ? fmt::format("of batch {}", *where.batch) : "before the first batch"));
+                     fmt::format("a second run first differs at a \"{}\" event {}", history::kEventTypes[a->index()],
+                                 where.batch ? fmt::format("of batch {}", *where.batch) : "before the first batch"));
       }
       if (!std::holds_alternative<history::WindowEnd>(*a)) continue;
       ++*where.window;
@@ -64,10 +67,12 @@ Property rerun_identical() {
   return {"rerun-identical",
           "safety",
           "The same scenario gives the same history.",
-          "The scenario is run a second time, in new processes, and the histories are compared event by event, or for a script by their weights. Not "
+          "The scenario is run a second time, in new processes, and the histories are compared event by event, or for "
+          "a script by their weights. Not "
           "exercised with `\"rerun\": false`.",
           "seed every source of randomness, and use deterministic algorithms",
-          {make_check<RerunIdentical>}, "a second run that trains"};
+          {make_check<RerunIdentical>},
+          "a second run that trains"};
 }
 
 }  // namespace misstep::checker

@@ -8,7 +8,8 @@
 namespace misstep::checker {
 namespace {
 
-constexpr Cause kSavesNotAsDeclared{.name = "not-as-declared", .fix = "change the loop, or what `checkpoint` declares", .since = 2};
+constexpr Cause kSavesNotAsDeclared{
+    .name = "not-as-declared", .fix = "change the loop, or what `checkpoint` declares", .since = 2};
 
 class ResumeIdentical : public Check {
  public:
@@ -40,21 +41,25 @@ class ResumeIdentical : public Check {
   void check_saves(const Window& window, const RankWindow& rank) {
     const std::optional<CheckpointPolicy>& declared = run_.policy.checkpoint;
     const auto differs = [&](const std::string& what) {
-      found(kSavesNotAsDeclared, window.at(rank), rank.saves.empty() ? rank.step_source() : rank.saves[0].checkpoint.source.value_or(""), what);
+      found(kSavesNotAsDeclared, window.at(rank),
+            rank.saves.empty() ? rank.step_source() : rank.saves[0].checkpoint.source.value_or(""), what);
     };
     if (!declared) {
-      if (checks("checkpoint") && !rank.saves.empty()) differs(fmt::format("a checkpoint was saved in window {}, and `checkpoint` is declared as null", window.index));
+      if (checks("checkpoint") && !rank.saves.empty())
+        differs(fmt::format("a checkpoint was saved in window {}, and `checkpoint` is declared as null", window.index));
       return;
     }
     const bool is_due = rank.applied && unsaved_ == declared->every;
     if ((is_due || !rank.saves.empty()) && checks("checkpoint.every") && is_due == rank.saves.empty()) {
-      differs(fmt::format("{} checkpoint was saved after {}, and `checkpoint.every` is declared as {}", is_due ? "no" : "a", counted(unsaved_, "window"), declared->every));
+      differs(fmt::format("{} checkpoint was saved after {}, and `checkpoint.every` is declared as {}",
+                          is_due ? "no" : "a", counted(unsaved_, "window"), declared->every));
     }
     for (const Save& save : rank.saves) {
       const std::optional<std::int64_t>& kept = save.checkpoint.kept;
       unsaved_ = 0;
       if (kept && checks("checkpoint.keep") && *kept != std::min(++saves_, declared->keep))
-        differs(fmt::format("after save number {}, {} there, and `checkpoint.keep` is declared as {}", saves_, counted(*kept, "checkpoint was", "checkpoints were"), declared->keep));
+        differs(fmt::format("after save number {}, {} there, and `checkpoint.keep` is declared as {}", saves_,
+                            counted(*kept, "checkpoint was", "checkpoints were"), declared->keep));
     }
   }
 

@@ -11,12 +11,24 @@ namespace {
 
 using Schedule = OnSkipPolicy::Schedule;
 
-constexpr Cause kScheduleNotAsDeclared{.name = "not-as-declared", .fix = "change the loop, or what `trainer` declares of the schedule", .name_in_trainer = "lr"};
+constexpr Cause kScheduleNotAsDeclared{.name = "not-as-declared",
+                                       .fix = "change the loop, or what `trainer` declares of the schedule",
+                                       .name_in_trainer = "lr"};
 constexpr Cause kEveryBatch{"every-batch", "step the scheduler where the optimizer steps", Gravity::choice, "schedule"};
-constexpr Cause kAdvancesOnSkip{"advances-on-skip", "step the scheduler only if the update was applied; under a GradScaler, only if the scale did not fall",
-                                Gravity::choice, "on_skip.schedule"};
-constexpr Cause kScheduleSlipped{.name = "unexplained", .fix = "step the scheduler once for each update, on every path", .gravity = Gravity::choice, .key = "schedule", .since = 2};
-constexpr Cause kEmaStep{.name = "ema", .fix = "update the EMA once after each step that was applied", .gravity = Gravity::choice, .key = "ema", .since = 2};
+constexpr Cause kAdvancesOnSkip{
+    "advances-on-skip",
+    "step the scheduler only if the update was applied; under a GradScaler, only if the scale did not fall",
+    Gravity::choice, "on_skip.schedule"};
+constexpr Cause kScheduleSlipped{.name = "unexplained",
+                                 .fix = "step the scheduler once for each update, on every path",
+                                 .gravity = Gravity::choice,
+                                 .key = "schedule",
+                                 .since = 2};
+constexpr Cause kEmaStep{.name = "ema",
+                         .fix = "update the EMA once after each step that was applied",
+                         .gravity = Gravity::choice,
+                         .key = "ema",
+                         .since = 2};
 
 constexpr double kRateTolerance = 1e-6;
 /// A rate that should be zero may be this much of the base rate.
@@ -48,21 +60,26 @@ class ScheduleFollowsUpdates : public Check {
 
   void on_end() override {
     if (!run_.is_main) return;
-    if (run_.policy.ema && !has_ema_ && steps_[0] > 0) inconclusive("the policy declares an EMA, and the history has none");
+    if (run_.policy.ema && !has_ema_ && steps_[0] > 0)
+      inconclusive("the policy declares an EMA, and the history has none");
     if (run_.known.exhaustive || run_.profile.samples.empty()) return;
     const RateCurve& curve = run_.profile.rates;
     if (curve.pace() == Pace::batch) {
       checks("schedule");
-      return report_curve(kEveryBatch, fmt::format("the learning rate moves at every batch, {} times for each update", run_.profile.usual_size));
+      return report_curve(kEveryBatch, fmt::format("the learning rate moves at every batch, {} times for each update",
+                                                   run_.profile.usual_size));
     }
     check_declared_curve(curve);
   }
 
   [[nodiscard]] std::string source() const {
-    return run_.clean.schedule_source.empty() && !run_.profile.samples.empty() ? run_.profile.samples[0].step_source : run_.clean.schedule_source;
+    return run_.clean.schedule_source.empty() && !run_.profile.samples.empty() ? run_.profile.samples[0].step_source
+                                                                               : run_.clean.schedule_source;
   }
 
-  void report_curve(const Cause& cause, std::string message) { found(cause, run_.profile.samples[0].where, source(), std::move(message)); }
+  void report_curve(const Cause& cause, std::string message) {
+    found(cause, run_.profile.samples[0].where, source(), std::move(message));
+  }
 
   void check_rate(const Evidence& evidence, const RankWindow& rank) {
     exercised();
@@ -89,8 +106,10 @@ class ScheduleFollowsUpdates : public Check {
     const auto elsewhere = std::ranges::find_if(points, has_rate);
     if (std::any_of(nearest, furthest + 1, has_rate) || elsewhere == points.end()) return;
     found(kScheduleSlipped, window.at(rank), source(),
-          fmt::format("the schedule has slipped: window {} used a learning rate of {:.6g}, which the clean run has at its "
-                      "step {}, and this is step {}", window.index, rank.end->lr, elsewhere - points.begin(), steps_[0]));
+          fmt::format(
+              "the schedule has slipped: window {} used a learning rate of {:.6g}, which the clean run has at its "
+              "step {}, and this is step {}",
+              window.index, rank.end->lr, elsewhere - points.begin(), steps_[0]));
   }
 
   void check_skip(const ScheduleOverSkip& seen) {
@@ -98,8 +117,11 @@ class ScheduleFollowsUpdates : public Check {
     if ((seen.schedule == Schedule::advance) == may_advance) return;
     const std::int64_t window = *seen.skipped.window;
     found(may_advance ? kScheduleNotAsDeclared : kAdvancesOnSkip, seen.skipped, source(),
-          may_advance ? fmt::format("the schedule held over the skipped window {}, and `advance` is declared", window)
-                      : fmt::format("the schedule advances on a skip: window {} was not applied, and the next has a new learning rate", window));
+          may_advance
+              ? fmt::format("the schedule held over the skipped window {}, and `advance` is declared", window)
+              : fmt::format(
+                    "the schedule advances on a skip: window {} was not applied, and the next has a new learning rate",
+                    window));
   }
 
   /// A program does not say how many steps its schedule has, so the curve is held to its shape.
@@ -110,18 +132,26 @@ class ScheduleFollowsUpdates : public Check {
     const bool cut = run_.clean.end.cut;
     const bool is_past_peak = !cut || curve.rise() + 1 < std::ssize(rates);
     const auto differs = [&](const std::string& seen, std::string_view key, const auto& value) {
-      report_curve(kScheduleNotAsDeclared, fmt::format("the learning rate {}, and `{}` is declared as {}", seen, key, value));
+      report_curve(kScheduleNotAsDeclared,
+                   fmt::format("the learning rate {}, and `{}` is declared as {}", seen, key, value));
     };
     const bool has_had_steps = by_epoch ? run_.clean.epoch.has_value() : rates.size() > 1;
     if (has_had_steps && checks("schedule.name") && !curve.has_shape(declared.name, cut)) {
-      return differs(curve.moves() ? fmt::format("goes from {:.4g} to {:.4g} in another way", rates.front(), rates.back()) : fmt::format("stays at {:.4g}", rates[0]),
+      return differs(curve.moves()
+                         ? fmt::format("goes from {:.4g} to {:.4g} in another way", rates.front(), rates.back())
+                         : fmt::format("stays at {:.4g}", rates[0]),
                      "schedule.name", name_of(declared.name));
     }
-    if (curve.moves() && checks("schedule.every") && (by_epoch ? curve.pace() == Pace::update : curve.moves_only_between_epochs() && run_.clean.epoch > run_.profile.usual_size))
-      return differs(by_epoch ? "moves at every update" : "moves only between epochs", "schedule.every", name_of(declared.every));
-    if (declared.warmup && is_past_peak && checks("schedule.warmup") && std::abs(curve.rise() - *declared.warmup) > kWarmupTolerance)
+    if (curve.moves() && checks("schedule.every") &&
+        (by_epoch ? curve.pace() == Pace::update
+                  : curve.moves_only_between_epochs() && run_.clean.epoch > run_.profile.usual_size))
+      return differs(by_epoch ? "moves at every update" : "moves only between epochs", "schedule.every",
+                     name_of(declared.every));
+    if (declared.warmup && is_past_peak && checks("schedule.warmup") &&
+        std::abs(curve.rise() - *declared.warmup) > kWarmupTolerance)
       differs(fmt::format("rises for {} steps", curve.rise()), "schedule.warmup", *declared.warmup);
-    if (is_past_peak && checks("optimizer.lr") && !nearly_equal(std::ranges::max(rates), run_.policy.optimizer.lr, kPeakTolerance))
+    if (is_past_peak && checks("optimizer.lr") &&
+        !nearly_equal(std::ranges::max(rates), run_.policy.optimizer.lr, kPeakTolerance))
       differs(fmt::format("is at most {:.4g}", std::ranges::max(rates)), "optimizer.lr", run_.policy.optimizer.lr);
   }
 
@@ -131,9 +161,13 @@ class ScheduleFollowsUpdates : public Check {
     const history::Summary& weights = rank.after().weights;
     if (!before || !after || (checks("ema") && !run_.policy.ema && run_.known.exhaustive)) return;
     // PyTorch's AveragedModel begins with a copy of the weights.
-    const bool is_first_copy = !std::exchange(has_ema_, true) && !run_.known.exhaustive && Estimate(weights, kEmaRounding).fits(*after, 1, kEmaRounding);
+    const bool is_first_copy = !std::exchange(has_ema_, true) && !run_.known.exhaustive &&
+                               Estimate(weights, kEmaRounding).fits(*after, 1, kEmaRounding);
     const double decay = run_.policy.ema.value_or(decay_that_fits(*before, *after, weights));
-    const bool follows = stepped ? Estimate().add(decay, *before, kEmaRounding).add(1 - decay, weights, kEmaRounding).fits(*after, 1, kEmaRounding)
+    const bool follows = stepped ? Estimate()
+                                       .add(decay, *before, kEmaRounding)
+                                       .add(1 - decay, weights, kEmaRounding)
+                                       .fits(*after, 1, kEmaRounding)
                                  : before->digest == after->digest;
     if (follows || is_first_copy) return;
     found(kEmaStep, window.at(rank), rank.step_source(),
@@ -142,7 +176,8 @@ class ScheduleFollowsUpdates : public Check {
   }
 
   /// By least squares.
-  static double decay_that_fits(const history::Summary& before, const history::Summary& after, const history::Summary& weights) {
+  static double decay_that_fits(const history::Summary& before, const history::Summary& after,
+                                const history::Summary& weights) {
     double product = 0;
     double squares = 0;
     for (std::size_t i = 0; i < weights.sketch.size(); ++i) {
@@ -160,14 +195,15 @@ class ScheduleFollowsUpdates : public Check {
 }  // namespace
 
 Property schedule_follows_updates() {
-  return {"schedule-follows-updates",
-          "policy",
-          "The learning-rate schedule and the EMA move as declared: once per update (or per epoch), never per batch.",
-          "The rate that each update read is compared with the declared curve, or in a script with its clean run's, and "
-          "the EMA's sketch with one step toward the new weights. Exercised by any update.",
-          "step the schedule and the EMA where the optimizer steps, and only if it did",
-          {make_check<ScheduleFollowsUpdates>},
-          "an update"};
+  return {
+      "schedule-follows-updates",
+      "policy",
+      "The learning-rate schedule and the EMA move as declared: once per update (or per epoch), never per batch.",
+      "The rate that each update read is compared with the declared curve, or in a script with its clean run's, and "
+      "the EMA's sketch with one step toward the new weights. Exercised by any update.",
+      "step the schedule and the EMA where the optimizer steps, and only if it did",
+      {make_check<ScheduleFollowsUpdates>},
+      "an update"};
 }
 
 }  // namespace misstep::checker

@@ -7,9 +7,11 @@
 namespace misstep::checker {
 namespace {
 
-constexpr Cause kSkipMoves{"state", "do not call the optimizer: with a zero gradient, momentum and weight decay still move the weights"};
+constexpr Cause kSkipMoves{
+    "state", "do not call the optimizer: with a zero gradient, momentum and weight decay still move the weights"};
 constexpr Cause kBadGradsNotAsDeclared{"not-as-declared", "change the loop, or `bad_grads`"};
-constexpr Cause kBuffersNotAsDeclared{.name = "buffers-not-as-declared", .fix = "change the loop, or `on_skip.buffers`", .since = 2};
+constexpr Cause kBuffersNotAsDeclared{
+    .name = "buffers-not-as-declared", .fix = "change the loop, or `on_skip.buffers`", .since = 2};
 
 class SkipIsNoop : public Check {
  public:
@@ -34,24 +36,31 @@ class SkipIsNoop : public Check {
     const bool weights = rank.after().weights.digest != rank.before.weights.digest;
     found(kSkipMoves, window.at_culprit(rank), rank.step_source(),
           run_.known.exhaustive
-              ? fmt::format("window {} had to be skipped, and it changed the {}", window.index, weights ? "weights" : "optimizer's state")
-              : fmt::format("window {} had to be skipped, and the optimizer was called with {} gradient, which changed {}", window.index,
-                            rank.gradient->held.finite() ? "a zero" : "its non-finite", weights ? "the weights" : "its state"));
+              ? fmt::format("window {} had to be skipped, and it changed the {}", window.index,
+                            weights ? "weights" : "optimizer's state")
+              : fmt::format(
+                    "window {} had to be skipped, and the optimizer was called with {} gradient, which changed {}",
+                    window.index, rank.gradient->held.finite() ? "a zero" : "its non-finite",
+                    weights ? "the weights" : "its state"));
   }
 
   /// Whether it stops in time is for patience-exact, and a GradScaler skips whatever the loop would do without one.
   void check_answers(const Window& window, const RankWindow& rank, const Answers& answers) {
     const BadGrads declared = run_.policy.bad_grads;
-    const bool differs = !answers.bad_grads.empty() && checks("bad_grads") && std::ranges::count(answers.bad_grads, declared) == 0;
+    const bool differs =
+        !answers.bad_grads.empty() && checks("bad_grads") && std::ranges::count(answers.bad_grads, declared) == 0;
     if (differs && declared != BadGrads::stop && (rank.applied || (rank.scale == 1 && !rank.stopped()))) {
-      found(kBadGradsNotAsDeclared, window.at_culprit(rank), rank.gradient ? rank.step_source() : rank.batches.back().loss_source(),
+      found(kBadGradsNotAsDeclared, window.at_culprit(rank),
+            rank.gradient ? rank.step_source() : rank.batches.back().loss_source(),
             fmt::format("window {} was {}, and `bad_grads: {}` is declared", window.index,
                         rank.applied ? "applied with its bad values cleared" : "skipped", name_of(declared)));
     }
-    if (run_.is_main && answers.buffers && checks("on_skip.buffers") && answers.buffers != run_.policy.on_skip.buffers) {
+    if (run_.is_main && answers.buffers && checks("on_skip.buffers") &&
+        answers.buffers != run_.policy.on_skip.buffers) {
       found(kBuffersNotAsDeclared, window.at_culprit(rank), rank.batches.front().forward_source(),
             fmt::format("the skipped window {} {} the buffers, and `on_skip.buffers: {}` is declared", window.index,
-                        answers.buffers == OnSkipPolicy::Buffers::keep ? "changed" : "did not change", name_of(run_.policy.on_skip.buffers)));
+                        answers.buffers == OnSkipPolicy::Buffers::keep ? "changed" : "did not change",
+                        name_of(run_.policy.on_skip.buffers)));
     }
   }
 };

@@ -12,17 +12,21 @@ namespace {
 constexpr std::int64_t kMostBatchesOutlined = 8192;
 
 Outline::State outline_state(const history::State& state) {
-  return {.weights = state.weights, .optimizer = state.optimizer.digest + (state.first_moment ? state.first_moment->digest : ""),
-          .buffers = state.buffers.digest, .ema = state.ema ? state.ema->digest : ""};
+  return {.weights = state.weights,
+          .optimizer = state.optimizer.digest + (state.first_moment ? state.first_moment->digest : ""),
+          .buffers = state.buffers.digest,
+          .ema = state.ema ? state.ema->digest : ""};
 }
 
 void outline_batches(const Window& window, Outline& outline) {
   for (const RankWindow& rank : window.ranks) {
-    std::ranges::copy_if(rank.saves, std::back_inserter(outline.saves), [](const Save& save) { return save.checkpoint.saved; });
+    std::ranges::copy_if(rank.saves, std::back_inserter(outline.saves),
+                         [](const Save& save) { return save.checkpoint.saved; });
     if (rank.repeats_batch) continue;
     for (const BatchRecord& record : rank.batches) {
       const history::Batch& batch = record.batch;
-      outline.batches[rank.rank].push_back({batch.data, batch.random, batch.position, batch.scale, record.last_of_epoch});
+      outline.batches[rank.rank].push_back(
+          {batch.data, batch.random, batch.position, batch.scale, record.last_of_epoch});
     }
   }
 }
@@ -68,7 +72,8 @@ std::optional<std::int64_t> find_resume_point(const Outline& killed, const Outli
   const auto has_those_weights = [&](std::int64_t batch) {
     return std::ranges::any_of(resumed.states, [&](const auto& entry) {
       const Outline::State* state = killed.state_after(entry.first, batch);
-      return state != nullptr && state->weights.digest == entry.second[0].weights.digest && (state->batch >= 0 || entry.first == resumed.states.begin()->first);
+      return state != nullptr && state->weights.digest == entry.second[0].weights.digest &&
+             (state->batch >= 0 || entry.first == resumed.states.begin()->first);
     });
   };
   for (const Save& save : killed.saves | std::views::reverse) {
@@ -81,7 +86,8 @@ std::optional<std::int64_t> find_resume_point(const Outline& killed, const Outli
   return std::nullopt;
 }
 
-std::optional<std::int64_t> last_batch_kept(const history::History& killed, const history::History& resumed, const CleanRun& clean) {
+std::optional<std::int64_t> last_batch_kept(const history::History& killed, const history::History& resumed,
+                                            const CleanRun& clean) {
   return find_resume_point(outline_of(killed, clean), outline_of(resumed, clean));
 }
 

@@ -17,10 +17,15 @@ namespace {
 using history::Role;
 
 constexpr Cause kCannotResume{"cannot-resume", "save under a temporary name, and rename the file once it is whole"};
-constexpr Cause kResumeDiffers{"differs", "also save and restore the optimizer, the scheduler, the scaler, the random state and the place in the data"};
+constexpr Cause kResumeDiffers{
+    "differs",
+    "also save and restore the optimizer, the scheduler, the scaler, the random state and the place in the data"};
 constexpr Cause kRandomStateLost{.name = "randomness",
-                                 .fix = "to repeat a run bit for bit, also save and restore the state of every generator, such as `torch.get_rng_state()`",
-                                 .gravity = Gravity::choice_unless_expected, .since = 2};
+                                 .fix =
+                                     "to repeat a run bit for bit, also save and restore the state of every generator, "
+                                     "such as `torch.get_rng_state()`",
+                                 .gravity = Gravity::choice_unless_expected,
+                                 .since = 2};
 
 constexpr std::string_view kKeepThePosition = "save the epoch and the batch within it, and go on from the next one";
 constexpr std::string_view kKeepTheScaler = "save and load the scaler's whole `state_dict()`";
@@ -38,21 +43,26 @@ struct Lost {
 
 class Comparison {
  public:
-  Comparison(const Outline& killed, const Outline& resumed, const Outline& unbroken, std::int64_t kept, const CleanRun& clean)
+  Comparison(const Outline& killed, const Outline& resumed, const Outline& unbroken, std::int64_t kept,
+             const CleanRun& clean)
       : killed_(killed), resumed_(resumed), unbroken_(unbroken), kept_(kept), clean_(clean) {}
 
   void compare(double noise) {
     for (const auto& [optimizer, states] : resumed_.states) compare_start(optimizer, states[0]);
     compare_first_scale();
-    for (std::size_t rank = 0; rank < std::min(resumed_.batches.size(), unbroken_.batches.size()); ++rank) compare_batches(rank);
+    for (std::size_t rank = 0; rank < std::min(resumed_.batches.size(), unbroken_.batches.size()); ++rank)
+      compare_batches(rank);
     for (const auto& [optimizer, states] : resumed_.states) compare_updates(optimizer, states, noise);
     if (!weights_part_at_ || !lost.empty()) return;
     if (other_scale_at_ && other_scale_at_ <= weights_part_at_ && !other_data_) {
-      lose(fmt::format("the scaler's count of clean steps: the loss scale differs from batch {} on", *other_scale_at_), kKeepTheScaler);
+      lose(fmt::format("the scaler's count of clean steps: the loss scale differs from batch {} on", *other_scale_at_),
+           kKeepTheScaler);
     } else if (other_random_ || other_data_) {
       random_state_alone = true;
     } else {
-      lose(fmt::format("something that the loop carries, such as a gradient accumulated at the save or a counter: the weights differ from batch {} on, with the same data, state and learning rate", *weights_part_at_),
+      lose(fmt::format("something that the loop carries, such as a gradient accumulated at the save or a counter: the "
+                       "weights differ from batch {} on, with the same data, state and learning rate",
+                       *weights_part_at_),
            "save only between windows, and with all that the loop carries from one to the next");
     }
   }
@@ -71,18 +81,22 @@ class Comparison {
     if (saved == nullptr || saved->batch < 0) return;
     const std::string name = clean_.of(optimizer).start ? clean_.of(optimizer).start->optimizer.value_or("") : "";
     const std::string whose = name.empty() ? "" : fmt::format(" ({})", name);
-    if (start.weights.digest != saved->weights.digest) lose("the weights of one optimizer" + whose, "save and load every model");
-    if (start.optimizer != saved->optimizer) lose("the optimizer's state" + whose, "save and load each optimizer's `state_dict()`");
+    if (start.weights.digest != saved->weights.digest)
+      lose("the weights of one optimizer" + whose, "save and load every model");
+    if (start.optimizer != saved->optimizer)
+      lose("the optimizer's state" + whose, "save and load each optimizer's `state_dict()`");
     // A batch after the last update has moved the buffers since they were read.
     if (start.buffers != saved->buffers && saved->batch == kept_ && optimizer == resumed_.states.begin()->first)
-      lose("the buffers, such as BatchNorm's running statistics", "save the model's `state_dict()`, and not only its parameters");
+      lose("the buffers, such as BatchNorm's running statistics",
+           "save the model's `state_dict()`, and not only its parameters");
     if (!start.ema.empty() && !saved->ema.empty() && start.ema != saved->ema) lose("the EMA", "save and load the EMA");
   }
 
   void compare_first_scale() {
     const auto& expected = std::ssize(killed_.batches[0]) > kept_ + 1 ? killed_.batches[0] : unbroken_.batches[0];
     if (std::ssize(expected) <= kept_ + 1 || resumed_.batches[0][0].scale == expected[kept_ + 1].scale) return;
-    lose(fmt::format("the scaler's state: the loss scale is {:g} and not {:g}", resumed_.batches[0][0].scale, expected[kept_ + 1].scale),
+    lose(fmt::format("the scaler's state: the loss scale is {:g} and not {:g}", resumed_.batches[0][0].scale,
+                     expected[kept_ + 1].scale),
          kKeepTheScaler);
   }
 
@@ -104,35 +118,49 @@ class Comparison {
 
     const bool runs_on = unbroken_.whole && ours.size() > theirs.size();
     if (runs_on || (resumed_.whole && ours.size() < theirs.size())) {
-      return lose(fmt::format("the sampler's position: it made {} updates than the unbroken run", runs_on ? "more" : "fewer"), kKeepThePosition);
+      return lose(
+          fmt::format("the sampler's position: it made {} updates than the unbroken run", runs_on ? "more" : "fewer"),
+          kKeepThePosition);
     }
     if (!other_data) return;
-    const bool sees_epoch_end = std::ranges::any_of(ours, &Batch::last_of_epoch) || std::ranges::any_of(theirs, &Batch::last_of_epoch);
+    const bool sees_epoch_end =
+        std::ranges::any_of(ours, &Batch::last_of_epoch) || std::ranges::any_of(theirs, &Batch::last_of_epoch);
     // The last batch of a run that was cut does not show whether its epoch went on.
     const auto ends_elsewhere = first_difference(&Batch::last_of_epoch);
-    const bool moved = sees_epoch_end ? ends_elsewhere && *ends_elsewhere < kept_ + std::min(std::ssize(ours), std::ssize(theirs))
-                                      : first_difference(&Batch::position).has_value();
+    const bool moved = sees_epoch_end
+                           ? ends_elsewhere && *ends_elsewhere < kept_ + std::min(std::ssize(ours), std::ssize(theirs))
+                           : first_difference(&Batch::position).has_value();
     // A loader may have a generator of its own, which is not seen.
     const bool may_be_random = (other_random && other_random <= other_data) || ours[0].position || !ours[0].random;
-    if (moved || !may_be_random) lose(fmt::format("the sampler's position: batch {} is not the one that came next", *other_data), kKeepThePosition);
+    if (moved || !may_be_random)
+      lose(fmt::format("the sampler's position: batch {} is not the one that came next", *other_data),
+           kKeepThePosition);
   }
 
   void compare_updates(std::int64_t optimizer, const std::vector<Outline::State>& states, double noise) {
     const auto found = unbroken_.states.find(optimizer);
     if (found == unbroken_.states.end()) return;
-    const auto next_applied = [](auto from, const auto& all) { return std::find_if(from, all.end(), [](const auto& state) { return state.applied; }); };
-    auto theirs = next_applied(std::ranges::upper_bound(found->second, kept_, {}, &Outline::State::batch), found->second);
+    const auto next_applied = [](auto from, const auto& all) {
+      return std::find_if(from, all.end(), [](const auto& state) { return state.applied; });
+    };
+    auto theirs =
+        next_applied(std::ranges::upper_bound(found->second, kept_, {}, &Outline::State::batch), found->second);
     std::int64_t compared = 0;
     for (auto ours = next_applied(states.begin(), states); ours != states.end() && theirs != found->second.end();
          ours = next_applied(ours + 1, states), theirs = next_applied(theirs + 1, found->second)) {
-      // A rate may follow the loss, and a skip the data. After other weights only a scheduler that counts is held to it.
-      const bool is_comparable = !weights_part_at_ || weights_part_at_ >= theirs->batch ||
-                                 (ours->batch + kept_ + 1 == theirs->batch && (!clean_.schedule_source.empty() || clean_.of(optimizer).rates.pace() != Pace::slower));
+      // A rate may follow the loss, and a skip the data. After other weights only a scheduler that counts is held to
+      // it.
+      const bool is_comparable =
+          !weights_part_at_ || weights_part_at_ >= theirs->batch ||
+          (ours->batch + kept_ + 1 == theirs->batch &&
+           (!clean_.schedule_source.empty() || clean_.of(optimizer).rates.pace() != Pace::slower));
       if (ours->lr != theirs->lr && is_comparable && std::ranges::count(lost, kKeepThePosition, &Lost::fix) == 0) {
-        lose(fmt::format("the schedule: the update at batch {} has a learning rate of {:.4g} and not {:.4g}", theirs->batch, ours->lr, theirs->lr),
+        lose(fmt::format("the schedule: the update at batch {} has a learning rate of {:.4g} and not {:.4g}",
+                         theirs->batch, ours->lr, theirs->lr),
              "save and load the scheduler's `state_dict()`");
       }
-      const bool parts = ours->weights.digest != theirs->weights.digest && (noise == 0 || !(relative_distance(theirs->weights, ours->weights) <= noise));
+      const bool parts = ours->weights.digest != theirs->weights.digest &&
+                         (noise == 0 || !(relative_distance(theirs->weights, ours->weights) <= noise));
       if (parts) weights_part_at_ = std::min(weights_part_at_.value_or(theirs->batch), theirs->batch);
       updates = std::max(updates, ++compared);
     }
@@ -158,7 +186,8 @@ double noise_of(const history::History& history, const history::History& clean_r
 
 }  // namespace
 
-Resumption compare_resumed_run(const Scenario& scenario, const history::History& history, const Survey& survey, const CleanRun& clean, Result& result) {
+Resumption compare_resumed_run(const Scenario& scenario, const history::History& history, const Survey& survey,
+                               const CleanRun& clean, Result& result) {
   Resumption resumption;
   const auto doubt = [&](std::string why) {
     resumption.doubt = std::move(why);
@@ -180,9 +209,11 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   if (resumed.end.outcome == Outcome::timeout) return doubt("the resumed run timed out");
   if (resumed.end.outcome != Outcome::completed) {
     if (killed.saves.empty())
-      return doubt("the script could not resume, and had not called torch.save before it was killed: " + resumed.end.reason);
+      return doubt("the script could not resume, and had not called torch.save before it was killed: " +
+                   resumed.end.reason);
     const auto* end = std::get_if<history::End>(&resumed.end.stances[resumed.end.rank]);
-    resumption.flaws.push_back({kCannotResume, where, "the script had saved a checkpoint, and could not resume: " + resumed.end.reason,
+    resumption.flaws.push_back({kCannotResume, where,
+                                "the script had saved a checkpoint, and could not resume: " + resumed.end.reason,
                                 end != nullptr ? end->source.value_or("") : ""});
     return resumption;
   }
@@ -190,34 +221,43 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   result.fingerprint = resumed.states.begin()->second.back().weights.digest;
 
   const std::optional<std::int64_t> kept = find_resume_point(killed, resumed);
-  const std::string source = killed.saves.empty() ? clean.loss_source : killed.saves.back().checkpoint.source.value_or("");
+  const std::string source =
+      killed.saves.empty() ? clean.loss_source : killed.saves.back().checkpoint.source.value_or("");
   const auto differs = [&](const std::string& how, std::string_view fix) {
     Cause cause = kResumeDiffers;
     cause.fix = fix;
-    resumption.flaws.push_back({cause, where, fmt::format("killed at batch {}, the run does not go on as an unbroken one: {}", last, how), source});
+    resumption.flaws.push_back(
+        {cause, where, fmt::format("killed at batch {}, the run does not go on as an unbroken one: {}", last, how),
+         source});
     return resumption;
   };
   const auto state_after = [&](std::int64_t batch) { return killed.state_after(resumed.states.begin()->first, batch); };
   const Outline::State* last_saved = killed.saves.empty() ? nullptr : state_after(killed.saves.back().batch);
   if (kept.value_or(-1) < 0 && last_saved != nullptr && last_saved->batch >= 0) {
-    return differs(kept ? "it had saved a checkpoint, and started from the beginning" : "it resumed with weights that the killed run never had",
-                   "load the model's `state_dict()` from the last checkpoint, in full precision, before the first batch");
+    return differs(
+        kept ? "it had saved a checkpoint, and started from the beginning"
+             : "it resumed with weights that the killed run never had",
+        "load the model's `state_dict()` from the last checkpoint, in full precision, before the first batch");
   }
   if (!kept || (*kept < 0 && clean.saves.empty())) {
-    return doubt(fmt::format("no checkpoint was in reach: the script saved none {}, so there was nothing to resume from",
-                             clean.saves.empty() ? "in its first " + counted(clean.batches, "batch", "batches") : "before it was killed"));
+    return doubt(fmt::format(
+        "no checkpoint was in reach: the script saved none {}, so there was nothing to resume from",
+        clean.saves.empty() ? "in its first " + counted(clean.batches, "batch", "batches") : "before it was killed"));
   }
   row.resumed_at = state_after(*kept) != nullptr ? state_after(*kept)->window + 1 : 0;
   row.batches_lost = std::max<std::int64_t>(last - 1 - *kept, 0);
 
-  const history::History& unbroken_run = history.run(Role::unbroken) != nullptr ? *history.run(Role::unbroken) : *clean_run;
+  const history::History& unbroken_run =
+      history.run(Role::unbroken) != nullptr ? *history.run(Role::unbroken) : *clean_run;
   const Outline unbroken = outline_of(unbroken_run, clean);
   if (unbroken.end.outcome != Outcome::completed) return doubt("the unbroken run did not finish");
   const double noise = noise_of(history, *clean_run, clean);
   Comparison comparison(killed, resumed, unbroken, *kept, clean);
   comparison.compare(noise);
   resumption.windows_compared = comparison.updates;
-  if (noise > 0) resumption.not_tested = "a resume, bit for bit: the script differs from its own rerun, so it was compared within that noise";
+  if (noise > 0)
+    resumption.not_tested =
+        "a resume, bit for bit: the script differs from its own rerun, so it was compared within that noise";
   if (!comparison.lost.empty()) {
     std::vector<std::string> parts;
     for (const Lost& lost : comparison.lost) parts.push_back(lost.what);
@@ -226,7 +266,9 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   }
   if (comparison.random_state_alone) {
     resumption.flaws.push_back({kRandomStateLost, where,
-                                fmt::format("killed at batch {}, the run resumed after batch {} and lost only its random state: it draws other numbers than an unbroken one", last, *kept),
+                                fmt::format("killed at batch {}, the run resumed after batch {} and lost only its "
+                                            "random state: it draws other numbers than an unbroken one",
+                                            last, *kept),
                                 source});
   }
   return comparison.updates > 0 ? resumption : doubt("the resumed script made no update that the unbroken run has too");

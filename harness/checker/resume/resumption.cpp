@@ -22,7 +22,8 @@ struct Achieved {
   std::int64_t batches_lost = 0;
 };
 
-Achieved achieved_by(const Scenario& scenario, const history::History& launch, const RunEnd& end, std::int64_t resumed_at) {
+Achieved achieved_by(const Scenario& scenario, const history::History& launch, const RunEnd& end,
+                     std::int64_t resumed_at) {
   Achieved achieved;
   const std::int64_t first_window = end.first_window.value_or(0);
   WindowReader reader(launch, end, {.faults = scenario.faults.size()});
@@ -103,12 +104,14 @@ std::optional<Flaw> compare_windows(const Window& window, const Window& unbroken
     });
     if (ours != rank.batches.end() || theirs != other.batches.end()) {
       const BatchRecord& batch = ours != rank.batches.end() ? *ours : *theirs;
-      return Flaw{{"data"}, window.at(rank, batch),
+      return Flaw{{"data"},
+                  window.at(rank, batch),
                   fmt::format("after the restart, batch {} is not the unbroken run's", batch.number())};
     }
     const auto noisy = std::ranges::mismatch(rank.batches, other.batches, {}, noise, noise).in1;
     if (noisy != rank.batches.end()) {
-      return Flaw{{"randomness"}, window.at(rank, *noisy),
+      return Flaw{{"randomness"},
+                  window.at(rank, *noisy),
                   fmt::format("after the restart, batch {} drew other random numbers than in the unbroken run",
                               noisy->number())};
     }
@@ -117,7 +120,8 @@ std::optional<Flaw> compare_windows(const Window& window, const Window& unbroken
     const RankWindow& other = unbroken.ranks[rank.rank];
     if (rank.end && other.end && other.applied && !same_number(rank.end->lr, other.end->lr)) {
       return Flaw{
-          {"lr"}, window.at(rank),
+          {"lr"},
+          window.at(rank),
           fmt::format("after the restart, window {} used a learning rate of {:.6g}, and the unbroken run {:.6g}",
                       window.index, rank.end->lr, other.end->lr)};
     }
@@ -150,7 +154,8 @@ void compare_runs(const Scenario& scenario, const history::History& history, con
     excused = excused || (window && window->resumed && apart);
     if (!window || !unbroken) {
       if (window || unbroken || end.outcome != reference_end.outcome) {
-        flaw = {{"ending"}, last,
+        flaw = {{"ending"},
+                last,
                 fmt::format("the restarted run ended ({}) {} the unbroken one ({})", name_of(*end.outcome),
                             window     ? "later than"
                             : unbroken ? "sooner than"
@@ -193,7 +198,8 @@ Resumption follow_restarts(const Scenario& scenario, const history::History& his
       resumption.flaws.push_back({{"unusable"}, where, "the run could not resume: " + next.reason});
     } else if (next.first_window.value_or(saved) < saved) {
       resumption.flaws.push_back(
-          {{"lost"}, where,
+          {{"lost"},
+           where,
            fmt::format("the last good checkpoint was lost: it held {}, and the run resumed with {}",
                        counted(saved, "window"), *next.first_window)});
       saved = *next.first_window;

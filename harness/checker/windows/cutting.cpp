@@ -16,7 +16,8 @@ constexpr std::int64_t kMostBatchesHeld = 2048;
 constexpr double kSmallestMeasurableScale = 1e-30;
 
 bool waits_for_update(const BatchRecord& batch) {
-  return std::ranges::any_of(batch.passes, [](const Pass& pass) { return pass.contribution && pass.contribution->pending(); });
+  return std::ranges::any_of(batch.passes,
+                             [](const Pass& pass) { return pass.contribution && pass.contribution->pending(); });
 }
 
 bool state_changed(const RankWindow& window) {
@@ -38,7 +39,8 @@ std::vector<Item> take_up_to(std::deque<Item>& items, std::int64_t batch) {
 /// A window without an update has the usual size, or ends with its epoch.
 std::size_t RankReader::idle_size() const {
   std::size_t size = 1;
-  while (std::cmp_less(size, *reading_.usual_size) && size < batches_.size() && !batches_[size - 1].last_of_epoch) ++size;
+  while (std::cmp_less(size, *reading_.usual_size) && size < batches_.size() && !batches_[size - 1].last_of_epoch)
+    ++size;
   return size;
 }
 
@@ -49,8 +51,9 @@ void RankReader::emit_idle_before(std::int64_t first_needed) {
     const std::size_t size = idle_size();
     const BatchRecord& last = batches_[size - 1];
     const bool is_whole = std::cmp_equal(size, usual) || last.last_of_epoch;
-    const bool is_held = updates_.empty() && std::ssize(batches_) < 2 * usual + kMostBatchesHeld &&
-                         std::any_of(batches_.begin(), batches_.begin() + static_cast<std::ptrdiff_t>(size), waits_for_update);
+    const bool is_held =
+        updates_.empty() && std::ssize(batches_) < 2 * usual + kMostBatchesHeld &&
+        std::any_of(batches_.begin(), batches_.begin() + static_cast<std::ptrdiff_t>(size), waits_for_update);
     if (!is_whole || is_held || last.number() >= first_needed) return;
     emit({.closed = true}, size);
   }
@@ -61,12 +64,14 @@ void RankReader::emit_updates() {
   if (reading_.usual_size) {
     std::int64_t first_needed = batches_.back().number();
     for (const Share& share : updates_.front().weights.composition.shares()) {
-      if (share.of->rank == rank_ && !share.of->empty && !share.of->used) first_needed = std::min(first_needed, share.of->batch);
+      if (share.of->rank == rank_ && !share.of->empty && !share.of->used)
+        first_needed = std::min(first_needed, share.of->batch);
     }
     emit_idle_before(first_needed);
     // What is left before the first batch that the update holds belongs to it only as far as it fills the window.
     std::size_t excess = 0;
-    while (std::cmp_greater(batches_.size() - excess, *reading_.usual_size) && batches_[excess].number() < first_needed) ++excess;
+    while (std::cmp_greater(batches_.size() - excess, *reading_.usual_size) && batches_[excess].number() < first_needed)
+      ++excess;
     if (excess > 0) emit({.closed = true}, excess);
   }
   for (std::size_t i = 0; i < updates_.size(); ++i) {
@@ -114,10 +119,14 @@ void RankReader::emit(RankWindow window, std::size_t batches) {
     const double of_batch = window.batches.back().batch.scale;
     window.scale_at_start = window.batches.front().batch.scale;
     window.scale = window.gradient ? window.gradient->scale.value_or(of_batch) : of_batch;
-    window.scale_after = window.end ? window.end->state.scale : batches_.empty() ? newest_->scale : batches_.front().batch.scale;
+    window.scale_after = window.end         ? window.end->state.scale
+                         : batches_.empty() ? newest_->scale
+                                            : batches_.front().batch.scale;
     // A program's state is read late, and may have changed beside the step. A schedule may start at a rate of zero.
-    if (window.end && window.end->changed) window.applied = window.applied && *window.end->changed;
-    else if (window.end && window.end->lr == 0 && window.end->multiplier > 0) window.applied |= window.gradient->held.finite();
+    if (window.end && window.end->changed)
+      window.applied = window.applied && *window.end->changed;
+    else if (window.end && window.end->lr == 0 && window.end->multiplier > 0)
+      window.applied |= window.gradient->held.finite();
   } else {
     window.scale_at_start = scale_before_drift_;
     window.scale = state_.scale;
@@ -142,13 +151,15 @@ void RankReader::weigh(RankWindow& window) const {
   Weights& weights = window.weights;
   weights.measured = window.end && weights.composition.measured && window.gradient->held.finite() &&
                      std::isfinite(window.end->multiplier) && window.scale > kSmallestMeasurableScale;
-  const Contribution::Use use{windows_, window.batches.empty() ? -1 : window.batches.back().number(), window.gradient->source};
+  const Contribution::Use use{windows_, window.batches.empty() ? -1 : window.batches.back().number(),
+                              window.gradient->source};
   for (const Share& share : weights.composition.shares()) {
     Contribution& pass = *share.of;
     if (pass.rank == rank_ && !pass.empty) {
       // Two optimizers may share a part of the model on purpose.
       const bool is_shared = pass.used && pass.used->batch == use.batch && pass.used->source != use.source;
-      if (pass.used && !is_shared && !weights.stale && share.factor != 0) weights.stale = {pass.batch, pass.used->window};
+      if (pass.used && !is_shared && !weights.stale && share.factor != 0)
+        weights.stale = {pass.batch, pass.used->window};
       if (!pass.used) pass.used = use;
     }
     const double weight = weights.measured ? share.factor * pass.seed * window.end->multiplier : 0;

@@ -62,64 +62,65 @@ void RankReader::take(Ledger::Entry entry) {
     if (!reading_.usual_size && !update_is_open) emit_updates();
     open_ = true;
   }
-  std::visit(Overloaded{
-                 [&](Start& start) {
-                   if (!is_ours(start)) return;
-                   require(!start_, "this rank has started already");
-                   // The memory limit under which a resumed rank built its model belongs to no batch that it will run.
-                   if (start.window) faults_.clear();
-                   state_ = start.state;
-                   scale_before_drift_ = state_.scale;
-                   start_ = std::move(start);
-                 },
-                 [&](Batch& batch) { take_batch(std::move(batch)); },
-                 [&](Forward& forward) {
-                   require(!batches_.empty(), "no batch has begun in this window");
-                   batches_.back().passes.push_back({std::move(forward)});
-                   in_collective_ = false;
-                 },
-                 [&](Loss& loss) {
-                   if (!last_pass().bad_loss()) last_pass().loss = std::move(loss);
-                 },
-                 [&](Backward& backward) { take_backward(std::move(backward), std::move(entry.contribution)); },
-                 [&](OutOfMemory& failure) {
-                   if (failure.phase != Phase::update) {
-                     last_pass().out_of_memory = true;
-                     last_pass().bucket_had_left = in_collective_;
-                   } else if (update_is_open) {
-                     updates_.back().out_of_memory_in_update = true;
-                   } else if (!batches_.empty()) {
-                     batches_.back().out_of_memory_in_update = true;
-                   }
-                 },
-                 [&](Collective& /*collective*/) { in_collective_ = true; },
-                 [&](Gradient& gradient) {
-                   if (!is_ours(gradient)) return;
-                   require(start_.has_value(), "this optimizer has no \"start\" event");
-                   require(!reading_.usual_size || !batches_.empty(), "no batch has begun");
-                   if (update_is_open) updates_.pop_back();
-                   updates_.push_back({.gradient = std::move(gradient),
-                                       .weights = {std::move(*entry.composition)},
-                                       .collectives = entry.collectives});
-                 },
-                 [&](WindowEnd& end) {
-                   if (!is_ours(end)) return;
-                   require(update_is_open, "a window needs a \"gradient\" event before its end");
-                   updates_.back().end = std::move(end);
-                   open_ = false;
-                 },
-                 [&](FaultFired& fault) { take_fault(std::move(fault)); },
-                 [&](NonFinite& first) {
-                   const auto traced = reading_.origins.find({rank_, first.batch});
-                   if (BatchRecord* batch = find_batch(first.batch))
-                     batch->first_nonfinite = traced != reading_.origins.end() ? traced->second : first;
-                 },
-                 [&](Checkpoint& checkpoint) { saves_.push_back({std::move(checkpoint), newest_ ? newest_->batch : 0}); },
-                 [&](Evaluation& evaluation) { evaluation_ = evaluation; },
-                 [&](End& end) { finish(end); },
-                 [](auto& /*other*/) {},
-             },
-             entry.event);
+  std::visit(
+      Overloaded{
+          [&](Start& start) {
+            if (!is_ours(start)) return;
+            require(!start_, "this rank has started already");
+            // The memory limit under which a resumed rank built its model belongs to no batch that it will run.
+            if (start.window) faults_.clear();
+            state_ = start.state;
+            scale_before_drift_ = state_.scale;
+            start_ = std::move(start);
+          },
+          [&](Batch& batch) { take_batch(std::move(batch)); },
+          [&](Forward& forward) {
+            require(!batches_.empty(), "no batch has begun in this window");
+            batches_.back().passes.push_back({std::move(forward)});
+            in_collective_ = false;
+          },
+          [&](Loss& loss) {
+            if (!last_pass().bad_loss()) last_pass().loss = std::move(loss);
+          },
+          [&](Backward& backward) { take_backward(std::move(backward), std::move(entry.contribution)); },
+          [&](OutOfMemory& failure) {
+            if (failure.phase != Phase::update) {
+              last_pass().out_of_memory = true;
+              last_pass().bucket_had_left = in_collective_;
+            } else if (update_is_open) {
+              updates_.back().out_of_memory_in_update = true;
+            } else if (!batches_.empty()) {
+              batches_.back().out_of_memory_in_update = true;
+            }
+          },
+          [&](Collective& /*collective*/) { in_collective_ = true; },
+          [&](Gradient& gradient) {
+            if (!is_ours(gradient)) return;
+            require(start_.has_value(), "this optimizer has no \"start\" event");
+            require(!reading_.usual_size || !batches_.empty(), "no batch has begun");
+            if (update_is_open) updates_.pop_back();
+            updates_.push_back({.gradient = std::move(gradient),
+                                .weights = {std::move(*entry.composition)},
+                                .collectives = entry.collectives});
+          },
+          [&](WindowEnd& end) {
+            if (!is_ours(end)) return;
+            require(update_is_open, "a window needs a \"gradient\" event before its end");
+            updates_.back().end = std::move(end);
+            open_ = false;
+          },
+          [&](FaultFired& fault) { take_fault(std::move(fault)); },
+          [&](NonFinite& first) {
+            const auto traced = reading_.origins.find({rank_, first.batch});
+            if (BatchRecord* batch = find_batch(first.batch))
+              batch->first_nonfinite = traced != reading_.origins.end() ? traced->second : first;
+          },
+          [&](Checkpoint& checkpoint) { saves_.push_back({std::move(checkpoint), newest_ ? newest_->batch : 0}); },
+          [&](Evaluation& evaluation) { evaluation_ = evaluation; },
+          [&](End& end) { finish(end); },
+          [](auto& /*other*/) {},
+      },
+      entry.event);
 }
 
 void RankReader::take_batch(history::Batch batch) {

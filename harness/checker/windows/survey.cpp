@@ -30,7 +30,8 @@ class Spacing {
   /// adds nothing to the next window. Of the commonest, it is the largest.
   [[nodiscard]] std::int64_t usual() const {
     if (updates_ > 2 && starts_alike_ && like_first_ + 1 >= updates_) return std::max<std::int64_t>(first_, 1);
-    const auto best = std::ranges::max_element(within_epochs_, {}, [](const auto& entry) { return std::pair(entry.second, entry.first); });
+    const auto best = std::ranges::max_element(within_epochs_, {},
+                                               [](const auto& entry) { return std::pair(entry.second, entry.first); });
     return best != within_epochs_.end() ? std::max<std::int64_t>(best->first, 1) : 1;
   }
 
@@ -55,7 +56,8 @@ void lower(std::optional<std::int64_t>& bound, std::optional<std::int64_t> batch
   if (batch) bound = std::min(bound.value_or(*batch), *batch);
 }
 
-std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEnd& end, const std::vector<Fault>& faults, Survey& survey) {
+std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEnd& end,
+                                             const std::vector<Fault>& faults, Survey& survey) {
   using namespace history;
   std::optional<std::int64_t> first_spike;
   for (const Fault& fault : faults) {
@@ -74,7 +76,8 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
   };
   const auto visitor = Overloaded{
       [&](const Start& start) {
-        optimizers[start.lane.value_or(0)] = {.poison_at_start = poison_in(start.state), .weights = start.state.weights.digest};
+        optimizers[start.lane.value_or(0)] = {.poison_at_start = poison_in(start.state),
+                                              .weights = start.state.weights.digest};
       },
       [&](const Batch& begun) {
         if (begun.epoch != batch.epoch) first_of_epoch = begun.batch;
@@ -90,7 +93,8 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
       [&](const WindowEnd& window) {
         Surveyed& optimizer = optimizers[window.lane.value_or(0)];
         const bool moved = std::exchange(optimizer.weights, window.state.weights.digest) != window.state.weights.digest;
-        if (moved && first_spike && batch.batch >= first_spike && optimizer.norm * window.multiplier * window.clip > kSpikeNorm)
+        if (moved && first_spike && batch.batch >= first_spike &&
+            optimizer.norm * window.multiplier * window.clip > kSpikeNorm)
           lower(survey.harmed_after, batch.batch);
         lower(optimizer.poisoned_after, batch.batch);
         if (poison_in(window.state) <= optimizer.poison_at_start) optimizer.poisoned_after.reset();
@@ -124,7 +128,8 @@ Reading Survey::reading(std::int64_t optimizer) const {
   return {.optimizer = optimizer, .usual_size = size != usual_size.end() ? size->second : 1, .left_loop = left_loop};
 }
 
-Survey survey_run(const history::History& history, const RunEnd& end, const std::vector<Fault>& faults, const Survey* clean) {
+Survey survey_run(const history::History& history, const RunEnd& end, const std::vector<Fault>& faults,
+                  const Survey* clean) {
   Survey survey;
   const std::map<std::int64_t, Surveyed> optimizers = survey_rank(history.stream(0), end, faults, survey);
   for (int rank = 1; rank < history.ranks(); ++rank) survey_rank(history.stream(rank), end, faults, survey);

@@ -47,6 +47,7 @@ struct Survey {
 };
 
 /// `clean` tells the windows' usual size, which a run full of faults does not show. It may be null.
-Survey survey_run(const history::History& history, const RunEnd& end, const std::vector<Fault>& faults, const Survey* clean);
+Survey survey_run(const history::History& history, const RunEnd& end, const std::vector<Fault>& faults,
+                  const Survey* clean);
 
 }  // namespace misstep::checker

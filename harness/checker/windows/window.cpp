@@ -19,7 +19,8 @@ bool Pass::bad_loss() const { return loss && !std::isfinite(loss->value); }
 std::int64_t BatchRecord::units() const { return has_loss() ? loss()->units.value_or(batch.units) : batch.units; }
 
 const history::Loss* BatchRecord::loss() const {
-  const auto last = std::find_if(passes.rbegin(), passes.rend(), [](const Pass& pass) { return pass.loss.has_value(); });
+  const auto last =
+      std::find_if(passes.rbegin(), passes.rend(), [](const Pass& pass) { return pass.loss.has_value(); });
   return last != passes.rend() ? &*last->loss : nullptr;
 }
 
@@ -50,7 +51,9 @@ bool BatchRecord::disturbed() const {
   return out_of_memory() || std::ranges::any_of(faults, disturbs, &history::FaultFired::kind);
 }
 
-std::string BatchRecord::loss_source() const { return has_loss() && loss()->source ? *loss()->source : forward_source(); }
+std::string BatchRecord::loss_source() const {
+  return has_loss() && loss()->source ? *loss()->source : forward_source();
+}
 
 std::string BatchRecord::forward_source() const { return passes.empty() ? "" : passes[0].forward.source.value_or(""); }
 

@@ -90,7 +90,7 @@ struct Weights {
   };
 
   Composition composition;
-  bool measured = false;  ///< Otherwise the two maps are empty.
+  bool measured = false;                                     ///< Otherwise the two maps are empty.
   std::map<std::pair<int, std::int64_t>, OfBatch> of_batch;  ///< By rank and batch.
   std::unordered_map<const Contribution*, double> of_pass;
   std::optional<Stale> stale;
@@ -121,8 +121,8 @@ struct RankWindow {
   std::int64_t collectives = 0;  ///< Announced by its update.
   bool scale_drifted = false;
   bool out_of_memory_in_update = false;
-  bool closed = false;   ///< The loop has dealt with it, one way or the other.
-  bool applied = false;  ///< The weights or the optimizer's state changed. It is never the loop's word.
+  bool closed = false;         ///< The loop has dealt with it, one way or the other.
+  bool applied = false;        ///< The weights or the optimizer's state changed. It is never the loop's word.
   bool repeats_batch = false;  ///< It is a further update after the batch of the window before.
   /// The weights, the optimizer's state or the scale are non-finite. What follows is an echo, not a new violation.
   bool poisoned_before = false;

@@ -3,8 +3,8 @@
 #include <gmock/gmock.h>
 #include <rapidcheck/gtest.h>
 
-#include "harness/checker/calendar.h"
-#include "harness/checker/scaler_model.h"
+#include "harness/checker/policy/calendar.h"
+#include "harness/checker/policy/scaler_model.h"
 #include "trainer/presets.h"
 #include "trainer/timetable.h"
 

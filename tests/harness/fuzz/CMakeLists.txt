@@ -2,7 +2,7 @@
 # a project of its own. The main build only compiles the targets, which keeps them in step with the code.
 cmake_minimum_required(VERSION 3.25)
 set(fuzzers capsule history scenario table)
-set(readers misstep_capsule misstep_scenario misstep_script_checker nlohmann_json::nlohmann_json)
+set(readers misstep_capsule misstep_scenario misstep_checker nlohmann_json::nlohmann_json)
 
 if(NOT CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
   list(TRANSFORM fuzzers APPEND _fuzzer.cpp)

@@ -1,5 +1,4 @@
 #include "harness/checker/checker.h"
-#include "harness/checker/script/judge.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/validation.h"
 #include "tests/harness/fuzz/json_mutator.h"
@@ -8,9 +7,9 @@ namespace misstep {
 namespace {
 
 Result result_of(const Scenario& scenario, const history::History& history, bool as_own_rerun) {
-  if (!scenario.program) return checker::check(scenario, history, as_own_rerun ? &history : nullptr);
-  const checker::script::Study run(history, scenario.trainer.ranks);
-  return checker::script::judge(scenario, run, {.rerun = as_own_rerun ? &run : nullptr});
+  history::History whole = history;
+  if (as_own_rerun) whole.add_run(history::Role::rerun, history);
+  return checker::check(scenario, whole);
 }
 
 }  // namespace

@@ -6,7 +6,8 @@
 
 namespace misstep::checker {
 
-inline constexpr Cause kWeightNotAsDeclared{.name = "not-as-declared", .fix = "change the loop, or what `trainer` declares", .name_in_trainer = "weight"};
+inline constexpr Cause kWeightNotAsDeclared{
+    .name = "not-as-declared", .fix = "change the loop, or what `trainer` declares", .name_in_trainer = "weight"};
 
 /// Against `normalise`, `clip_norm` and `optimizer`, where those are declared.
 std::unique_ptr<Check> check_declared_update(const Run& run, std::string_view property);

@@ -12,8 +12,10 @@ namespace {
 constexpr Cause kStaleInUpdate{"stale"};
 constexpr Cause kPartWeight{"part"};
 constexpr Cause kWrongStep{"step"};
-constexpr Cause kClipNotAsDeclared{.name = "clip-not-as-declared", .fix = "change the loop, or `clip_norm`", .name_in_trainer = "clip"};
-constexpr Cause kOptimizerNotAsDeclared{.name = "optimizer-not-as-declared", .fix = "change the optimizer, or what `optimizer` declares", .since = 2};
+constexpr Cause kClipNotAsDeclared{
+    .name = "clip-not-as-declared", .fix = "change the loop, or `clip_norm`", .name_in_trainer = "clip"};
+constexpr Cause kOptimizerNotAsDeclared{
+    .name = "optimizer-not-as-declared", .fix = "change the optimizer, or what `optimizer` declares", .since = 2};
 
 constexpr double kExactWeightTolerance = 1e-4;
 /// A program may clip by hand, or in half precision.
@@ -49,7 +51,8 @@ class DeclaredUpdate : public Check {
   void check_trainer(const Evidence& evidence, const RankWindow& rank) {
     const Window& window = evidence.window;
     exercised();
-    if (const auto stale = std::ranges::find_if(window.ranks, [](const RankWindow& any) { return any.weights.stale.has_value(); });
+    if (const auto stale =
+            std::ranges::find_if(window.ranks, [](const RankWindow& any) { return any.weights.stale.has_value(); });
         stale != window.ranks.end()) {
       found(kStaleInUpdate, window.at(*stale), "",
             fmt::format("the update of window {} holds a gradient that is none of its batches'", window.index));
@@ -61,14 +64,16 @@ class DeclaredUpdate : public Check {
 
   void check_program(const Evidence& evidence, const RankWindow& rank) {
     if (rank.rank > 0) return;
-    if (run_.is_main && evidence.window.quiet && rank.applied && checks("clip_norm")) check_clip_limit(evidence.window, rank);
+    if (run_.is_main && evidence.window.quiet && rank.applied && checks("clip_norm"))
+      check_clip_limit(evidence.window, rank);
     const double tolerance = weight_tolerance(evidence.start);
     const auto weights = run_.known.declares("normalise") ? weights_of(evidence.window, tolerance) : std::nullopt;
     if (!weights || follow_scale_ || !checks("normalise")) return;
     exercised();
     const double unit = 1 / evidence.ruling(rank).divisor;
     // Of a loss with several terms, only the proportions are known.
-    const double own_unit = weights->total / (run_.policy.normalise == Normalise::units ? weights->units : weights->batches);
+    const double own_unit =
+        weights->total / (run_.policy.normalise == Normalise::units ? weights->units : weights->batches);
     check_weights(evidence, rank, std::copysign(weights->one_term ? unit : own_unit, rank.weights.total()), tolerance);
     if (!weights->one_term && !nearly_equal(own_unit, unit, tolerance))
       inconclusive("the loss has several terms, so the total of its weights cannot be held to `normalise`");
@@ -121,11 +126,14 @@ class DeclaredUpdate : public Check {
     const auto declared = run_.policy.clip_norm;
     const double norm = rank.applied_norm();
     // Clipping by hand shows only in the norm. A LibTorch loop clips where the probe does not look.
-    if (declared ? (limit ? nearly_equal(*limit, *declared, kClipTolerance) : norm <= *declared * (1 + kClipTolerance)) : !limit) return;
+    if (declared ? (limit ? nearly_equal(*limit, *declared, kClipTolerance) : norm <= *declared * (1 + kClipTolerance))
+                 : !limit)
+      return;
     found(kClipNotAsDeclared, window.at(rank), rank.step_source(),
-          fmt::format("window {} was {}, and `clip_norm` is declared as {}", window.index,
-                      limit ? fmt::format("clipped to {:.4g}", *limit) : fmt::format("applied with a norm of {:.4g}", norm),
-                      declared ? fmt::format("{:g}", *declared) : "null"));
+          fmt::format(
+              "window {} was {}, and `clip_norm` is declared as {}", window.index,
+              limit ? fmt::format("clipped to {:.4g}", *limit) : fmt::format("applied with a norm of {:.4g}", norm),
+              declared ? fmt::format("{:g}", *declared) : "null"));
   }
 
   /// The multiplier and the clip factor are the loop's word until the state shows that the step used them.
@@ -163,7 +171,8 @@ class DeclaredUpdate : public Check {
             fmt::format("the optimizer has {}, and `optimizer.{}` is declared as {}", seen, key, wanted));
     };
     const auto compare = [&](const std::string& key, std::optional<double> seen, double wanted) {
-      if (!start.optimizer || !checks("optimizer." + key) || (seen && nearly_equal(*seen, wanted, kSettingTolerance))) return;
+      if (!start.optimizer || !checks("optimizer." + key) || (seen && nearly_equal(*seen, wanted, kSettingTolerance)))
+        return;
       differs(key, seen ? fmt::format("{:g} for {}", *seen, key) : "no " + key, fmt::format("{:g}", wanted));
     };
     if (start.optimizer && checks("optimizer.name") && folded(*start.optimizer) != name_of(declared.name))
@@ -183,6 +192,8 @@ class DeclaredUpdate : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> check_declared_update(const Run& run, std::string_view property) { return make_check<DeclaredUpdate>(run, property); }
+std::unique_ptr<Check> check_declared_update(const Run& run, std::string_view property) {
+  return make_check<DeclaredUpdate>(run, property);
+}
 
 }  // namespace misstep::checker

@@ -10,13 +10,20 @@
 namespace misstep::checker {
 namespace {
 
-constexpr Cause kSummedLoss{"summed-loss", "divide the loss by the number of batches or units in the window", Gravity::choice};
-constexpr Cause kDividedTwice{"divided-twice", "divide once: the framework or DDP may have done so already", Gravity::choice};
-constexpr Cause kMeanOfMeans{"mean-of-means", "sum each batch's loss, and divide by the units of the whole window, over all ranks", Gravity::choice};
-constexpr Cause kLightTail{"light-tail", "divide a short window by the number of batches that it really has", Gravity::choice};
-constexpr Cause kUnexplainedWeights{.name = "unexplained",
-                                    .fix = "weight each batch by its share of the window, so that the weights add up to 1",
-                                    .gravity = Gravity::choice, .since = 2};
+constexpr Cause kSummedLoss{"summed-loss", "divide the loss by the number of batches or units in the window",
+                            Gravity::choice};
+constexpr Cause kDividedTwice{"divided-twice", "divide once: the framework or DDP may have done so already",
+                              Gravity::choice};
+constexpr Cause kMeanOfMeans{"mean-of-means",
+                             "sum each batch's loss, and divide by the units of the whole window, over all ranks",
+                             Gravity::choice};
+constexpr Cause kLightTail{"light-tail", "divide a short window by the number of batches that it really has",
+                           Gravity::choice};
+constexpr Cause kUnexplainedWeights{
+    .name = "unexplained",
+    .fix = "weight each batch by its share of the window, so that the weights add up to 1",
+    .gravity = Gravity::choice,
+    .since = 2};
 
 // With one batch in an update, a constant factor is a part of the loss's definition, such as the half before a squared
 // error or a temperature's square. Below this range lie divisions by an accumulation, and above it loss scales.
@@ -42,7 +49,8 @@ class InferredWeights : public Check {
     if (usual.was_clipped_by_hand(*weights)) return exercised();
     if (!usual.total && !usual.per_unit) return check_varying_total(window, *weights);
     exercised();
-    if (window.quiet && evidence.before_faults && window.ranks[0].size() == run_.profile.usual_size && has_usual_total(*weights))
+    if (window.quiet && evidence.before_faults && window.ranks[0].size() == run_.profile.usual_size &&
+        has_usual_total(*weights))
       check_usual_total(window, *weights);
     else
       check_other_total(evidence, *weights);
@@ -50,7 +58,8 @@ class InferredWeights : public Check {
 
   void on_end() override {
     if (run_.known.exhaustive || run_.profile.linear) return;
-    run_.findings.add_not_tested("the batches' weights: the loss is no multiple of a mean or a sum, as under a square root");
+    run_.findings.add_not_tested(
+        "the batches' weights: the loss is no multiple of a mean or a sum, as under a square root");
   }
 
   [[nodiscard]] bool near(double a, double b) const { return nearly_equal(a, b, run_.profile.weighting.tolerance); }
@@ -70,7 +79,8 @@ class InferredWeights : public Check {
   void report_unexplained(const Window& window, const WindowWeights& weights, std::string_view why) {
     std::vector<std::string> shown;
     for (const auto& [place, batch] : window.ranks[0].weights.of_batch) {
-      if (shown.size() <= kWeightsShown) shown.push_back(shown.size() < kWeightsShown ? fmt::format("{:.4g}", batch.weight) : "...");
+      if (shown.size() <= kWeightsShown)
+        shown.push_back(shown.size() < kWeightsShown ? fmt::format("{:.4g}", batch.weight) : "...");
     }
     report(kUnexplainedWeights, window,
            fmt::format("no policy explains the weights of window {}: {}{}, {}", window.index, fmt::join(shown, ", "),
@@ -86,13 +96,15 @@ class InferredWeights : public Check {
     exercised();
     // A rank that drops a batch may share its part out among its own others.
     if (window.troubled() && weights.is(Proportion::units_within_rank)) return;
-    report_unexplained(window, weights, usual.has_proportion() ? "which are not in the other windows' proportions"
-                                                               : "which are neither equal nor in proportion to the batches' sizes");
+    report_unexplained(window, weights,
+                       usual.has_proportion() ? "which are not in the other windows' proportions"
+                                              : "which are neither equal nor in proportion to the batches' sizes");
   }
 
   void check_mean_of_means(const Window& window, const WindowWeights& weights) {
     const auto& batches = window.ranks[0].weights.of_batch;
-    const auto [fewest, most] = std::ranges::minmax_element(batches, {}, [](const auto& entry) { return entry.second.units; });
+    const auto [fewest, most] =
+        std::ranges::minmax_element(batches, {}, [](const auto& entry) { return entry.second.units; });
     const bool ranks_count_alone = weights.is(Proportion::units_within_rank) && !weights.is(Proportion::samples);
     if (weights.is(Proportion::units) || !(weights.is(Proportion::even) || ranks_count_alone) ||
         nearly_equal(static_cast<double>(fewest->second.units), static_cast<double>(most->second.units),
@@ -112,7 +124,9 @@ class InferredWeights : public Check {
       return report_unexplained(window, weights, "and the total changes from window to window");
     }
     if (weights.batches > 1) exercised();
-    run_.findings.add_not_tested("the size of the loss's weight: it changes from update to update, as under a reward or an annealed coefficient");
+    run_.findings.add_not_tested(
+        "the size of the loss's weight: it changes from update to update, as under a reward or an annealed "
+        "coefficient");
   }
 
   /// The total that whole windows have must be that of a mean.
@@ -124,15 +138,19 @@ class InferredWeights : public Check {
     // A sum over each sample's units, and a mean over the samples, is a mean too.
     if (!weights.one_term || is(1) || (weights.samples > 0 && is(weights.units / weights.samples))) return;
     const double weight = window.ranks[0].weights.of_batch.begin()->second.weight;
-    const bool sums_units = is(weights.units) || is(weights.units / size) || is(weights.units / ranks) || is(weights.units / size / ranks);
+    const bool sums_units =
+        is(weights.units) || is(weights.units / size) || is(weights.units / ranks) || is(weights.units / size / ranks);
     const bool summed = is(size) || is(size * ranks) || is(ranks) || sums_units;
     if (summed || is(1 / size) || is(1 / ranks)) {
       total_is_odd_ = true;
-      return report(summed ? kSummedLoss : kDividedTwice, window,
-                    fmt::format("the loss is {}: each batch has the weight {:.4g}, and a window {:.4g} in all, where a mean has 1",
-                                summed ? "summed, not averaged" : "divided twice", weight, total));
+      return report(
+          summed ? kSummedLoss : kDividedTwice, window,
+          fmt::format(
+              "the loss is {}: each batch has the weight {:.4g}, and a window {:.4g} in all, where a mean has 1",
+              summed ? "summed, not averaged" : "divided twice", weight, total));
     }
-    const bool is_coefficient = weights.batches == 1 && (is(kSmallestCoefficient) || total > kSmallestCoefficient) && total <= kLargestCoefficient;
+    const bool is_coefficient = weights.batches == 1 && (is(kSmallestCoefficient) || total > kSmallestCoefficient) &&
+                                total <= kLargestCoefficient;
     // A sum over a constant, such as the longest sequence's length, does not depend on how the window is cut.
     if (is_coefficient || !run_.profile.weighting.total) return;
     total_is_odd_ = true;
@@ -148,7 +166,9 @@ class InferredWeights : public Check {
     const std::optional<TailSeen>& tail = evidence.rulings.tail;
     if (total && near(weights.total, *total)) return;
     if (has_usual_total(weights) || (total && near(weights.total, *total * weights.batches / whole))) {
-      if (!total || !tail || tail->kind != Tail::step || total_is_odd_ || !evidence.before_faults || weights.total > *total) return;
+      if (!total || !tail || tail->kind != Tail::step || total_is_odd_ || !evidence.before_faults ||
+          weights.total > *total)
+        return;
       found(kLightTail, window.at(window.ranks[0]), window.ranks[0].batches.back().loss_source(),
             fmt::format("the tail is light: window {} has {} of {} batches and a total weight of {:.3g}", window.index,
                         tail->batches, run_.profile.usual_size, weights.total));
@@ -168,6 +188,8 @@ class InferredWeights : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> check_inferred_weights(const Run& run, std::string_view property) { return make_check<InferredWeights>(run, property); }
+std::unique_ptr<Check> check_inferred_weights(const Run& run, std::string_view property) {
+  return make_check<InferredWeights>(run, property);
+}
 
 }  // namespace misstep::checker

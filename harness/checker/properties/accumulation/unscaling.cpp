@@ -9,10 +9,14 @@
 namespace misstep::checker {
 namespace {
 
-constexpr Cause kStillScaled{"still-scaled", "unscale exactly once: call `scaler.step(optimizer)`, and not `optimizer.step()`"};
+constexpr Cause kStillScaled{"still-scaled",
+                             "unscale exactly once: call `scaler.step(optimizer)`, and not `optimizer.step()`"};
 constexpr Cause kScaledByHand{"still-scaled", "divide the gradient by the loss scale before the step"};
-constexpr Cause kUnscaledTwice{"still-scaled", "unscale exactly once: call `scaler.update()` only after the last optimizer's step, and divide by hand only what no scaler steps"};
-constexpr Cause kPartlyScaled{"partly-scaled", "call `scaler.scale(loss).backward()` on every path, under `no_sync` too"};
+constexpr Cause kUnscaledTwice{"still-scaled",
+                               "unscale exactly once: call `scaler.update()` only after the last optimizer's step, and "
+                               "divide by hand only what no scaler steps"};
+constexpr Cause kPartlyScaled{"partly-scaled",
+                              "call `scaler.scale(loss).backward()` on every path, under `no_sync` too"};
 constexpr Cause kClipsScaled{"clip-before-unscale", "call `scaler.unscale_(optimizer)` before clipping"};
 
 /// A quarter of the scale changes a faulty update fourfold, and a sound one only by rounding. This lies between.
@@ -52,8 +56,9 @@ Dependence clips_scaled(const UpdateSample& update) {
 Dependence is_scaled(const UpdateSample& update, const Cause& cause) {
   return {&cause, update.where, update.step_source,
           fmt::format("the update {}: its batches have a total weight of {:.4g}",
-                      &cause != &kUnscaledTwice ? "is still scaled"
-                                                : "depends on the loss scale, as when it is clipped before it is unscaled, or unscaled twice",
+                      &cause != &kUnscaledTwice
+                          ? "is still scaled"
+                          : "depends on the loss scale, as when it is clipped before it is unscaled, or unscaled twice",
                       update.total)};
 }
 
@@ -78,21 +83,26 @@ std::optional<Dependence> compare_with_quarter_scale(const OptimizerProfile& pro
   for (const UpdateSample& update : profile.samples) {
     const auto other = std::ranges::find(profile.samples_at_quarter_scale, update.where.batch,
                                          [](const UpdateSample& any) { return any.where.batch; });
-    if (other == profile.samples_at_quarter_scale.end() || other->size != update.size || update.total == 0 || other->total == 0) continue;
+    if (other == profile.samples_at_quarter_scale.end() || other->size != update.size || update.total == 0 ||
+        other->total == 0)
+      continue;
     const double scales = update.scale / other->scale;
     if (!is_far_from_one({scales}) || totals.size() == kUpdatesCompared) continue;
     if (const auto batch = batch_that_follows(update, *other, scales)) followers.push_back(*batch);
     first = first != nullptr ? first : &update;
     totals.push_back(std::abs(update.total / other->total));
-    if (update.clip_limit && other->clip_limit && first->clip_limit) limits.push_back(std::abs(*update.clip_limit / *other->clip_limit));
+    if (update.clip_limit && other->clip_limit && first->clip_limit)
+      limits.push_back(std::abs(*update.clip_limit / *other->clip_limit));
   }
   if (first == nullptr) return std::nullopt;
   const bool rises_with_scale = (totals[0] > 1) == (first->scale > profile.samples_at_quarter_scale[0].scale);
   if (is_far_from_one(totals)) return is_scaled(*first, rises_with_scale ? kStillScaled : kUnscaledTwice);
   if (is_far_from_one(limits)) return clips_scaled(*first);
   if (2 * followers.size() <= totals.size()) return Dependence{};
-  return Dependence{&kPartlyScaled, followers[0], first->loss_source,
-                    fmt::format("the weight of batch {} depends on the loss scale: it was not scaled as the rest of its window was", *followers[0].batch)};
+  return Dependence{
+      &kPartlyScaled, followers[0], first->loss_source,
+      fmt::format("the weight of batch {} depends on the loss scale: it was not scaled as the rest of its window was",
+                  *followers[0].batch)};
 }
 
 Dependence judge_by_size(const Run& run) {
@@ -113,9 +123,11 @@ Dependence judge_by_size(const Run& run) {
   const auto units = static_cast<double>(first.units);
   const bool is_sum = is_sum_over(1) || is_sum_over(units) || is_sum_over(units / static_cast<double>(first.samples));
   const double smallest = update->one_term ? kSmallestScale : kSmallestScaleOfSeveralTerms;
-  if (total * (1 + kRoundTolerance) >= smallest && (is_round(total) || is_round(total / batches)) && !is_sum) return is_scaled(*update, kScaledByHand);
+  if (total * (1 + kRoundTolerance) >= smallest && (is_round(total) || is_round(total / batches)) && !is_sum)
+    return is_scaled(*update, kScaledByHand);
   if (update->one_term && total * smallest * batches <= 1 && is_round(total)) return is_scaled(*update, kUnscaledTwice);
-  const bool clips = update->clip_limit && update->unscaled_after_clip < kLargestUnscaling && *update->clip_limit < kSmallestChosenClip;
+  const bool clips = update->clip_limit && update->unscaled_after_clip < kLargestUnscaling &&
+                     *update->clip_limit < kSmallestChosenClip;
   return clips ? clips_scaled(*update) : Dependence{};
 }
 
@@ -144,6 +156,8 @@ bool weights_follow_the_scale(const Run& run) {
   return cause != nullptr && cause != &kClipsScaled;
 }
 
-std::unique_ptr<Check> check_unscaling(const Run& run, std::string_view property) { return make_check<Unscaling>(run, property); }
+std::unique_ptr<Check> check_unscaling(const Run& run, std::string_view property) {
+  return make_check<Unscaling>(run, property);
+}
 
 }  // namespace misstep::checker

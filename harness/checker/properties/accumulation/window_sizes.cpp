@@ -8,10 +8,16 @@ namespace misstep::checker {
 namespace {
 
 constexpr Cause kStrayBatch{"window"};
-constexpr Cause kLeakingTail{"leaking-tail", "also step after an epoch's last batch, or clear the gradient there", Gravity::choice, "tail"};
-constexpr Cause kCarriedWindow{"carried-window", "when the batch that is skipped is a window's last, still step or clear the gradient", Gravity::choice};
-constexpr Cause kUnexplainedSize{.name = "unexplained-size", .fix = "step after every `accumulation` batches, as in `(i + 1) % n == 0`",
-                                 .gravity = Gravity::choice, .key = "accumulation", .since = 2};
+constexpr Cause kLeakingTail{"leaking-tail", "also step after an epoch's last batch, or clear the gradient there",
+                             Gravity::choice, "tail"};
+constexpr Cause kCarriedWindow{"carried-window",
+                               "when the batch that is skipped is a window's last, still step or clear the gradient",
+                               Gravity::choice};
+constexpr Cause kUnexplainedSize{.name = "unexplained-size",
+                                 .fix = "step after every `accumulation` batches, as in `(i + 1) % n == 0`",
+                                 .gravity = Gravity::choice,
+                                 .key = "accumulation",
+                                 .since = 2};
 
 /// Less than one more batch in a window of ten may be rounding, or unequal units.
 constexpr double kCarriedExcess = 1.1;
@@ -44,7 +50,8 @@ class WindowSizes : public Check {
   /// Whether its total is that of a whole window, as when a loop changes its accumulation and divides accordingly.
   [[nodiscard]] bool is_a_mean(const RankWindow& rank) const {
     const Weighting& usual = run_.profile.weighting;
-    return usual.total && rank.weights.measured && nearly_equal(std::abs(rank.weights.total()), *usual.total, usual.tolerance);
+    return usual.total && rank.weights.measured &&
+           nearly_equal(std::abs(rank.weights.total()), *usual.total, usual.tolerance);
   }
 
   static std::string with_total(const RankWindow& rank) {
@@ -53,7 +60,9 @@ class WindowSizes : public Check {
 
   void check_tail(const Window& window, const RankWindow& rank, const TailSeen& tail) {
     const bool declared = checks("tail");
-    if (declared ? tail.kind == run_.policy.tail : tail.kind != Tail::leak || (!rank.crosses_epochs() && is_a_mean(rank))) return;
+    if (declared ? tail.kind == run_.policy.tail
+                 : tail.kind != Tail::leak || (!rank.crosses_epochs() && is_a_mean(rank)))
+      return;
     const std::string message =
         tail.kind == Tail::leak
             ? fmt::format("the tail leaks into the next epoch: window {} has {}{}, where others have {}", window.index,
@@ -80,9 +89,11 @@ class WindowSizes : public Check {
     const auto& total = run_.profile.weighting.total;
     const auto where = window.first_trouble();
     const auto size = static_cast<double>(run_.profile.usual_size);
-    if (!total || !where || !rank.weights.measured || rank.weights.stale || rank.size() <= run_.profile.usual_size) return;
+    if (!total || !where || !rank.weights.measured || rank.weights.stale || rank.size() <= run_.profile.usual_size)
+      return;
     // Windows that a skip has shifted meet the epoch's end elsewhere, which is the tail's doing.
-    const bool may_leak = run_.profile.tail && run_.profile.tail->kind == Tail::leak && (rank.crosses_epochs() || !run_.survey.knows_epochs);
+    const bool may_leak = run_.profile.tail && run_.profile.tail->kind == Tail::leak &&
+                          (rank.crosses_epochs() || !run_.survey.knows_epochs);
     if (std::abs(rank.weights.total()) < *total * (may_leak ? (2 * size - 1) / size : 1) * kCarriedExcess) return;
     found(kCarriedWindow, *where, rank.step_source(),
           fmt::format("skipping batch {} skipped its window's step too, so the next update has {} batches and a total "
@@ -93,6 +104,8 @@ class WindowSizes : public Check {
 
 }  // namespace
 
-std::unique_ptr<Check> check_window_sizes(const Run& run, std::string_view property) { return make_check<WindowSizes>(run, property); }
+std::unique_ptr<Check> check_window_sizes(const Run& run, std::string_view property) {
+  return make_check<WindowSizes>(run, property);
+}
 
 }  // namespace misstep::checker

@@ -31,10 +31,10 @@ void write_plan(const std::filesystem::path& path, const Scenario& scenario, con
     json.field("learned", plan.learned);
     json.field("scale_factor", plan.scale_factor);
     json.field("trace_batch", plan.trace_batch);
-    json.field("batches", plan.horizon.batches);
-    json.field("updates", plan.horizon.updates);
-    json.field("least_batches", plan.horizon.least_batches);
-    json.field("seconds", plan.horizon.seconds);
+    json.field("batches", plan.budget.batches);
+    json.field("updates", plan.budget.updates);
+    json.field("least_batches", plan.budget.least_batches);
+    json.field("work", plan.budget.work);
   });
   if (!(std::ofstream(path) << json.take() << std::flush))
     throw std::system_error(errno, std::generic_category(), path.string());
@@ -49,7 +49,7 @@ void write_history(const std::filesystem::path& path, const Scenario& scenario, 
 
 }  // namespace
 
-Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan, const checker::script::Study* clean) {
+Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan) {
   write_plan(folder() / "plan.json", scenario, plan);
   std::vector<RankSocket> sockets;
   sockets.push_back({listen_at(folder() / "events.socket")});
@@ -68,7 +68,7 @@ Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan, co
   if (!plan.learned && supervisor.all_completed()) {
     supervisor.await_exits();
     for (int rank = 0; rank < processes.size() && !bad_exit; ++rank) {
-      if (processes.wait_status(rank).value_or(0) != 0) bad_exit = processes.wait_status(rank), failed_rank_ = rank;
+      if (processes.wait_status(rank).value_or(0) != 0) bad_exit = processes.wait_status(rank), rank_to_quote_ = rank;
     }
   }
   processes.hang_up();
@@ -76,11 +76,16 @@ Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan, co
   torch_version = supervisor.torch_version();
   scenario.trainer.ranks = supervisor.ranks();
   scenario.program.declared.emplace_back("ranks");
-  write_history(history(), scenario, supervisor);
-  study = std::make_unique<checker::script::Study>(history::History::from_file(history()), supervisor.ranks(), clean);
-  for (int rank = processes.size(); rank-- > 0;) {
-    const history::Ending ending = study->trace.ranks[rank].end.ending;
-    if (ending != history::Ending::completed && ending != history::Ending::blocked) failed_rank_ = rank;
+  const std::filesystem::path path = history_folder_->path() / "history.jsonl";
+  write_history(path, scenario, supervisor);
+  history_ = history::History::from_file(path);
+  end = checker::find_run_end(*history_, supervisor.ranks());
+  survey = checker::survey_run(*history_, end, scenario.faults, nullptr);
+  for (int rank = supervisor.ranks(); rank-- > 0;) {
+    using enum history::Ending;
+    const history::Ending ending = survey.ranks[rank].end.ending;
+    if (ending != completed && ending != blocked && rank < processes.size()) rank_to_quote_ = rank;
+    if (ending == stopped || ending == crashed || ending == out_of_memory) failed_rank_ = rank;
   }
 }
 
@@ -90,7 +95,7 @@ std::optional<std::string> Execution::mark(const std::string& name) const {
 }
 
 std::string Execution::output() const {
-  std::ifstream file(Launcher::output_of(folder(), failed_rank_), std::ios::ate);
+  std::ifstream file(Launcher::output_of(folder(), rank_to_quote_), std::ios::ate);
   file.seekg(std::max<std::streamoff>(file.tellg() - kOutputBytes, 0));
   const std::string our_frame = "  File \"" + python_folder().string();
   std::deque<std::string> lines;

@@ -18,23 +18,17 @@ std::optional<std::string> missing_module(const std::string& output) {
 }  // namespace
 
 std::optional<Failure> failure_of(const Execution& clean, const Command& command) {
-  using history::Ending;
-  const checker::script::Trace& trace = clean.study->trace;
+  const checker::Survey& survey = clean.survey;
   const std::string output = clean.output();
   if (const auto reason = clean.mark("gave-up")) return Failure{Status::inconclusive, *reason};
   if (output.starts_with("cannot start ")) return Failure{Status::error, output, "", command.whole()[0]};
 
-  const auto failed = std::ranges::find_if(trace.ranks, [](const auto& rank) {
-    return rank.end.ending == Ending::stopped || rank.end.ending == Ending::crashed ||
-           rank.end.ending == Ending::out_of_memory;
-  });
-  const auto* course = clean.study->main();
-  const std::int64_t batches = failed != trace.ranks.end() ? std::ssize(failed->batches) : trace.batches();
-  const bool met_a_nan = course != nullptr && trace.troubled(batches - 2 * course->usual_size, batches);
-  if ((failed != trace.ranks.end() || clean.bad_exit) && !met_a_nan &&
-      (trace.end.outcome != Outcome::deadlock || failed != trace.ranks.end())) {
+  const checker::Survey::Rank* failed = clean.failed_rank() ? &survey.ranks[*clean.failed_rank()] : nullptr;
+  const std::int64_t batches = failed != nullptr ? failed->batches : survey.batches();
+  const bool met_a_nan = survey.ended_in_trouble(batches);
+  if ((failed != nullptr || (clean.bad_exit && clean.end.outcome != Outcome::deadlock)) && !met_a_nan) {
     const auto missing = missing_module(output);
-    const std::string how = failed != trace.ranks.end() ? failed->end.reason : "it " + describe_exit(*clean.bad_exit);
+    const std::string how = failed != nullptr ? failed->end.reason : "it " + describe_exit(*clean.bad_exit);
     if (missing == "torch")
       return Failure{Status::error, fmt::format("PyTorch is not installed for {}", command.whole()[0]), output,
                      missing};
@@ -44,15 +38,15 @@ std::optional<Failure> failure_of(const Execution& clean, const Command& command
                    output, missing};
   }
 
-  const bool steps =
-      course != nullptr && std::ranges::any_of(course->spans, [](const auto& span) { return span.update != nullptr; });
-  if (steps || met_a_nan || (trace.end.outcome == Outcome::deadlock && batches > 0)) return std::nullopt;
+  if (clean.end.outcome == Outcome::timeout && survey.stepped)
+    return Failure{Status::inconclusive, "the clean run timed out: " + clean.end.reason, output};
+  if (survey.stepped || met_a_nan || (clean.end.outcome == Outcome::deadlock && batches > 0)) return std::nullopt;
   const std::string what =
       command.ignores_environment ? "Python's -I, -E and -S keep the probe out, so no training was seen"
       : batches == 0              ? "the script never trains: it ran no backward pass from a loss"
                      : fmt::format("the script never trains: it ran {} batches, and no optimizer step", batches);
-  if (trace.end.outcome != Outcome::timeout) return Failure{Status::error, what, output};
-  return Failure{Status::inconclusive, fmt::format("{} before the timeout ({})", what, trace.end.reason), output};
+  if (clean.end.outcome != Outcome::timeout) return Failure{Status::error, what, output};
+  return Failure{Status::inconclusive, fmt::format("{} before the timeout ({})", what, clean.end.reason), output};
 }
 
 }  // namespace misstep::engine::program

@@ -7,17 +7,16 @@
 #include <set>
 #include <sstream>
 
-#include "harness/checker/script/judge.h"
 #include "harness/support/text.h"
 
 namespace misstep::engine::program {
 namespace {
 
-using checker::script::Loop;
+using checker::CleanRun;
 
 class Cases {
  public:
-  explicit Cases(const Loop& loop) : end_(std::min(loop.batches, loop.sound_until.value_or(loop.batches))) {}
+  explicit Cases(const CleanRun& loop) : end_(std::min(loop.batches, loop.sound_until.value_or(loop.batches))) {}
 
   /// Unless the clean run was over by then, or had lost its weights.
   void add(std::string_view kind, std::int64_t batch, std::string_view rest = "") {
@@ -31,7 +30,7 @@ class Cases {
   std::int64_t end_;
 };
 
-void add_restarts(const Loop& loop, Cases& cases) {
+void add_restarts(const CleanRun& loop, Cases& cases) {
   const std::int64_t first_save = loop.saves.empty() ? loop.batches / 2 : loop.saves.front();
   const std::int64_t later_save =
       loop.saves.empty() ? first_save : loop.saves[loop.saves.size() / 2 - (loop.saves.size() == 2 ? 1 : 0)];
@@ -72,8 +71,10 @@ Fault fault_of(const std::string& text, const Place& place) {
     value = named.value_or(value);
     return named.has_value();
   };
-  if (parts[2].matched && !choose(FaultKind::alloc_failure, fault.phase) && !choose(FaultKind::restart, fault.during) &&
-      !choose(FaultKind::rank_drift, fault.what) && !choose(FaultKind::degenerate_batch, fault.how)) {
+  fault.lasting = fault.kind == FaultKind::grad_overflow && parts.str(2) == "lasting";
+  if (parts[2].matched && !fault.lasting && !choose(FaultKind::alloc_failure, fault.phase) &&
+      !choose(FaultKind::restart, fault.during) && !choose(FaultKind::rank_drift, fault.what) &&
+      !choose(FaultKind::degenerate_batch, fault.how)) {
     throw InputError(place, fmt::format("{} has no option {}", parts.str(1), in_quotes(parts.str(2))));
   }
   return fault;
@@ -81,19 +82,21 @@ Fault fault_of(const std::string& text, const Place& place) {
 
 }  // namespace
 
-std::vector<std::string> standard_cases(const Loop& loop, bool can_resume) {
+std::vector<std::string> standard_cases(const CleanRun& loop, bool can_resume) {
   Cases cases(loop);
-  if (loop.updates == 0) return cases.names;
+  if (loop.main().updates == 0) return cases.names;
   const std::int64_t first = loop.sound_until && loop.steady + loop.window >= *loop.sound_until ? 0 : loop.steady;
   const std::int64_t last = first + loop.window - 1;
   // With several optimizers, successive batches strike them in turn.
   std::set<std::int64_t> places{first, first + (loop.window - 1) / 2, last};
-  if (loop.optimizers > 1) places.insert(first + 1);
+  if (loop.optimizers.size() > 1) places.insert(first + 1);
   // One rank alone is the harder case.
   const std::string one = loop.ranks > 1 ? fmt::format("/rank{}", loop.ranks - 1) : "";
   for (const char* kind : {"nan_loss", "inf_loss", "nan_activation", "grad_overflow", "nan_grad", "inf_grad"}) {
     for (const std::int64_t batch : places) cases.add(kind, batch, one);
   }
+  // As a real overflow does, it comes again until the scale has backed off.
+  if (loop.has_scaler) cases.add("grad_overflow:lasting", first, one);
   cases.add("nan_loss", 0, one);
   if (loop.epoch && *loop.epoch != loop.window) {
     for (const char* kind : {"nan_loss", "nan_grad"}) cases.add(kind, *loop.epoch - 1, one);
@@ -118,21 +121,6 @@ std::vector<Fault> faults_of_case(const std::string& name, const std::string& pl
   std::istringstream parts(name + "+");
   for (std::string part; std::getline(parts, part, '+');) faults.push_back(fault_of(part, {place}));
   return faults;
-}
-
-void settle_case(const Scenario& scenario, Result& result) {
-  if (!result.outcome) return;
-  Scenario lenient = scenario;
-  // A loop need not survive a lack of memory or a kill. A crash that is its own doing is a finding already.
-  if (result.outcome != Outcome::timeout) lenient.expect.outcome = result.outcome;
-  checker::script::settle(lenient, result);
-  const bool has_no_target = scenario.faults.size() == 1 && scenario.faults[0].kind == FaultKind::nan_activation &&
-                             result.faults[0].fired == 0 && result.faults[0].missed;
-  if (has_no_target) {
-    result.status = Status::skipped;
-    result.doubts.clear();
-    result.problems = {"the script calls no module with parameters, whose output could be struck"};
-  }
 }
 
 }  // namespace misstep::engine::program

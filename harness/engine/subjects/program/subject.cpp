@@ -5,22 +5,33 @@
 
 #include <algorithm>
 #include <cmath>
-#include <future>
-#include <map>
 #include <utility>
 
 #include "harness/checker/checker.h"
-#include "harness/checker/script/judge.h"
+#include "harness/checker/resume/resumption.h"
 #include "harness/engine/runner.h"
+#include "harness/scenario/scenario_json.h"
 
 namespace misstep::engine::program {
 namespace {
 
-using checker::script::Study;
+using history::Role;
 
 /// Long enough to meet an epoch's end, and a NaN that comes early by itself.
-constexpr Horizon kCleanHorizon{.batches = 512, .updates = 3, .least_batches = 8, .seconds = 8};
-constexpr double kEndlessSeconds = 5;
+constexpr Budget kCleanBudget{.batches = 512, .updates = 3, .least_batches = 8, .work = 8};
+/// A rerun goes so many windows past the one in which faults are placed.
+constexpr std::int64_t kWindowsOfRerun = 3;
+constexpr double kQuarterScale = 0.25;
+// After a fault: the window itself and three more, to recover in. A scale that lasts may need as many again to fall.
+constexpr std::int64_t kWindowsAfterFault = 4;
+constexpr std::int64_t kLeastBatchesAfterFault = 6;
+// A fault that never ends goes on past any usual patience, as far as that much work allows.
+constexpr std::int64_t kEndlessBatches = 128;
+constexpr std::int64_t kEndlessWindows = 32;
+constexpr std::int64_t kLeastEndlessBatches = 12;
+constexpr double kEndlessWork = 5;
+/// Skipped batches may make a run longer than the clean one: twice as long, and this many more.
+constexpr std::int64_t kSpareBatches = 16;
 
 bool is_restart(const Fault& fault) { return fault.kind == FaultKind::restart; }
 
@@ -31,29 +42,10 @@ Scenario without_faults(Scenario scenario) {
   return scenario;
 }
 
-/// The last batch of a killed run whose work was in the checkpoint that the next resumed from.
-std::int64_t last_batch_kept(const Study& killed, const Study& resumed) {
-  if (killed.main() == nullptr || resumed.main() == nullptr) return -1;
-  std::int64_t last = -1;
-  for (const checker::script::Span& span : killed.main()->spans) {
-    const bool has_those_weights =
-        span.update != nullptr && span.update->end &&
-        span.update->end->state.weights.digest == resumed.main()->lane->start.state.weights.digest;
-    const std::vector<std::int64_t>& saves = killed.trace.ranks[0].saves;
-    if (has_those_weights && (saves.empty() || span.last <= saves.back())) last = span.last;
-  }
-  // Batches that were skipped without a step leave no state to go by.
-  const auto save = std::ranges::lower_bound(killed.trace.ranks[0].saves, last);
-  return last >= 0 && save != killed.trace.ranks[0].saves.end() ? *save : last;
-}
-
 /// A resumed program does not say which batch it is at, so no fault fires in it, and those that it rolled back are
 /// undone.
 std::vector<Fault> faults_up_to(std::vector<Fault> faults, std::int64_t last) {
-  std::erase_if(faults, [&](const Fault& fault) {
-    return is_restart(fault) ||
-           (fault.batch.listed.empty() ? fault.batch.from : std::ranges::min(fault.batch.listed)) > last;
-  });
+  std::erase_if(faults, [&](const Fault& fault) { return is_restart(fault) || fault.batch.lowest() > last; });
   for (Fault& fault : faults) {
     std::erase_if(fault.batch.listed, [&](std::int64_t batch) { return batch > last; });
     fault.batch.to = std::min(fault.batch.to.value_or(last), last);
@@ -66,7 +58,10 @@ std::string last_line(const std::string& output) {
   return text.substr(text.rfind('\n') + 1);
 }
 
-const Study* study_of(const std::unique_ptr<Execution>& run) { return run ? run->study.get() : nullptr; }
+void add_run(Record& record, Role role, const Execution& run) {
+  record.history.add_run(role, run.history());
+  record.folders.push_back(run.history_folder());
+}
 
 }  // namespace
 
@@ -74,9 +69,10 @@ std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<Subject>> alive;
   const Program& program = scenario.program;
-  const std::string key = fmt::format("{} {:?} {} {} {} {} {} {}", program.command, program.directory,
+  const std::string key = fmt::format("{} {:?} {} {} {} {} {} {} {} {}", program.command, program.directory,
                                       program.declares("ranks") ? scenario.trainer.ranks : 0, scenario.seed,
-                                      program.redirect, program.fork, program.hides_gpu, scenario.timeout);
+                                      program.redirect, program.fork, program.hides_gpu, scenario.timeout,
+                                      program.has_timeout, program.declares("ema") && scenario.trainer.ema);
   const std::lock_guard lock(mutex);
   std::shared_ptr<Subject> subject = alive[key].lock();
   if (!subject) alive[key] = subject = std::make_shared<Subject>(scenario);
@@ -86,11 +82,11 @@ std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
 Subject::Subject(const Scenario& scenario)
     : clean_scenario_(without_faults(scenario)),
       launcher_(scenario),
-      plan_{.horizon = kCleanHorizon, .fork = scenario.program.fork, .seed = scenario.seed % (1U << 31U)} {}
+      plan_{.budget = kCleanBudget, .fork = scenario.program.fork, .seed = scenario.seed % (1U << 31U)} {}
 
 std::unique_ptr<Execution> Subject::execute(const Scenario& scenario, Plan plan) {
   if (clean_) plan.learned = clean_->folder().string();
-  return std::make_unique<Execution>(launcher_, scenario, plan, loop_.batches > 0 ? study_of(clean_) : nullptr);
+  return std::make_unique<Execution>(launcher_, scenario, plan);
 }
 
 /// Each attempt is nearer to the plain command than the last, so the failure that remains is the script's own.
@@ -115,76 +111,95 @@ void Subject::find_a_way_to_run() {
   }
 }
 
-void Subject::make_references() {
-  Plan again = plan_;
-  again.horizon = {.batches = std::min(loop_.batches, loop_.steady + 3 * loop_.window)};
-  Plan rescaled = again;
-  rescaled.scale_factor = 0.25;
-  again.seed += 1;
-  auto rescaling =
-      std::async(std::launch::async, [&] { return loop_.has_scaler ? execute(clean_scenario_, rescaled) : nullptr; });
-  rerun_ = execute(clean_scenario_, again);
-  rescaled_ = rescaling.get();
+std::unique_ptr<Execution> Subject::execute_reference(Plan plan) {
+  auto run = execute(clean_scenario_, plan);
+  const bool fails_alone =
+      run->failed_rank() && !clean_->failed_rank() && !run->survey.ended_in_trouble(run->survey.batches());
+  if (!fails_alone || !plan.fork || launcher_.command().python.empty()) return run;
+  // An import that the server has now done ahead of it, such as one that starts CUDA, does not survive a fork.
+  plan_.fork = plan.fork = false;
+  return execute(clean_scenario_, plan);
 }
 
-const checker::script::Loop* Subject::learn() {
+/// One after the other, as two may not fit on a GPU, and the first shows whether the program can be forked.
+void Subject::make_references() {
+  Plan again = plan_;
+  again.budget = {.batches = std::min(loop_.batches, loop_.steady + kWindowsOfRerun * loop_.window)};
+  ++again.seed;
+  references_[Role::rerun] = execute_reference(again);
+  Plan rescaled = plan_;
+  rescaled.budget = again.budget;
+  rescaled.scale_factor = kQuarterScale;
+  if (loop_.has_scaler) references_[Role::quarter_scale] = execute_reference(rescaled);
+}
+
+const checker::CleanRun* Subject::learn() {
   std::call_once(learned_, [this] {
     try {
       find_a_way_to_run();
       if (failure_) return;
       // Batches that went by before the loss was known count the second time.
       if (clean_->mark("missed-batches")) {
-        auto second = execute(clean_scenario_, plan_);
-        if (second->study->main() != nullptr) clean_ = std::move(second);
+        auto second = execute_reference(plan_);
+        if (second->survey.stepped) clean_ = std::move(second);
       }
-      loop_ = checker::script::learn_loop(*clean_->study);
-      trace_origin(clean_scenario_, *clean_);
+      loop_ = checker::study_clean_run(clean_->history());
       make_references();
-    } catch (const std::runtime_error& error) {
+      const Record record = record_of(clean_scenario_, *clean_, RunAs::standard_case);
+      loop_ = checker::study_clean_run(record.history);
+      if (!loop_.survey.last_trouble) return;
+      if (auto traced = trace_origin(record, checker::check(record.scenario, record.history, &loop_)))
+        references_[Role::traced] = std::move(traced);
+    } catch (const std::exception& error) {
       failure_ = {Status::error, error.what()};
     }
   });
   return failure_ ? nullptr : &loop_;
 }
 
-void Subject::trace_origin(const Scenario& scenario, Execution& run) {
-  const Result result = checker::script::judge(scenario, *run.study, {.clean = study_of(clean_)});
-  const auto finding = std::ranges::find(result.findings, "nan-only-when-injected", &Finding::property);
-  if (finding == result.findings.end()) return;
-  const int rank = *finding->where.rank;
-  const std::int64_t batch = *finding->where.batch;
-  const checker::script::BatchTrace* known =
-      &run != clean_.get() ? clean_->study->trace.ranks[rank].find(batch) : nullptr;
-  std::unique_ptr<Execution> traced;
-  if (known == nullptr || !known->nonfinite) {
-    Plan plan = plan_;
-    plan.horizon = {.batches = batch + 1};
-    plan.trace_batch = batch;
-    traced = execute(scenario, plan);
-    known = rank < std::ssize(traced->study->trace.ranks) ? traced->study->trace.ranks[rank].find(batch) : nullptr;
-  }
-  if (known != nullptr && known->nonfinite) run.study->trace.ranks[rank].batches[batch].nonfinite = known->nonfinite;
+Record Subject::record_of(const Scenario& scenario, const Execution& run, RunAs run_as) const {
+  Record record{scenario, run.history(), {run.history_folder()}};
+  record.scenario.trainer.ranks = run.history().ranks();
+  if (!scenario.program.declares("ranks")) record.scenario.program.declared.emplace_back("ranks");
+  record.history.set_header({run.torch_version, to_json(record.scenario),
+                             run_as == RunAs::standard_case ? std::optional(true) : std::nullopt, run.mark("gave-up")});
+  if (&run != clean_.get()) add_run(record, Role::clean, *clean_);
+  for (const auto& [role, reference] : references_) add_run(record, role, *reference);
+  return record;
 }
 
-Horizon Subject::horizon_for(const Scenario& scenario, Reach reach) const {
+std::unique_ptr<Execution> Subject::trace_origin(const Record& record, const Result& result) {
+  const auto finding = std::ranges::find(result.findings, "nan-only-when-injected", &Finding::property);
+  const auto traced = references_.find(Role::traced);
+  // A run is the clean one up to its first fault, and so has the same NaN.
+  if (finding == result.findings.end() ||
+      (traced != references_.end() && traced->second->survey.last_trouble == finding->where.batch))
+    return nullptr;
+  Plan plan = plan_;
+  plan.budget = {.batches = *finding->where.batch + 1};
+  plan.trace_batch = finding->where.batch;
+  return execute(record.scenario, plan);
+}
+
+Budget Subject::budget_for(const Scenario& scenario, RunAs run_as) const {
   if (scenario.program.batches) return {.batches = *scenario.program.batches};
   const std::int64_t window = loop_.window;
-  // Skipped batches may make a run longer than the clean one.
-  Horizon horizon{.batches = reach == Reach::whole && !loop_.cut ? 2 * loop_.batches + 16 : 0};
+  Budget budget{.batches = run_as == RunAs::scenario && !loop_.end.cut ? 2 * loop_.batches + kSpareBatches : 0};
+  const auto at_least = [&](std::int64_t batches) { budget.least_batches = std::max(budget.least_batches, batches); };
   for (const Fault& fault : scenario.faults) {
-    horizon.least_batches =
-        std::max(horizon.least_batches, fault.batch.highest() + std::max<std::int64_t>(4 * window + 1, 6));
-    if (is_restart(fault)) horizon.least_batches = std::max(horizon.least_batches, loop_.batches + 1);
-    if (!fault.batch.listed.empty() || fault.batch.to) continue;
+    at_least(fault.batch.highest() +
+             std::max((fault.lasting ? 2 : 1) * kWindowsAfterFault * window + 1, kLeastBatchesAfterFault));
+    if (is_restart(fault)) at_least(loop_.batches + 1);
+    if (!fault.batch.endless()) continue;
+    // One window past the one in which a declared patience runs out.
     const std::int64_t patience =
         scenario.program.declares("patience") && scenario.trainer.patience ? scenario.trainer.patience->limit + 2 : 0;
-    horizon.least_batches =
-        std::max(horizon.least_batches, fault.batch.from + std::max<std::int64_t>(patience * window, 12));
-    horizon.batches = std::max(horizon.batches, fault.batch.from + std::max<std::int64_t>(128, 32 * window));
-    horizon.seconds = kEndlessSeconds;
+    at_least(fault.batch.from + std::max(patience * window, kLeastEndlessBatches));
+    budget.batches = std::max(budget.batches, fault.batch.from + std::max(kEndlessBatches, kEndlessWindows * window));
+    budget.work = kEndlessWork;
   }
-  horizon.batches = std::max(horizon.batches, horizon.least_batches);
-  return horizon;
+  budget.batches = std::max(budget.batches, budget.least_batches);
+  return budget;
 }
 
 Result Subject::refusal(const Scenario& scenario) const {
@@ -204,48 +219,54 @@ Result Subject::refusal(const Scenario& scenario) const {
   return result;
 }
 
-Result Subject::run(Scenario scenario, Reach reach, const std::optional<std::filesystem::path>& history) {
-  if (learn() == nullptr) return refusal(scenario);
+void Subject::add_restart(Record& record, const Execution& killed, const Plan& plan) {
+  Plan second_start = plan;
+  second_start.resumes = killed.folder();
+  // A real restart draws new seeds too.
+  second_start.seed += 2;
+  const auto resumed = execute(without_faults(record.scenario), second_start);
+  add_run(record, Role::resumed, *resumed);
+  if (resumed->failed_rank() || resumed->end.outcome == Outcome::timeout) record.output = resumed->output();
+  Scenario lasting = record.scenario;
+  lasting.faults =
+      faults_up_to(lasting.faults, checker::last_batch_kept(killed.history(), resumed->history(), loop_).value_or(-1));
+  if (!lasting.faults.empty()) add_run(record, Role::unbroken, *execute(lasting, plan));
+  std::call_once(repeated_, [this] { repeat_ = execute(clean_scenario_, plan_); });
+  add_run(record, Role::repeat, *repeat_);
+}
+
+Judged Subject::run(Scenario scenario, RunAs run_as) {
+  if (learn() == nullptr) return {refusal(scenario)};
   if (scenario.device == DeviceKind::cuda && !loop_.on_gpu)
-    return checker::not_run(scenario, Status::skipped, "it needs a GPU, and the script ran on the CPU");
+    return {checker::not_run(scenario, Status::skipped, "it needs a GPU, and the script ran on the CPU")};
   scenario.trainer.ranks = loop_.ranks;
-  checker::script::References references{study_of(clean_), study_of(rerun_), study_of(rescaled_)};
-  for (Fault& fault : scenario.faults) {
-    if (!fault.of_peak) continue;
-    const auto peak = std::ranges::max(clean_->study->trace.ranks, {}, [](const auto& rank) {
-                        return rank.end.peak_bytes;
-                      }).end.peak_bytes;
-    fault.bytes = {static_cast<std::int64_t>(
-        std::clamp(std::ceil(*std::exchange(fault.of_peak, std::nullopt) * static_cast<double>(peak)), 1.0, 1e15))};
-  }
+  const auto peak =
+      std::ranges::max(loop_.survey.ranks, {}, [](const auto& rank) { return rank.end.peak_bytes; }).end.peak_bytes;
+  resolve_of_peak(scenario.faults, peak);
 
   Plan plan = plan_;
-  plan.horizon = horizon_for(scenario, reach);
-  const std::unique_ptr<Execution> own =
+  plan.budget = budget_for(scenario, run_as);
+  std::unique_ptr<Execution> own =
       scenario.faults.empty() && !scenario.program.batches ? nullptr : execute(scenario, plan);
-  if (own) trace_origin(scenario, *own);
-  const Execution& run = own ? *own : *clean_;
-  if (history) copy_whole(run.history(), *history);
-  if (const auto reason = run.mark("gave-up")) return checker::not_run(scenario, Status::inconclusive, *reason);
-
-  std::unique_ptr<Execution> resumed;
-  std::unique_ptr<Execution> unbroken;
-  if (run.study->trace.fired(FaultKind::restart)) {
-    Plan second_life = plan;
-    second_life.resumes = run.folder();
-    // A real restart draws new seeds too.
-    second_life.seed += 2;
-    resumed = execute(without_faults(scenario), second_life);
-    Scenario lasting = scenario;
-    lasting.faults = faults_up_to(scenario.faults, last_batch_kept(*run.study, *resumed->study));
-    if (!lasting.faults.empty()) unbroken = execute(lasting, plan);
-    references.resumed = study_of(resumed);
-    references.unbroken = study_of(unbroken);
-  }
-  Result result = checker::script::judge(scenario, *run.study, references);
-  if (result.outcome == Outcome::crashed || result.outcome == Outcome::timeout)
-    result.output = (resumed ? *resumed : run).output();
-  return result;
+  const auto judge = [&](const Execution& run) {
+    Record record = record_of(scenario, run, run_as);
+    if (run.end.outcome == Outcome::crashed || run.end.outcome == Outcome::timeout ||
+        (run.failed_rank() && !run.survey.last_trouble))
+      record.output = run.output();
+    if (run.survey.fired.contains(FaultKind::restart)) add_restart(record, run, plan);
+    Result result = checker::check(record.scenario, record.history, &loop_);
+    if (const auto traced = own ? trace_origin(record, result) : nullptr) {
+      add_run(record, Role::traced, *traced);
+      result = checker::check(record.scenario, record.history, &loop_);
+    }
+    result.output = record.output;
+    return Judged{std::move(result), std::move(record)};
+  };
+  Judged judged = judge(own ? *own : *clean_);
+  // Only the program's own end tells whether ranks that are out of step hang.
+  if (!own || !judged.result.ranks_out_of_step || loop_.end.cut || scenario.program.batches) return judged;
+  plan.budget = {.batches = 2 * loop_.batches + kSpareBatches};
+  return judge(*execute(scenario, plan));
 }
 
 }  // namespace misstep::engine::program

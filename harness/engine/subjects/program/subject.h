@@ -1,21 +1,35 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
 
-#include "harness/checker/script/loop.h"
+#include "harness/checker/policy/clean_run.h"
 #include "harness/engine/subjects/program/execution.h"
 #include "harness/engine/subjects/program/failure.h"
 
 namespace misstep::engine::program {
 
-/// How far a run goes when its scenario does not say.
-enum class Reach {
-  evidence,  ///< A few windows past its faults.
-  whole,     ///< As far as that, and to the program's own end if the clean run got there.
+/// What a scenario is run as.
+enum class RunAs {
+  standard_case,  ///< It goes a few windows past its faults, and no outcome is expected of it.
+  scenario,       ///< It goes as far as that, and to the program's own end if the clean run got there.
+};
+
+/// A scenario's run with all that its verdict rests on, which can so be judged again.
+struct Record {
+  Scenario scenario;
+  history::History history;
+  std::vector<std::shared_ptr<TemporaryFolder>> folders;  ///< That the history is read from.
+  std::string output;                                     ///< The end of what the program wrote, if it failed.
+};
+
+struct Judged {
+  Result result;
+  std::optional<Record> record;  ///< Unset if nothing ran.
 };
 
 /// A user's program, learned once, on which scenarios may then be run from any thread.
@@ -26,9 +40,8 @@ class Subject {
   explicit Subject(const Scenario& scenario);
 
   /// Makes the clean run and its references, once. Null if the program cannot be tested. Throws Interrupted.
-  const checker::script::Loop* learn();
-  /// `history` is where to keep it.
-  Result run(Scenario scenario, Reach reach, const std::optional<std::filesystem::path>& history = std::nullopt);
+  const checker::CleanRun* learn();
+  Judged run(Scenario scenario, RunAs run_as);
 
   /// Empty until the program has been learned.
   [[nodiscard]] std::string torch_version() const { return clean_ ? clean_->torch_version : ""; }
@@ -36,10 +49,14 @@ class Subject {
  private:
   void find_a_way_to_run();
   void make_references();
-  [[nodiscard]] Horizon horizon_for(const Scenario& scenario, Reach reach) const;
+  /// Afresh from now on, if a forked run fails where the clean one did not.
+  std::unique_ptr<Execution> execute_reference(Plan plan);
+  [[nodiscard]] Budget budget_for(const Scenario& scenario, RunAs run_as) const;
   std::unique_ptr<Execution> execute(const Scenario& scenario, Plan plan);
-  /// Runs once more up to a NaN that arose by itself, to name its operation.
-  void trace_origin(const Scenario& scenario, Execution& run);
+  [[nodiscard]] Record record_of(const Scenario& scenario, const Execution& run, RunAs run_as) const;
+  void add_restart(Record& record, const Execution& killed, const Plan& plan);
+  /// Runs once more up to a NaN that arose by itself, to name its operation. Null if there is none without a name.
+  std::unique_ptr<Execution> trace_origin(const Record& record, const Result& result);
   [[nodiscard]] Result refusal(const Scenario& scenario) const;
 
   Scenario clean_scenario_;
@@ -48,9 +65,10 @@ class Subject {
   Plan plan_;
   std::optional<Failure> failure_;
   std::unique_ptr<Execution> clean_;
-  std::unique_ptr<Execution> rerun_;
-  std::unique_ptr<Execution> rescaled_;
-  checker::script::Loop loop_;
+  std::map<history::Role, std::unique_ptr<Execution>> references_;
+  std::once_flag repeated_;
+  std::unique_ptr<Execution> repeat_;
+  checker::CleanRun loop_;
 };
 
 }  // namespace misstep::engine::program
