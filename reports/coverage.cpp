@@ -37,7 +37,9 @@ Result over_all_cases(const Report& report) {
     for (std::size_t i = 0; i < all.properties.size(); ++i) {
       PropertyResult& total = all.properties[i];
       const Verdict verdict = result.properties[i].verdict;
-      total.evidence += result.properties[i].evidence;
+      // All cases share one rerun.
+      const std::int64_t evidence = result.properties[i].evidence;
+      total.evidence = total.name == "rerun-identical" ? std::max(total.evidence, evidence) : total.evidence + evidence;
       if (verdict != Verdict::not_exercised &&
           (total.verdict == Verdict::not_exercised || total.verdict == Verdict::held))
         total.verdict = verdict;

@@ -12,6 +12,7 @@ misstep_test(misstep_harness_test
     checker/checker_test.cpp
     checker/ledger_test.cpp
     checker/models_test.cpp
+    checker/perturbation_test.cpp
     history/history_test.cpp
     scenario/scenario_test.cpp
   LINK misstep_checker misstep_scenario)

@@ -35,10 +35,24 @@ struct HandWindow {
   double true_multiplier = 1;  ///< The recorded one is always 1.
 };
 
+inline history::Sketch random_sketch(std::uint64_t seed) {
+    Random random(seed, Stream::data);
+    history::Sketch vector;
+    for (double& slot : vector) slot = random.normal();
+    return vector;
+  }
+
+inline history::Summary summary_of(const history::Sketch& vector) {
+    const double norm = std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0));
+    const std::string digest =
+        std::to_string(hash_bytes({reinterpret_cast<const char*>(vector.data()), sizeof vector}));
+    return std::isnan(norm) ? history::Summary{{}, norm, 32, digest} : history::Summary{vector, norm, 0, digest};
+  }
+
 class HistoryBuilder {
  public:
   explicit HistoryBuilder(std::string_view changes = "{}", int rank = 0)
-      : scenario_(scenario_of(kHandScenario, changes)), rank_(rank), weights_(random_vector(0)) {
+      : scenario_(scenario_of(kHandScenario, changes)), rank_(rank), weights_(random_sketch(0)) {
     add(history::Start{"cpu", 32, false, state()});
   }
 
@@ -53,9 +67,9 @@ class HistoryBuilder {
     add(history::Forward{.samples = 4, .units = 4, .held_tensors = plan.held_tensors});
     add(history::Loss{plan.loss});
     if (!plan.backward) return *this;
-    history::Sketch gradient = random_vector(plan.gradient != 0 ? plan.gradient : identity);
+    history::Sketch gradient = random_sketch(plan.gradient != 0 ? plan.gradient : identity);
     for (double& slot : gradient) slot *= plan.bad_gradient ? std::nan("") : plan.seed;
-    add(history::Backward{true, plan.seed, summary(held_), summary(gradient)});
+    add(history::Backward{true, plan.seed, summary_of(held_), summary_of(gradient)});
     std::ranges::transform(held_, gradient, held_.begin(), std::plus());
     return *this;
   }
@@ -67,7 +81,7 @@ class HistoryBuilder {
   }
 
   HistoryBuilder& close(const HandWindow& plan = {}) {
-    add(history::Gradient{.held = summary(held_)});
+    add(history::Gradient{.held = summary_of(held_)});
     for (std::size_t i = 0; plan.steps && i < held_.size(); ++i) weights_[i] -= 0.5 * plan.true_multiplier * held_[i];
     if (plan.clears) held_ = {};
     return add(history::WindowEnd{.multiplier = 1, .lr = 0.5, .state = state()});
@@ -84,21 +98,7 @@ class HistoryBuilder {
   }
 
  private:
-  static history::Sketch random_vector(std::uint64_t seed) {
-    Random random(seed, Stream::data);
-    history::Sketch vector;
-    for (double& slot : vector) slot = random.normal();
-    return vector;
-  }
-
-  static history::Summary summary(const history::Sketch& vector) {
-    const double norm = std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0));
-    const std::string digest =
-        std::to_string(hash_bytes({reinterpret_cast<const char*>(vector.data()), sizeof vector}));
-    return std::isnan(norm) ? history::Summary{{}, norm, 32, digest} : history::Summary{vector, norm, 0, digest};
-  }
-
-  [[nodiscard]] history::State state() const { return {.weights = summary(weights_)}; }
+  [[nodiscard]] history::State state() const { return {.weights = summary_of(weights_)}; }
 
   Scenario scenario_;
   int rank_;

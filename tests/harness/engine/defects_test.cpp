@@ -4,6 +4,7 @@
 
 #include <gmock/gmock.h>
 
+#include <map>
 #include <set>
 
 #include "harness/support/text.h"
@@ -125,6 +126,24 @@ const std::vector<Planted>& planted_defects() {
   return kPlanted;
 }
 
+/// Runs the built-in trainer, and judges its history as that of a program of which nothing is declared.
+Result judge_undeclared(const Scenario& scenario) {
+  const TemporaryFolder folder;
+  const auto history_of = [&](const Scenario& any, const char* name) {
+    const engine::Keep keep{folder.path() / name};
+    run_scenario(any, keep);
+    return history::History::from_file(keep.history());
+  };
+  Scenario clean = scenario;
+  clean.faults.clear();
+  history::History history = history_of(scenario, "faulted");
+  const history::History clean_history = history_of(clean, "clean");
+  history.add_run(history::Role::clean, clean_history);
+  history.add_run(history::Role::rerun, *clean_history.run(history::Role::rerun));
+  Scenario program{.program = {.command = {"trainer"}}, .trainer = {.ranks = scenario.trainer.ranks}, .faults = scenario.faults};
+  return checker::check(program, history);
+}
+
 class PlantedDefect : public ::testing::TestWithParam<Planted> {};
 
 TEST_P(PlantedDefect, IsCaughtAndItsControlIsClean) {
@@ -142,6 +161,34 @@ TEST_P(PlantedDefect, IsCaughtAndItsControlIsClean) {
   EXPECT_EQ(planted.status, Status::failed);
   EXPECT_EQ(verdict(planted, property), Verdict::violated);
   EXPECT_EQ(violations(planted), GetParam().findings) << messages(planted);
+}
+
+/// Defects that a loop which declares nothing could have on purpose, and the value that each is then inferred as.
+/// An empty key stands for one that the run cannot tell from any of several policies.
+const std::map<std::string, std::pair<std::string, std::string>>& defects_that_are_policies() {
+  static const std::map<std::string, std::pair<std::string, std::string>> kPolicies{
+  };
+  return kPolicies;
+}
+
+TEST_P(PlantedDefect, GetsTheSamePropertyWhereThePolicyIsInferred) {
+  Scenario scenario =
+      scenario_of(R"({"trainer": {"accumulation": 4, "scaler": {"initial": 1024}}})", GetParam().scenario);
+  const std::string_view property =
+      std::ranges::find(kDefectCatalogue, GetParam().defect, &DefectInfo::name)->caught_by;
+  // The trainer's launches say where they resume, which no inference adds to. The same defects in a script are tested.
+  if (property == "resume-identical") GTEST_SKIP() << "a resume depends on no policy";
+  for (Fault& fault : scenario.faults) fault.lasting = fault.kind == FaultKind::grad_overflow;
+  EXPECT_THAT(judge_undeclared(scenario).findings, ::testing::IsEmpty());
+
+  scenario.defect = GetParam().defect;
+  const Result planted = judge_undeclared(scenario);
+  const auto as_policy = defects_that_are_policies().find(GetParam().defect);
+  if (as_policy == defects_that_are_policies().end()) {
+    EXPECT_THAT(planted.findings, ::testing::Contains(::testing::Field(&Finding::property, property))) << messages(planted);
+  } else {
+    EXPECT_THAT(planted.inferred.at(as_policy->second.first), ::testing::Contains(::testing::HasSubstr(as_policy->second.second)));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Catalogue, PlantedDefect, ::testing::ValuesIn(planted_defects()));

@@ -21,7 +21,7 @@ namespace {
 using history::End;
 using history::Ending;
 
-class SupervisedProgram : public testing::Test {
+class SupervisedProgram : public ::testing::Test {
  protected:
   SupervisedProgram() {
     sockets_.push_back({listen_at(folder_.path() / "events.socket")});

@@ -222,6 +222,9 @@ class Recorder:
         self.optimizers.track()
         self.close_windows()
         upcoming = 0 if self.batch is None else self.batch.number + 1
+        # A rank that hangs never gets to its end, so what it has learned is also saved ever more rarely on the way.
+        if self.plan.learned is None and upcoming > 0 and upcoming & (upcoming - 1) == 0:
+            self.batches.profile.save(self.plan, self.channel.rank)
         updates = max((tracked.progress for tracked in self.optimizers.tracked), default=0)
         if self._budget.is_spent(upcoming, updates, self.optimizers.parameters()):
             ending.cut_short()
