@@ -21,6 +21,13 @@ def root():
 
 
 @pytest.fixture(scope="session")
+def reference():
+    """The sections of docs/reference.md, by their headings in lower case."""
+    sections = (ROOT / "docs/reference.md").read_text().split("\n## ")[1:]
+    return {section.partition("\n")[0].lower(): section for section in sections}
+
+
+@pytest.fixture(scope="session")
 def build():
     return BUILD
 

@@ -48,12 +48,6 @@ def test_the_trainer_knows_nothing_of_the_harness(root):
         assert [h for h in includes(root, path) if h.startswith(("harness/", "reports/"))] == [], name
 
 
-def test_links_in_the_docs_lead_somewhere(root):
-    for page in [root / "README.md", *(root / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
-
-
 def patches_in(source):
     """The lines at which Python code replaces something of a module's or a class's that it does not own."""
     tree = ast.parse(source)

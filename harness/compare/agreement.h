@@ -1,6 +1,6 @@
 #pragma once
 
-// Whether two runs make the same updates. docs/compare.md states the rules, and what they were measured against.
+// Whether two runs make the same updates. docs/compare.md states the rules.
 
 #include "harness/compare/comparison.h"
 

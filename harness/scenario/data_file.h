@@ -18,7 +18,7 @@ struct Table {
   std::int64_t classes = 0;
 };
 
-/// CSV with the label, a number or a word, last, in the forms that docs/input-files.md lists. Throws InputError.
+/// CSV with the label, a number or a word, last, in the forms that docs/reference.md lists. Throws InputError.
 Table parse_table(std::string_view text, const std::string& source);
 Table read_table(const std::filesystem::path& path, const Place& asked_at);
 

@@ -1,4 +1,4 @@
-"""The table in docs/field-reports.md says what the scenarios under scenarios/field really show."""
+"""The table in docs/reproduced-bugs.md says what the scenarios under scenarios/field really show."""
 
 import json
 import re
@@ -10,7 +10,7 @@ ROW = re.compile(r"^\| `([a-z0-9-]+)` \| \[.+?\]\((https://.+?)\) \| (\w+) \| (.
 
 @pytest.fixture(scope="module")
 def table(root):
-    rows = ROW.findall((root / "docs/field-reports.md").read_text())
+    rows = ROW.findall((root / "docs/reproduced-bugs.md").read_text())
     return {name: (url, form, set(re.findall(r"`(.+?)`", caught))) for name, url, form, caught in rows}
 
 

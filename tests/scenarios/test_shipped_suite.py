@@ -21,7 +21,7 @@ def test_every_fault_kind_fires(misstep, shipped_suite):
     assert fired == {line.split()[0] for line in misstep("list", "faults").out.splitlines()}
 
 
-def test_every_policy_key_is_set_and_documented(misstep, root):
+def test_every_policy_key_is_set_and_documented(misstep, root, reference):
     def keys(value):
         return {
             key for name, inner in value.items() for key in {name} | (keys(inner) if isinstance(inner, dict) else set())
@@ -31,7 +31,7 @@ def test_every_policy_key_is_set_and_documented(misstep, root):
     history = misstep.folder / misstep.run({"trainer": optional}, "--history", ".").only["history"]
     scenario = json.loads(history.read_text().splitlines()[0])["scenario"]
     suite = "".join(path.read_text() for path in (root / "scenarios").rglob("*.json"))
-    docs = (root / "docs/scenarios.md").read_text()
+    docs = reference["scenarios"]
     assert [key for key in keys(scenario["trainer"]) if f'"{key}"' not in suite and f'.{key}"' not in suite] == []
     assert [key for key in keys(scenario) if f"`{key}`" not in docs] == []
 

@@ -79,13 +79,12 @@ def test_check_refuses_a_history_that_is_cut_off(misstep, kept):
 
 
 @pytest.mark.parametrize("kind", ["faults", "properties", "presets", "defects"])
-def test_everything_listed_is_explained_and_documented(misstep, root, kind):
+def test_everything_listed_is_explained_and_documented(misstep, reference, kind):
     names = [line.split()[0] for line in misstep("list", kind).out.splitlines()]
-    page = (root / "docs" / f"{kind}.md").read_text()
     assert len(names) >= 8
     for name in names:
         assert misstep("explain", name).out.startswith(f"{name} (")
-        assert f"`{name}`" in page
+        assert f"`{name}`" in reference[kind]
 
 
 def test_shipped_scenarios_are_listed_and_explained_from_any_folder(misstep):

@@ -98,8 +98,8 @@ def test_bad_usage_runs_nothing(misstep, arguments, message):
     assert message in result.err
 
 
-def test_the_table_in_the_docs_is_what_the_command_prints(misstep, root):
+def test_the_table_in_the_docs_is_what_the_command_prints(misstep, reference):
     result = misstep("compare", "--presets", "all")
     assert result.code == 0
     assert len(result.out.splitlines()) > 10
-    assert f"\n\n{result.out}\n" in (root / "docs/presets.md").read_text()
+    assert f"\n\n{result.out}\n" in reference["presets"]

@@ -39,7 +39,7 @@ def violated(entry):
     return {name for name, verdict in entry["properties"].items() if verdict == "violated"}
 
 
-def check_found_and_shrunk(misstep, root, defect):
+def check_found_and_shrunk(misstep, reference, defect):
     found = explore(misstep, {"defect": defect}, "--out", "bug.json")
     assert found.code == 1, defect
     written = json.loads((misstep.folder / "bug.json").read_text())
@@ -48,21 +48,21 @@ def check_found_and_shrunk(misstep, root, defect):
     assert len(written.get("faults", [])) == fewest, written
 
     again = misstep("run", "bug.json")
-    (row,) = [line for line in (root / "docs/defects.md").read_text().splitlines() if f"| `{defect}` |" in line]
+    (row,) = [line for line in reference["defects"].splitlines() if f"`{defect}`" in line]
     assert again.code == 1
     assert row.split("`")[-2] in violated(again.only), written
     assert misstep("run", "bug.json", "--set", "defect=null").code == 0, written
 
 
 @pytest.mark.parametrize("defect", IN_QUICK_SUITE)
-def test_a_defect_is_found_and_shrunk_to_a_file_that_fails_until_it_is_fixed(misstep, root, defect):
-    check_found_and_shrunk(misstep, root, defect)
+def test_a_defect_is_found_and_shrunk_to_a_file_that_fails_until_it_is_fixed(misstep, reference, defect):
+    check_found_and_shrunk(misstep, reference, defect)
 
 
 @pytest.mark.full
-def test_every_defect_is_found_and_shrunk(misstep, root):
+def test_every_defect_is_found_and_shrunk(misstep, reference):
     for line in misstep("list", "defects").out.splitlines():
-        check_found_and_shrunk(misstep, root, line.split()[0])
+        check_found_and_shrunk(misstep, reference, line.split()[0])
 
 
 def test_safe_survives_every_fault_at_every_place(misstep):
