@@ -125,7 +125,7 @@ Json scenario_schema() {
   Json schema = Json::parse(R"({
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "title": "misstep scenario",
-    "description": "A scenario file in its plain form. docs/scenarios.md describes each key."})");
+    "description": "A scenario file in its plain form. docs/reference.md describes each key."})");
   schema.update(ScenarioKeys::of<Scenario>());
   Json& keys = schema["properties"];
   keys["format"] = {{"const", kScenarioFormat}};
@@ -192,7 +192,7 @@ Json history_schema(std::index_sequence<Index...> /*events*/) {
   Json schema = Json::parse(R"({
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "title": "A line of a misstep history",
-    "description": "The first line is the header, and each other line an event. docs/history.md describes each key.",
+    "description": "The first line is the header, and each other line an event. docs/reference.md describes each key.",
     "type": "object",
     "required": ["type"],
     "properties": {"type": {"type": "string"}},

@@ -116,9 +116,11 @@ std::optional<Composition> Ledger::find_link(int rank, const Look& look, const H
   // Where all ranks have the same data, both fit. Nothing is reduced on the way into a backward pass, as a rule.
   const bool is_local = look.kind == Look::Kind::before_backward || look.kind == Look::Kind::sent;
   if (kept && is_local) return times(input.composition, *kept);
-  if (auto reduced = as_reduced(rank, look, input, own.rounding)) return reduced;
+  // So do they next to this rank's spike, where a gradient that stays as it was is far likelier than a plain sum.
+  auto reduced = as_reduced(rank, look, input, own.rounding);
+  if (reduced && (kept != 1 || reduced->since_backward != input.composition.since_backward)) return reduced;
   if (kept) return times(input.composition, *kept);
-  if (auto reduced = as_reduced(rank, look, input, kCompressedRounding)) return reduced;
+  if (auto compressed = as_reduced(rank, look, input, kCompressedRounding)) return compressed;
   for (auto earlier = own.recent.rbegin(); earlier != own.recent.rend(); ++earlier) {
     if (const auto factor = factor_from(*earlier)) return put_back(*earlier, *factor);
   }

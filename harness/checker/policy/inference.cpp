@@ -112,6 +112,7 @@ void Inference::see(const Evidence& evidence) {
   if (evidence.rulings.over_skip) offer_one("on_skip.schedule", evidence.rulings.over_skip->schedule);
   const Ruling& ruling = evidence.ruling(window.ranks[0]);
   if (!evidence.before_faults && window.troubled()) ++bad_windows_;
+  had_respite_ = had_respite_ || (bad_windows_ > 0 && !window.troubled());
   if (clean_.has_scaler && ruling.judged) see_scale(window.ranks[0], ruling);
 }
 
@@ -126,11 +127,13 @@ void Inference::see_scale(const RankWindow& rank, const Ruling& ruling) {
 }
 
 void Inference::infer_patience(Keys& keys) const {
-  if (!survey_.endless_fault || survey_.harmed_after || bad_windows_ == 0) return;
-  if (end_.outcome == Outcome::completed) keys["patience"] = {"null"};
+  // A stop for one bad window says more of `bad_grads` or `oom`.
+  if (survey_.harmed_after || bad_windows_ < (survey_.endless_fault ? 1 : 2)) return;
+  if (end_.outcome == Outcome::completed && survey_.endless_fault) keys["patience"] = {"null"};
   if (end_.outcome != Outcome::stopped) return;
   const std::int64_t losses = std::ranges::max(bad_losses_);
   for (const std::string_view reset : kNames<PatiencePolicy::Reset>) {
+if (had_respite_ && reset == name_of(PatiencePolicy::Reset::clean)) continue;
     for (const auto& [counts, count] : {std::pair("window", bad_windows_), std::pair("loss", losses)}) {
       if (count > 0)
         keys["patience"].push_back(

@@ -42,6 +42,7 @@ class Inference {
   // From the first fault on.
   std::vector<std::int64_t> bad_losses_;
   std::int64_t bad_windows_ = 0;
+  bool had_respite_ = false;  ///< A clean window came after a bad one.
 };
 
 }  // namespace misstep::checker

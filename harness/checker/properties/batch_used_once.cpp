@@ -25,6 +25,7 @@ constexpr Cause kWipedWindow{
     .gravity = Gravity::choice,
     .key = "bad_loss",
     .since = 2};
+constexpr Cause kPartialGradient{.name = "partial-gradient", .fix = "clear the gradient after a backward pass that failed, and drop its window", .gravity = Gravity::choice, .key = "oom", .since = 2};
 constexpr Cause kNeverMoves{
     .name = "never-moves",
     .fix = "give the optimizer the parameters that the loss uses, and a learning rate above zero",
@@ -107,11 +108,23 @@ class BatchUsedOnce : public Check {
     }
     for (const Answers::ToBadLoss& answer : ruling.answers.bad_losses)
       check_bad_loss(window.at(rank, *answer.batch), rank, answer);
-    if (!ruling.overflow || !run_.known.exhaustive) return;
+    if (!run_.known.exhaustive) return check_failed_passes(window, rank);
+    if (!ruling.overflow) return;
     const history::Summary* opening = rank.opening_gradient();
     if (opening != nullptr && !opening->finite() && rank.applied) report_stale(window, rank);
     for (std::size_t b = 0; b < rank.batches.size(); ++b) {
       if (!ruling.accepted[b] && rank.batches[b].bad_gradient) report_entered(window, rank, rank.batches[b]);
+    }
+  }
+
+  void check_failed_passes(const Window& window, const RankWindow& rank) {
+    for (const BatchRecord& batch : rank.batches) {
+      for (const Pass& pass : batch.passes) {
+        const Contribution* own = pass.contribution.get();
+        if (!rank.applied || own == nullptr || own->completed || !own->used) continue;
+        found(kPartialGradient, window.at(rank, batch), pass.backward->source.value_or(""),
+              fmt::format("batch {}'s backward pass failed halfway, and the part of its gradient that it had stored entered the update", batch.number()));
+      }
     }
   }
 

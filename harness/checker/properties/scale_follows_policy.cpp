@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "harness/checker/ledger/sketch.h"
 #include "harness/checker/property.h"
@@ -122,7 +124,7 @@ class ScaleFollowsPolicy : public Check {
   /// Whatever its settings, a scaler falls only after an overflow, rises only without one, and does fall in the end.
   void check_direction(const Window& window, const RankWindow& rank, const Ruling& ruling) {
     const bool is_wrong_way =
-        ruling.overflow ? rank.scale_after > rank.scale : rank.scale_after < rank.scale && window.quiet;
+        ruling.overflow ? rank.scale_after > rank.scale : (rank.scale_after < rank.scale && window.quiet) || std::isinf(rank.scale_after);
     if (is_wrong_way && rank.end && run_.clean.optimizers.size() == 1 &&
         (!ruling.overflow || !rank.batches.back().last_of_epoch)) {
       found(kUnexplainedScale, window.at(rank), rank.step_source(),

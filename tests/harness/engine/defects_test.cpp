@@ -163,35 +163,57 @@ TEST_P(PlantedDefect, IsCaughtAndItsControlIsClean) {
   EXPECT_EQ(violations(planted), GetParam().findings) << messages(planted);
 }
 
-/// Defects that a loop which declares nothing could have on purpose, and the value that each is then inferred as.
-/// An empty key stands for one that the run cannot tell from any of several policies.
+INSTANTIATE_TEST_SUITE_P(Catalogue, PlantedDefect, ::testing::ValuesIn(planted_defects()));
+
+/// Defects that equal another valid policy: a key, and a part of a value that is then inferred for it.
 const std::map<std::string, std::pair<std::string, std::string>>& defects_that_are_policies() {
   static const std::map<std::string, std::pair<std::string, std::string>> kPolicies{
+      {"backward-before-test", {"bad_loss", "backward"}},
+      {"patience-off-by-one", {"patience", R"("limit": 3, "counts": "loss")"}},
+      {"patience-never-reset", {"patience", R"("reset": "never")"}},
   };
   return kPolicies;
 }
 
-TEST_P(PlantedDefect, GetsTheSamePropertyWhereThePolicyIsInferred) {
+std::string_view property_that_catches(const Planted& planted) {
+  return std::ranges::find(kDefectCatalogue, planted.defect, &DefectInfo::name)->caught_by;
+}
+
+/// A resume of the trainer's depends on no policy, and its history has no rate for each batch, by which alone an
+/// undeclared schedule is seen to move too often. tests/harness/script/test_planted.py has both in a script.
+std::vector<Planted> defects_of_any_policy() {
+  std::vector<Planted> all = planted_defects();
+  std::erase_if(all, [](const Planted& planted) {
+    return property_that_catches(planted) == "resume-identical" || planted.defect == "scheduler-each-microbatch";
+  });
+  return all;
+}
+
+class UndeclaredDefect : public ::testing::TestWithParam<Planted> {};
+
+TEST_P(UndeclaredDefect, GetsTheSamePropertyOrShowsAsItsPolicy) {
   Scenario scenario =
       scenario_of(R"({"trainer": {"accumulation": 4, "scaler": {"initial": 1024}}})", GetParam().scenario);
-  const std::string_view property =
-      std::ranges::find(kDefectCatalogue, GetParam().defect, &DefectInfo::name)->caught_by;
-  // The trainer's launches say where they resume, which no inference adds to. The same defects in a script are tested.
-  if (property == "resume-identical") GTEST_SKIP() << "a resume depends on no policy";
+  // Without a declaration, only a fault that lasts tells a scaler's hysteresis, or a patience, from none.
   for (Fault& fault : scenario.faults) fault.lasting = fault.kind == FaultKind::grad_overflow;
-  EXPECT_THAT(judge_undeclared(scenario).findings, ::testing::IsEmpty());
+  if (GetParam().defect == "patience-off-by-one") scenario.faults[0].batch = {.from = 4};
+  const Result control = judge_undeclared(scenario);
+  EXPECT_TRUE(control.findings.empty()) << messages(control);
 
   scenario.defect = GetParam().defect;
   const Result planted = judge_undeclared(scenario);
   const auto as_policy = defects_that_are_policies().find(GetParam().defect);
   if (as_policy == defects_that_are_policies().end()) {
-    EXPECT_THAT(planted.findings, ::testing::Contains(::testing::Field(&Finding::property, property))) << messages(planted);
-  } else {
-    EXPECT_THAT(planted.inferred.at(as_policy->second.first), ::testing::Contains(::testing::HasSubstr(as_policy->second.second)));
+    EXPECT_GT(std::ranges::count(planted.findings, property_that_catches(GetParam()), &Finding::property), 0) << messages(planted);
+    return;
   }
+  const auto& [key, value] = as_policy->second;
+  const auto has_value = ::testing::Contains(::testing::Pair(key, ::testing::Contains(::testing::HasSubstr(value))));
+  EXPECT_THAT(planted.inferred, has_value);
+  EXPECT_THAT(control.inferred, ::testing::Not(has_value));
 }
 
-INSTANTIATE_TEST_SUITE_P(Catalogue, PlantedDefect, ::testing::ValuesIn(planted_defects()));
+INSTANTIATE_TEST_SUITE_P(Catalogue, UndeclaredDefect, ::testing::ValuesIn(defects_of_any_policy()));
 
 TEST(PlantedDefects, CoverTheCatalogueAndEveryProperty) {
   std::vector<std::string> tested;

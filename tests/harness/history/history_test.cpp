@@ -47,7 +47,7 @@ TEST(History, NamesTheLineAndTheCauseOfDamage) {
     EXPECT_THAT([&] { batches_in(History::from_text(text), 0); }, ThrowsMessage<InputError>(HasSubstr(message)));
   };
   refuses("", "history:1: this is not a history");
-  refuses(R"({"format": 2, "type": "history"})", "history:1: this history has format 2");
+  refuses(R"({"format": 3, "type": "history"})", "history:1: this history has format 3");
   refuses(with_header(encode(0, Batch{}) + R"({"rank":0,"type":"bat)"), "history:3: this line is not a JSON object");
   refuses(with_header(R"({"rank":0,"type":"batch","batch":-1})"), "history:2: \"batch\" must be a whole number");
   refuses(with_header(R"({"rank":0,"type":"batch"})"), "history:2: \"batch\" is missing");
