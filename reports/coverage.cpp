@@ -97,12 +97,16 @@ std::vector<std::string> not_tested_in(const Report& report, const checker::Clea
 
 std::string tell_coverage(const std::vector<PropertyResult>& held, const std::vector<std::string>& not_tested) {
   constexpr std::size_t kIndent = 14;
+  constexpr char kUnbroken = '~';  // Stands for a space at which no line may end.
   std::vector<std::string> parts;
   parts.reserve(held.size());
-  for (const PropertyResult& property : held)
+  for (const PropertyResult& property : held) {
     parts.push_back(fmt::format("{} ({})", property.name, evidence_text(property)));
+    std::ranges::replace(parts.back(), ' ', kUnbroken);
+  }
   std::string text =
       held.empty() ? "" : fmt::format("  held:       {}\n", wrapped(fmt::to_string(fmt::join(parts, ", ")), kIndent));
+  std::ranges::replace(text, kUnbroken, ' ');
   for (const std::string& what : not_tested)
     text +=
         fmt::format("  {:<12}{}\n", &what == not_tested.data() ? "not tested:" : "", wrapped(printable(what), kIndent));

@@ -13,6 +13,11 @@ BUILD = ROOT / os.environ.get("MISSTEP_BUILD", "build")
 REPORTING = ("run", "check", "test", "explore", "replay", "compare")
 
 
+def labels_of(findings):
+    """Each as its severity, property, cause and source line."""
+    return {" ".join(filter(None, map(f.get, ("severity", "property", "cause", "source")))) for f in findings}
+
+
 @dataclass
 class Finished:
     code: int

@@ -14,6 +14,7 @@ struct Header {
   std::string scenario;                ///< As JSON.
   std::optional<bool> standard_case;   ///< It is a case of `misstep test`, of which no outcome is expected.
   std::optional<std::string> gave_up;  ///< Why the probe could not follow the run.
+  std::int64_t format = kFormat;
 };
 
 /// What a further run is to a history's first.

@@ -108,6 +108,7 @@ Header decode_header(std::string_view line) {
   Header header{torch.value_or("unknown"), decoder.at("scenario", &Json::is_object, "an object").dump()};
   decoder("standard_case", header.standard_case);
   decoder("gave_up", header.gave_up);
+  header.format = format;
   return header;
 }
 

@@ -33,7 +33,7 @@ struct Encoder {
 std::string encode(const Header& header) {
   JsonWriter json;
   json.object([&] {
-    json.field("format", kFormat);
+    json.field("format", header.format);
     json.field("type", "history");
     json.field("torch", header.torch);
     Encoder{json}("standard_case", header.standard_case);

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 SAMPLES = Path(__file__).parent
@@ -42,3 +43,22 @@ def test_a_scripts_history_of_format_1_is_judged(misstep):
         ("clip-before-unscale", "train.py:21")
     ]
     assert [window["applied"] for window in entry["windows"]] == [True, True, False, True, True, True]
+
+
+def test_a_history_of_format_2_holds_the_runs_that_its_verdict_needs(misstep):
+    entry = misstep("check", SAMPLES / "history-2-script.jsonl").only
+    assert [(finding["property"], finding["source"]) for finding in entry["findings"]] == [
+        ("resume-identical", "train.py:20"),
+        ("accumulation-exact", "train.py:16"),
+    ]
+    assert "optimizer" in entry["findings"][0]["message"]
+    assert entry["properties"]["rerun-identical"] == "held"
+
+
+def test_a_report_of_format_1_is_still_a_baseline_though_more_is_found_now(misstep):
+    script = misstep.write("train.py", (SAMPLES / "train.py").read_text())
+    command = ("--strict", "--case", "nan_grad@3", "--", sys.executable, script)
+    assert misstep("test", *command).report["summary"]["failed"] == 1
+    done = misstep("test", "--baseline", SAMPLES / "report-1-script.json", *command)
+    assert done.code == 0, done.out
+    assert "no policy explains" in done.out

@@ -133,7 +133,7 @@ void Inference::infer_patience(Keys& keys) const {
   if (end_.outcome != Outcome::stopped) return;
   const std::int64_t losses = std::ranges::max(bad_losses_);
   for (const std::string_view reset : kNames<PatiencePolicy::Reset>) {
-if (had_respite_ && reset == name_of(PatiencePolicy::Reset::clean)) continue;
+    if (had_respite_ && reset == name_of(PatiencePolicy::Reset::clean)) continue;
     for (const auto& [counts, count] : {std::pair("window", bad_windows_), std::pair("loss", losses)}) {
       if (count > 0)
         keys["patience"].push_back(

@@ -25,7 +25,11 @@ constexpr Cause kWipedWindow{
     .gravity = Gravity::choice,
     .key = "bad_loss",
     .since = 2};
-constexpr Cause kPartialGradient{.name = "partial-gradient", .fix = "clear the gradient after a backward pass that failed, and drop its window", .gravity = Gravity::choice, .key = "oom", .since = 2};
+constexpr Cause kPartialGradient{.name = "partial-gradient",
+                                 .fix = "clear the gradient after a backward pass that failed, and drop its window",
+                                 .gravity = Gravity::choice,
+                                 .key = "oom",
+                                 .since = 2};
 constexpr Cause kNeverMoves{
     .name = "never-moves",
     .fix = "give the optimizer the parameters that the loss uses, and a learning rate above zero",
@@ -123,7 +127,9 @@ class BatchUsedOnce : public Check {
         const Contribution* own = pass.contribution.get();
         if (!rank.applied || own == nullptr || own->completed || !own->used) continue;
         found(kPartialGradient, window.at(rank, batch), pass.backward->source.value_or(""),
-              fmt::format("batch {}'s backward pass failed halfway, and the part of its gradient that it had stored entered the update", batch.number()));
+              fmt::format("batch {}'s backward pass failed halfway, and the part of its gradient that it had stored "
+                          "entered the update",
+                          batch.number()));
       }
     }
   }

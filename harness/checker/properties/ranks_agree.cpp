@@ -53,18 +53,19 @@ class RanksAgree : public Check {
   /// cause.
   void on_end() override {
     const RunEnd& end = run_.end;
-    if (parted_ || end.outcome == Outcome::deadlock ||
-        run_.findings.has_error("no-deadlock"))
-      return;
+    if (parted_ || end.outcome == Outcome::deadlock || run_.findings.has_error("no-deadlock")) return;
     for (std::size_t rank = 1; rank < peers_.size(); ++rank) {
       const Peer& peer = peers_[rank];
       const bool ended_apart = peer.ends_apart && !end.cut && end.outcome == Outcome::completed &&
                                !run_.survey.harmed_after && !run_.survey.ranks[0].end.joins.value_or(false) &&
                                !(peer.ours.empty() && peer.theirs.empty());
       if (!peer.apart_since && !ended_apart) continue;
-      const AfterUpdate& first = peer.apart_since ? *peer.apart_since : !peer.ours.empty() ? peer.ours.front() : peer.theirs.front();
+      const AfterUpdate& first = peer.apart_since     ? *peer.apart_since
+                                 : !peer.ours.empty() ? peer.ours.front()
+                                                      : peer.theirs.front();
       // A stop is the right answer to a drift, and may come before ranks that work apart on purpose meet again.
-      const bool by_own_decision = !run_.survey.before_faults(*first.where.batch) && !run_.survey.fired.contains(FaultKind::rank_drift);
+      const bool by_own_decision =
+          !run_.survey.before_faults(*first.where.batch) && !run_.survey.fired.contains(FaultKind::rank_drift);
       if (end.outcome == Outcome::stopped && !by_own_decision) continue;
       found(kParted, trouble_ && trouble_->batch <= first.where.batch ? *trouble_ : first.where, first.source,
             fmt::format("from window {} on, ranks 0 and {} went on with different {}{}", *first.where.window, rank,

@@ -123,8 +123,9 @@ class ScaleFollowsPolicy : public Check {
 
   /// Whatever its settings, a scaler falls only after an overflow, rises only without one, and does fall in the end.
   void check_direction(const Window& window, const RankWindow& rank, const Ruling& ruling) {
-    const bool is_wrong_way =
-        ruling.overflow ? rank.scale_after > rank.scale : (rank.scale_after < rank.scale && window.quiet) || std::isinf(rank.scale_after);
+    const bool is_wrong_way = ruling.overflow
+                                  ? rank.scale_after > rank.scale
+                                  : (rank.scale_after < rank.scale && window.quiet) || std::isinf(rank.scale_after);
     if (is_wrong_way && rank.end && run_.clean.optimizers.size() == 1 &&
         (!ruling.overflow || !rank.batches.back().last_of_epoch)) {
       found(kUnexplainedScale, window.at(rank), rank.step_source(),

@@ -36,18 +36,17 @@ struct HandWindow {
 };
 
 inline history::Sketch random_sketch(std::uint64_t seed) {
-    Random random(seed, Stream::data);
-    history::Sketch vector;
-    for (double& slot : vector) slot = random.normal();
-    return vector;
-  }
+  Random random(seed, Stream::data);
+  history::Sketch vector;
+  for (double& slot : vector) slot = random.normal();
+  return vector;
+}
 
 inline history::Summary summary_of(const history::Sketch& vector) {
-    const double norm = std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0));
-    const std::string digest =
-        std::to_string(hash_bytes({reinterpret_cast<const char*>(vector.data()), sizeof vector}));
-    return std::isnan(norm) ? history::Summary{{}, norm, 32, digest} : history::Summary{vector, norm, 0, digest};
-  }
+  const double norm = std::sqrt(std::inner_product(vector.begin(), vector.end(), vector.begin(), 0.0));
+  const std::string digest = std::to_string(hash_bytes({reinterpret_cast<const char*>(vector.data()), sizeof vector}));
+  return std::isnan(norm) ? history::Summary{{}, norm, 32, digest} : history::Summary{vector, norm, 0, digest};
+}
 
 class HistoryBuilder {
  public:

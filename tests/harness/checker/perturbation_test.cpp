@@ -15,7 +15,8 @@ std::int64_t any_of_range(std::int64_t low, std::int64_t high) {
 }
 
 SimulatedScript sound_script() {
-  SimulatedScript script{.accumulation = any_of_range(2, 5), .epochs = any_of_range(2, 3), .scaler = any_of_range(0, 1) == 1};
+  SimulatedScript script{
+      .accumulation = any_of_range(2, 5), .epochs = any_of_range(2, 3), .scaler = any_of_range(0, 1) == 1};
   script.per_epoch = script.accumulation * any_of_range(4, 6) + any_of_range(0, script.accumulation - 1);
   return script;
 }
@@ -77,7 +78,8 @@ TEST(Perturbation, AHistoryKeepsItsRunsThroughAFile) {
   whole.write([&](std::string_view piece) { text += piece; });
   const history::History read = history::History::from_text(text);
   const Scenario scenario = scenario_of(R"({"command": ["python", "train.py"]})");
-  EXPECT_THAT(violations(checker::check(scenario, read)), ::testing::ElementsAre("schedule-follows-updates at batch 5"));
+  EXPECT_THAT(violations(checker::check(scenario, read)),
+              ::testing::ElementsAre("schedule-follows-updates at batch 5"));
   EXPECT_EQ(read.run(history::Role::rerun), nullptr);
 }
 

@@ -59,7 +59,9 @@ struct SimulatedScript {
       const std::int64_t in_epoch = batch % per_epoch;
       const std::int64_t place = in_epoch % accumulation;
       const std::int64_t size = std::min(accumulation, per_epoch - (in_epoch - place));
-      const auto slips = [&](Slip kind) { return slip == kind && batch < per_epoch && batch / accumulation == at_window; };
+      const auto slips = [&](Slip kind) {
+        return slip == kind && batch < per_epoch && batch / accumulation == at_window;
+      };
       const auto slips_here = [&](Slip kind) { return slips(kind) && place == at_place; };
       if (slips_here(Slip::extra_clear)) held = {};
       if (slips_here(Slip::scale_within)) scale *= factor;
@@ -67,10 +69,12 @@ struct SimulatedScript {
       add(history::Batch{batch, 4, 4, std::to_string(batch), scale, batch / per_epoch, rate()});
       add(history::Forward{.samples = 4, .units = 4});
       add(history::Loss{1, scaler ? Precision::fp16 : Precision::fp32});
-      const double seed = scale / static_cast<double>(size) * (slips_here(Slip::weight) || slips(Slip::window_weight) ? factor : 1);
+      const double seed =
+          scale / static_cast<double>(size) * (slips_here(Slip::weight) || slips(Slip::window_weight) ? factor : 1);
       history::Sketch gradient = random_sketch(batch + 1);
       for (double& slot : gradient) slot *= seed;
-      add(history::Backward{.seed = seed, .before = summary_of(held), .added = summary_of(gradient), .lane = 0, .site = "loss"});
+      add(history::Backward{
+          .seed = seed, .before = summary_of(held), .added = summary_of(gradient), .lane = 0, .site = "loss"});
       std::ranges::transform(held, gradient, held.begin(), std::plus());
       if (place + 1 < size || slips(Slip::late_step)) continue;
 

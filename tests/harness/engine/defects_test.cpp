@@ -140,7 +140,8 @@ Result judge_undeclared(const Scenario& scenario) {
   const history::History clean_history = history_of(clean, "clean");
   history.add_run(history::Role::clean, clean_history);
   history.add_run(history::Role::rerun, *clean_history.run(history::Role::rerun));
-  Scenario program{.program = {.command = {"trainer"}}, .trainer = {.ranks = scenario.trainer.ranks}, .faults = scenario.faults};
+  Scenario program{
+      .program = {.command = {"trainer"}}, .trainer = {.ranks = scenario.trainer.ranks}, .faults = scenario.faults};
   return checker::check(program, history);
 }
 
@@ -197,6 +198,8 @@ TEST_P(UndeclaredDefect, GetsTheSamePropertyOrShowsAsItsPolicy) {
   // Without a declaration, only a fault that lasts tells a scaler's hysteresis, or a patience, from none.
   for (Fault& fault : scenario.faults) fault.lasting = fault.kind == FaultKind::grad_overflow;
   if (GetParam().defect == "patience-off-by-one") scenario.faults[0].batch = {.from = 4};
+  // A loop that notices its ranks' drift and stops has done no wrong, unless it declares a vote.
+  if (GetParam().defect == "loss-scales-diverge") scenario.trainer.replica_check.reset();
   const Result control = judge_undeclared(scenario);
   EXPECT_TRUE(control.findings.empty()) << messages(control);
 
@@ -204,7 +207,8 @@ TEST_P(UndeclaredDefect, GetsTheSamePropertyOrShowsAsItsPolicy) {
   const Result planted = judge_undeclared(scenario);
   const auto as_policy = defects_that_are_policies().find(GetParam().defect);
   if (as_policy == defects_that_are_policies().end()) {
-    EXPECT_GT(std::ranges::count(planted.findings, property_that_catches(GetParam()), &Finding::property), 0) << messages(planted);
+    EXPECT_GT(std::ranges::count(planted.findings, property_that_catches(GetParam()), &Finding::property), 0)
+        << messages(planted);
     return;
   }
   const auto& [key, value] = as_policy->second;

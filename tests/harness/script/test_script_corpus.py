@@ -1,15 +1,24 @@
-"""Sound loops get no error, and each bug is found at its line. CI tries a few of each, and the full run all."""
+"""Sound loops get no error, and each bug is found at its line."""
 
 import json
 from pathlib import Path
 
 import pytest
+from executable import labels_of
 
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
 FOUNDING = Path(__file__).resolve().parents[3] / "scenarios/scripts"
 EXPECTED = json.loads((SCRIPTS / "buggy/expected.json").read_text())
-# These are also the ones that are tried on the oldest and the newest PyTorch.
-QUICK = {
+GOLDEN = json.loads((SCRIPTS.parent / "golden/scripts.json").read_text())
+# Findings that are gained or lost.
+CORRECTED = {
+    # A routine fp16 overflow ends its run.
+    "update_still_scaled": {"error recovers overflow-stops update_still_scaled.py:22"},
+    # Random state alone is a warning.
+    "rng_not_restored": {*GOLDEN["rng_not_restored"], "warning resume-identical randomness rng_not_restored.py:31"},
+}
+# These are also tried on the oldest and the newest PyTorch.
+ANY_TORCH = {
     "checkpoint_reentrant",
     "ddp_cuda_fp16",
     "fused_optimizer_fp16",
@@ -28,7 +37,7 @@ INCONCLUSIVE = {"fp16_master_weights"}
 
 def scripts_in(folder):
     return [
-        pytest.param(path, id=path.stem, marks=pytest.mark.any_torch if path.stem in QUICK else pytest.mark.full)
+        pytest.param(path, id=path.stem, marks=pytest.mark.any_torch if path.stem in ANY_TORCH else ())
         for path in sorted((SCRIPTS / folder).glob("*.py"))
     ]
 
@@ -36,6 +45,14 @@ def scripts_in(folder):
 def run_on(misstep, python, path, *options):
     ranks = ("--ranks", 2) if path.stem.startswith("ddp_") or path.parent.name.startswith("ddp-") else ()
     return misstep("test", *ranks, *options, "--", python, path)
+
+
+def golden_findings(path):
+    return set(GOLDEN[path.stem]) ^ CORRECTED.get(path.stem, set())
+
+
+def findings_in(done, path):
+    return {label.replace(f"{path.parent}/", "") for label in labels_of(done.report["findings"])}
 
 
 def errors_in(done):
@@ -47,6 +64,7 @@ def test_a_sound_loop_gets_no_error(misstep, python, path):
     done = run_on(misstep, python, path)
     assert not errors_in(done), done.out
     assert done.code == (3 if path.stem in INCONCLUSIVE else 0), done.out
+    assert findings_in(done, path) == golden_findings(path), done.out
     assert sum(fault["fired"] > 0 for case in done.report["scenarios"] for fault in case["faults"]) >= 8
 
 
@@ -57,6 +75,7 @@ def test_a_bug_is_found_at_its_line(misstep, python, path):
     done = run_on(misstep, python, path, *resumes)
     allowed = {expected["property"], *expected.get("also", [])}
     assert errors_in(done) <= allowed, done.out
+    assert findings_in(done, path) == golden_findings(path), done.out
     assert done.code == (expected["severity"] == "error"), done.out
     found = [f for f in done.report["findings"] if f["property"] in allowed and f["severity"] == expected["severity"]]
     lines = [path.read_text().splitlines()[int(finding["source"].rpartition(":")[2]) - 1] for finding in found]

@@ -77,6 +77,10 @@ class InferredWeights : public Check {
   }
 
   void report_unexplained(const Window& window, const WindowWeights& weights, std::string_view why) {
+    if (run_.history.header().format == 1) {
+      return run_.findings.add_not_tested(
+          "the batches' odd weights: a history of format 1 does not say whether the loss is a multiple of a mean");
+    }
     std::vector<std::string> shown;
     for (const auto& [place, batch] : window.ranks[0].weights.of_batch) {
       if (shown.size() <= kWeightsShown)

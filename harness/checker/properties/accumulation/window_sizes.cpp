@@ -47,6 +47,9 @@ class WindowSizes : public Check {
     evidence.rulings.tail ? check_tail(window, rank, *evidence.rulings.tail) : check_size(window, rank);
   }
 
+  /// A history of format 1 may hold a run with faults and no other, which shows neither the usual size nor the tail.
+  [[nodiscard]] bool lacks_clean_run() const { return run_.clean.survey.first_fault.has_value(); }
+
   /// Whether its total is that of a whole window, as when a loop changes its accumulation and divides accordingly.
   [[nodiscard]] bool is_a_mean(const RankWindow& rank) const {
     const Weighting& usual = run_.profile.weighting;
@@ -78,7 +81,7 @@ class WindowSizes : public Check {
     // Batches for another optimizer alone do not count, nor do those before this one's turn.
     const std::int64_t own = std::ranges::count_if(rank.batches, &BatchRecord::contributed);
     if (own != rank.size() || own == run_.profile.usual_size || run_.clean.optimizers.size() > 1) return;
-    if (is_a_mean(rank) && !run_.known.declares("accumulation")) return;
+    if ((is_a_mean(rank) || lacks_clean_run()) && !run_.known.declares("accumulation")) return;
     found(kUnexplainedSize, window.at(rank), rank.step_source(),
           fmt::format("window {} has {}{}, where others have {}, and it is no epoch's tail", window.index,
                       counted(own, "batch", "batches"), with_total(rank), run_.profile.usual_size));
@@ -92,8 +95,9 @@ class WindowSizes : public Check {
     if (!total || !where || !rank.weights.measured || rank.weights.stale || rank.size() <= run_.profile.usual_size)
       return;
     // Windows that a skip has shifted meet the epoch's end elsewhere, which is the tail's doing.
-    const bool may_leak = run_.profile.tail && run_.profile.tail->kind == Tail::leak &&
-                          (rank.crosses_epochs() || !run_.survey.knows_epochs);
+    const bool may_leak = run_.profile.tail ? run_.profile.tail->kind == Tail::leak &&
+                                                  (rank.crosses_epochs() || !run_.survey.knows_epochs)
+                                            : lacks_clean_run() && rank.crosses_epochs();
     if (std::abs(rank.weights.total()) < *total * (may_leak ? (2 * size - 1) / size : 1) * kCarriedExcess) return;
     found(kCarriedWindow, *where, rank.step_source(),
           fmt::format("skipping batch {} skipped its window's step too, so the next update has {} batches and a total "

@@ -110,7 +110,7 @@ class BackwardPass:
         batch, term = recorder.batch, self._term
         if batch is None:
             return
-        units = term.choose_units(self._seed / (recorder.scalers.scale or 1)) if term is not None else None
+        units = recorder.divisors.units_of(term, self._seed / (recorder.scalers.scale or 1)) if term else None
         seed = math.nan if term is None else self._seed * (units or 0) if term.is_sum else self._seed
         recorder.send_loss(units if term is not None and batch.term and term.site == batch.term.site else None)
         recorder.batches.end_forward()

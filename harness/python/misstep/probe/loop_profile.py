@@ -18,10 +18,10 @@ class LoopProfile:
     companions: list[str] = field(default_factory=list)  # Further losses of the same batch, as in a GAN.
     # The models that have buffers, in the order of their first calls, each with the buffers that begin non-finite.
     models: dict[str, list[str]] = field(default_factory=dict)
+    divisors: dict[str, int] = field(default_factory=dict)  # By a sum's site: which of `Term.units` divides it.
     first_scaler: int | None = None  # The ordinal of the scaler that the first loss met.
-    scalers: dict[str, int] = field(
-        default_factory=dict
-    )  # By tracked optimizer: the ordinal of the first that stepped it.
+    # By tracked optimizer: the ordinal of the first that stepped it.
+    scalers: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
     def load(plan: Plan) -> LoopProfile:
@@ -34,6 +34,7 @@ class LoopProfile:
             profile.anchors.update(keys["anchors"])
             profile.companions += keys["companions"]
             profile.models.update(keys["models"])
+            profile.divisors.update(keys["divisors"])
             profile.first_scaler = keys["first_scaler"]
             profile.scalers.update(keys["scalers"])
         return profile

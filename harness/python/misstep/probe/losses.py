@@ -17,9 +17,6 @@ _KEY = "misstep"
 _LABELLED = ("cross_entropy", "nll_loss")
 _SUMS = ("sum", "nansum", "dot")
 _DEFAULT_IGNORE_INDEX = -100  # PyTorch's.
-# With more, almost any factor is nearly one over a whole number, and would pass for a window's share.
-_MOST_BATCHES_PER_WINDOW = 64
-_HALF_PRECISION_ERROR = 1e-3  # The relative spacing of fp16, through which a seed may have passed.
 # A loss on the data has most of the model below it, and a penalty has little. Two heads' losses differ by less.
 _LEAST_SHARE_OF_LARGEST_GRAPH = 0.6
 _order = itertools.count()
@@ -43,17 +40,6 @@ class Term:
         assert tensor.grad_fn is not None
         metadata: Any = tensor.grad_fn.metadata
         metadata[_KEY] = self
-
-    def choose_units(self, seed: float) -> int:
-        """Of a sum's candidates, the one that it was then divided by, apart from a whole number of batches."""
-        for units in self.units:
-            share = abs(seed) * units
-            if not 1 / (_MOST_BATCHES_PER_WINDOW + 0.5) < share <= 1 + _HALF_PRECISION_ERROR:
-                continue
-            # It is rounded twice: by the units and by the batches.
-            if abs(1 / share - round(1 / share)) < 2 * _HALF_PRECISION_ERROR / share:
-                return units
-        return self.units[0]
 
 
 def ignored_label(kwargs: dict[str, Any]) -> int:

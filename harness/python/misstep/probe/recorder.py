@@ -15,6 +15,7 @@ from misstep.probe.batches import Batch, Batches, Opening
 from misstep.probe.budget import Budget
 from misstep.probe.channel import Channel, number
 from misstep.probe.checkpoints import Checkpoints
+from misstep.probe.divisors import Divisors
 from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
@@ -38,6 +39,7 @@ class Recorder:
         self.channel = Channel(plan, ending.watch_system_exit)
         self.models = Models(profile)
         self.epochs = Epochs()
+        self.divisors = Divisors(profile)
         self.scalers = Scalers(profile, plan.scale_factor)
         self.checkpoints = Checkpoints(self.channel)
         self.averages = Averages() if plan.follows_ema else None
@@ -199,7 +201,7 @@ class Recorder:
             self.send_loss()
             self.close_windows()
         self.batches.profile.save(self.plan, self.channel.rank)
-        if self.batches.missed_some or self.models.missed_buffers:
+        if self.batches.missed_some or self.models.missed_buffers or self.divisors.changed_its_mind:
             self.plan.mark("missed-batches")
         self.channel.send(
             "end",
