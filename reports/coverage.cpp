@@ -85,7 +85,9 @@ std::vector<std::string> not_tested_in(const Result& result) {
   if (!result.unchecked_keys.empty())
     all.push_back(
         fmt::format("the declared `{}`: nothing that happened bore on it", fmt::join(result.unchecked_keys, "`, `")));
-  std::ranges::copy(result.not_tested, std::back_inserter(all));
+  // A result that was read from a report has all of the above among its own.
+  std::ranges::copy_if(result.not_tested, std::back_inserter(all),
+                       [&](const std::string& what) { return std::ranges::count(all, what) == 0; });
   return all;
 }
 

@@ -49,6 +49,7 @@ std::string trainer_block(const PolicyBlock& policy, std::size_t indent) {
 }
 
 std::string policy_json(const Entry& entry) {
+  if (entry.stored_policy) return *entry.stored_policy;
   PolicyBlock likeliest;
   for (const auto& [path, values] : entry.result.inferred) likeliest[path] = values.front();
   const OrderedJson inferred = nested(likeliest);

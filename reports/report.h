@@ -20,7 +20,8 @@ struct Entry {
   double seconds = 0;
   std::string replay;  ///< A shell command.
   std::optional<std::string> history;
-  std::string file;  ///< The scenario's, for a link to it. Empty if there is none.
+  std::string file;                          ///< The scenario's, for a link to it. Empty if there is none.
+  std::optional<std::string> stored_policy;  ///< As JSON, where the entry was read from a report.
 };
 
 struct Report {

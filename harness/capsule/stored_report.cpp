@@ -69,7 +69,10 @@ StoredRun stored_run(const Json& json, Status status) {
   result.reason = get<std::string>(json, "reason").value_or("");
   for (PropertyResult& property : result.properties) {
     property.verdict = get<Verdict>(member(json, "properties"), property.name).value_or(Verdict::not_exercised);
+    property.evidence = get<std::int64_t>(member(json, "evidence"), property.name).value_or(0);
   }
+  result.not_tested = get_list<std::string>(json, "not_tested");
+  if (const Json& policy = member(json, "policy"); policy.is_object()) run.policy = policy.dump();
   for (const Json& finding : member(json, "findings")) result.findings.push_back(stored_finding(finding));
   for (const Json& fault : member(json, "faults")) {
     const auto kind = get<FaultKind>(fault, "kind");

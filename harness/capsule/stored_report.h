@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,7 @@ struct StoredRun {
   Result result;
   double seconds = 0;
   std::string replay;
+  std::optional<std::string> policy;  ///< As JSON.
 };
 
 struct StoredReport {

@@ -149,6 +149,7 @@ void run_again(const Rerun& rerun, const fs::path& scratch, const ReplayOptions&
   report.torch_version = fresh.torch_version;
   for (capsule::StoredRun& run : fresh.runs) {
     report.entries.push_back({std::move(run.scenario), std::move(run.result), run.seconds, std::move(run.replay)});
+    report.entries.back().stored_policy = std::move(run.policy);
   }
 }
 

@@ -72,7 +72,7 @@ struct Batch {
   std::optional<std::int64_t> epoch;
   std::optional<double> lr;
   Source scheduled_at;                   ///< The last step of a scheduler.
-  std::optional<std::string> random;     ///< A digest of the global generators' states.
+  std::optional<std::string> random;     ///< A digest of each global generator's state, joined by dots.
   std::optional<std::int64_t> position;  ///< In the data loader's pass.
 };
 
@@ -86,6 +86,7 @@ struct Forward {
   std::int64_t held_bytes = 0;
   std::optional<std::int64_t> held_from;
   std::optional<std::int64_t> held_of_bytes;  ///< All that that pass had saved.
+  std::optional<std::int64_t> held_graphs;    ///< Of the last few batches, those of whose graph a real part is alive.
   Source source;
 };
 
@@ -138,6 +139,7 @@ struct Gradient {
   std::optional<double> scale;
   std::optional<std::int64_t> scaler;  ///< Tells one from another.
   Source scaler_made_at;
+  std::optional<std::int64_t> optimizer;  ///< Which one steps, of those that share these parameters.
 };
 
 struct WindowEnd {

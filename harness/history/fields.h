@@ -68,6 +68,7 @@ void fields(auto& field, MaybeConst<Forward> auto& event) {
   field("held_bytes", event.held_bytes);
   field("held_from", event.held_from);
   field("held_of_bytes", event.held_of_bytes);
+  field("held_graphs", event.held_graphs);
   field("source", event.source);
 }
 
@@ -112,6 +113,7 @@ void fields(auto& field, MaybeConst<Gradient> auto& event) {
   field("scale", event.scale);
   field("scaler", event.scaler);
   field("scaler_made_at", event.scaler_made_at);
+  field("optimizer", event.optimizer);
 }
 
 void fields(auto& field, MaybeConst<WindowEnd> auto& event) {

@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 PYTHON_LOOP = Path(__file__).with_name("python_loop.py")
+ENDLESS_LOOP = Path(__file__).with_name("endless_loop.py")
 ROUNDS = 5
 # Each is a file beside this one, with a function `measure`.
 MODULES = ["scripts", "watch", "native_watch", "explore", "page"]
@@ -131,21 +132,25 @@ class Benchmarks:
         }
 
     def checker(self):
-        costs = {}
-        for batches in (10_000, 100_000):
-            scenario = {
-                **self.scenario({"width": 4, "depth": 1, "batch_size": 1}, batches, accumulation=4),
-                "device": "cpu",
-            }
-            _, (entry,) = self.run_suite([scenario], "--history", self.scratch)
-            command = (self.misstep, "check", entry["history"], "--report", self.scratch / "checked.json")
-            runs = [self.cost_of(command) for _ in range(3)]
-            costs[batches] = dict(zip(("seconds", "peak_mib"), map(median, zip(*runs, strict=True)), strict=True))
-        return {
-            "checker": costs,
-            "checker_time_growth": costs[100_000]["seconds"] / costs[10_000]["seconds"],
-            "checker_memory_growth": costs[100_000]["peak_mib"] / costs[10_000]["peak_mib"],
-        }
+        def of_trainer(batches):
+            return self.scenario({"width": 4, "depth": 1, "batch_size": 1}, batches, accumulation=4)
+
+        def of_script(batches):
+            return {"command": [sys.executable, str(ENDLESS_LOOP)], "batches": batches, "timeout": 3000}
+
+        figures = {}
+        for key, scenario_of in (("checker", of_trainer), ("script_checker", of_script)):
+            short, long = (self.cost_of_checking(scenario_of(batches)) for batches in (10_000, 100_000))
+            figures[key] = {10_000: short, 100_000: long}
+            figures[f"{key}_time_growth"] = long["seconds"] / short["seconds"]
+            figures[f"{key}_memory_growth"] = long["peak_mib"] / short["peak_mib"]
+        return figures
+
+    def cost_of_checking(self, scenario):
+        _, (entry,) = self.run_suite([{**scenario, "device": "cpu"}], "--history", self.scratch)
+        command = (self.misstep, "check", entry["history"], "--report", self.scratch / "checked.json")
+        runs = [self.cost_of(command) for _ in range(3)]
+        return dict(zip(("seconds", "peak_mib"), map(median, zip(*runs, strict=True)), strict=True))
 
     @staticmethod
     def cost_of(command):

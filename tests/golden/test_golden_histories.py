@@ -12,8 +12,6 @@ GOLDEN = json.loads((HERE / "histories.json").read_text())
 CORRECTED = {
     # A routine fp16 overflow ends its run.
     "scripts/update_still_scaled/grad_overflow_1.jsonl": {"error recovers overflow-stops update_still_scaled.py:22"},
-    # It steps after every batch, so it has no tail to drop.
-    "scripts/transforms_and_func/nan_loss_0.jsonl": {"warning batch-used-once dropped-tail transforms_and_func.py:36"},
 }
 
 

@@ -15,6 +15,14 @@
   origin:  first non-finite value in batch 1, rank 1, forward of loss (injected)
   run:     completed after 6 batches; 2 of 3 windows applied; final scale 512; peak 9.6 KiB; 1
            checkpoint saved, 0 refused; held-out accuracy 0.0%
+  held:       accumulation-exact (2 windows), batch-used-once (2 windows),
+              schedule-follows-updates (2 windows), scale-follows-policy (3 windows),
+              patience-exact (2 windows), skip-is-noop (1 window), state-finite (3 windows),
+              ranks-agree (3 windows), ranks-distinct (3 windows), no-deadlock (8 collectives),
+              nan-only-when-injected (3 windows)
+  not tested: recovers: that takes a fault that the run survives
+              rerun-identical: that takes a second run that trains
+              resume-identical: that takes a restart, which `misstep test` makes with --resume
   replay:  misstep check history.jsonl
 </failure>
     </testcase>

@@ -22,6 +22,12 @@ struct Contribution {
     std::int64_t window = 0;
     std::int64_t batch = 0;
     history::Source source;
+    std::optional<std::int64_t> optimizer;
+
+    /// Where the history does not number the optimizers, their lines tell them apart.
+    [[nodiscard]] bool by_same_optimizer(const Use& other) const {
+      return optimizer && other.optimizer ? optimizer == other.optimizer : source == other.source;
+    }
   };
 
   int rank = 0;

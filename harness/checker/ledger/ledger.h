@@ -86,6 +86,7 @@ class Ledger {
   bool offer_next(int rank);
   bool solve_next(int rank);
   [[nodiscard]] static Held entering(const Rank& rank, const Look& look);
+  static bool is_idle(const Rank& rank, const Look& look);
   Composition explain(int rank, const Look& look, const Held& input);
   std::optional<Composition> find_link(int rank, const Look& look, const Held& input);
   std::optional<Composition> as_reduced(int rank, const Look& look, const Held& own, double rounding);

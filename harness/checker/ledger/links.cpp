@@ -31,6 +31,12 @@ Ledger::Held Ledger::entering(const Rank& rank, const Look& look) {
   return input;
 }
 
+/// A rank that has had no batch since its last update has cleared its gradient unseen, and only joins the others.
+bool Ledger::is_idle(const Rank& rank, const Look& look) {
+  return rank.last && rank.last->for_update &&
+         (look.kind == Look::Kind::before_clip || look.kind == Look::Kind::update);
+}
+
 /// Shows the peers what the rank holds before its next look. False if it has none.
 bool Ledger::offer_next(int rank) {
   Rank& own = ranks_[rank];
@@ -39,7 +45,7 @@ bool Ledger::offer_next(int rank) {
   }
   const Look& look = own.unsolved.front();
   if (!std::exchange(own.offered, true) && ranks_.size() > 1 && look.follows_collective)
-    own.offers.push_back({look.kind, look.collectives, entering(own, look)});
+    own.offers.push_back({look.kind, look.collectives, is_idle(own, look) ? Held{} : entering(own, look)});
   return true;
 }
 
@@ -131,7 +137,7 @@ std::optional<Composition> Ledger::as_reduced(int rank, const Look& look, const 
   const bool was_sent = look.kind == Look::Kind::reduced;
   const bool may_be = look.follows_collective && ranks_.size() > 1 && look.kind != Look::Kind::sent;
   if (!own.finite || !(was_sent || may_be)) return std::nullopt;
-  Held sum = own;
+  Held sum = is_idle(ranks_[rank], look) ? Held{} : own;
   for (int peer = 0; peer < std::ssize(ranks_); ++peer) {
     const Offer* offer = peer != rank ? offer_of(peer, look) : nullptr;
     if (peer == rank || (was_sent && offer == nullptr)) continue;

@@ -92,6 +92,9 @@ Weighting infer_weighting(std::span<const WindowWeights> windows, double toleran
   for (std::size_t i = 0; i < usual.fits.size(); ++i)
     usual.fits[i] = most([&](const WindowWeights& window) { return window.fits[i]; });
   usual.one_term = most([](const WindowWeights& window) { return window.one_term; });
+  usual.mixes_signs = std::ranges::any_of(windows, [](const WindowWeights& window) {
+    return std::ranges::any_of(window.relative, [&](double weight) { return weight * window.relative[0] < 0; });
+  });
   usual.periodic = windows.size() > 1 && std::ranges::all_of(windows, [&](const WindowWeights& window) {
                      return std::ranges::equal(window.relative, windows[0].relative,
                                                [&](double a, double b) { return nearly_equal(a, b, tolerance); });

@@ -40,6 +40,7 @@ struct Weighting {
   std::array<bool, 4> fits{};
   bool periodic = false;  ///< A batch's weight follows from its place in the window.
   bool one_term = true;
+  bool mixes_signs = false;  ///< Some batches of a window are pushed up and others down, as by an advantage.
   std::optional<double> total;
   std::optional<double> per_unit;      ///< Where the total varies, because a sum is divided by a constant.
   std::optional<double> clip_by_hand;  ///< The norm to which the loop itself shrinks its gradient.

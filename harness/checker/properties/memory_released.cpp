@@ -18,6 +18,10 @@ constexpr Cause kRetained{
     .name = "retained",
     .fix = "leave out `retain_graph=True` on the last backward pass, and detach or reset state that outlives the batch",
     .name_in_trainer = "held"};
+constexpr Cause kPilesUp{.name = "piles-up",
+                         .fix = "detach what outlives its batch, such as a model's state or a running sum",
+                         .gravity = Gravity::choice,
+                         .since = 2};
 constexpr Cause kRecomputationNotAsDeclared{
     .name = "not-as-declared", .fix = "change the model, or `activation_checkpointing`", .since = 2};
 
@@ -25,6 +29,8 @@ constexpr Cause kRecomputationNotAsDeclared{
 // and harms nobody. So after a backward pass only the graph as a whole counts, and without one any real part of it.
 constexpr double kWholeGraph = 0.9;
 constexpr double kPartOfGraph = 0.1;
+/// A side branch goes when its variable is next assigned. So many at once are kept by something that grows.
+constexpr std::int64_t kGraphsPiledUp = 8;
 /// More than the probe for scripts follows.
 constexpr std::size_t kBatchesRemembered = 16;
 
@@ -62,7 +68,13 @@ class MemoryReleased : public Check {
     const Earlier holder = known != earlier.end() ? *known : Earlier{0, true, false};
     const double least =
         (holder.ran_backward ? kWholeGraph : kPartOfGraph) * static_cast<double>(forward.held_of_bytes.value_or(0));
-    if (static_cast<double>(forward.held_bytes) < least) return;
+    if (static_cast<double>(forward.held_bytes) < least) {
+      if (forward.held_graphs < kGraphsPiledUp) return;
+      return found(
+          kPilesUp, where, holder.loss_source,
+          fmt::format("parts of the last {} batches' graphs were still alive when batch {} began, with up to {} each",
+                      *forward.held_graphs, *where.batch, byte_size(forward.held_bytes)));
+    }
     const std::string graph = !forward.held_from                 ? "an earlier graph"
                               : forward.held_from == where.batch ? "the graph of a failed attempt"
                                                                  : fmt::format("batch {}'s graph", *forward.held_from);

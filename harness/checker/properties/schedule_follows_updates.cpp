@@ -60,7 +60,7 @@ class ScheduleFollowsUpdates : public Check {
 
   void on_end() override {
     if (!run_.is_main) return;
-    if (run_.policy.ema && !has_ema_ && steps_[0] > 0 && !poisoned_)
+    if (run_.policy.ema && !has_ema_ && !run_.profile.has_ema && steps_[0] > 0 && !poisoned_)
       inconclusive("the policy declares an EMA, and the history has none");
     if (run_.known.exhaustive || run_.profile.samples.empty()) return;
     const RateCurve& curve = run_.profile.rates;

@@ -5,7 +5,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 #include <span>
+#include <sstream>
 
 #include "harness/checker/resume/outline.h"
 #include "harness/checker/resume/resumption.h"
@@ -40,6 +42,27 @@ struct Lost {
   std::string what;
   std::string_view fix;
 };
+
+std::vector<std::string> generator_states(const Outline::Batch& batch) {
+  std::vector<std::string> states;
+  std::istringstream digests(batch.random.value_or(""));
+  for (std::string digest; std::getline(digests, digest, '.');) states.push_back(digest);
+  return states;
+}
+
+/// Those that the loop draws from. Any other may differ after a resume, and explains nothing.
+std::set<std::size_t> generators_in_use(std::span<const Outline::Batch> batches) {
+  std::set<std::size_t> used;
+  if (batches.empty()) return used;
+  const std::vector<std::string> first = generator_states(batches.front());
+  for (const Outline::Batch& batch : batches) {
+    const std::vector<std::string> states = generator_states(batch);
+    for (std::size_t i = 0; i < std::min(states.size(), first.size()); ++i) {
+      if (states[i] != first[i]) used.insert(i);
+    }
+  }
+  return used;
+}
 
 class Comparison {
  public:
@@ -112,7 +135,13 @@ class Comparison {
     };
     if (rank == 0) other_scale_at_ = first_difference(&Batch::scale);
     const auto other_data = first_difference(&Batch::data);
-    const auto other_random = first_difference(&Batch::random);
+    const auto other_random = first_difference([used = generators_in_use(all)](const Batch& batch) {
+      std::vector<std::string> states = generator_states(batch);
+      for (std::size_t i = 0; i < states.size(); ++i) {
+        if (!used.contains(i)) states[i].clear();
+      }
+      return states;
+    });
     other_random_ |= other_random.has_value();
     other_data_ |= other_data.has_value();
 

@@ -152,12 +152,12 @@ void RankReader::weigh(RankWindow& window) const {
   weights.measured = window.end && weights.composition.measured && window.gradient->held.finite() &&
                      std::isfinite(window.end->multiplier) && window.scale > kSmallestMeasurableScale;
   const Contribution::Use use{windows_, window.batches.empty() ? -1 : window.batches.back().number(),
-                              window.gradient->source};
+                              window.gradient->source, window.gradient->optimizer};
   for (const Share& share : weights.composition.shares()) {
     Contribution& pass = *share.of;
     if (pass.rank == rank_ && !pass.empty) {
       // Two optimizers may share a part of the model on purpose.
-      const bool is_shared = pass.used && pass.used->batch == use.batch && pass.used->source != use.source;
+      const bool is_shared = pass.used && pass.used->batch == use.batch && !pass.used->by_same_optimizer(use);
       if (pass.used && !is_shared && !weights.stale && share.factor != 0)
         weights.stale = {pass.batch, pass.used->window};
       if (!pass.used) pass.used = use;

@@ -66,7 +66,7 @@ def test_check_gives_a_kept_history_the_verdict_of_its_run(misstep):
     checked = misstep("check", ran["history"], "--rerun", "kept/scenario.rerun.jsonl")
     assert checked.code == 1
     assert {key for key in ran if ran[key] != checked.only[key]} <= {"seconds", "replay"}
-    assert misstep("check", ran["history"]).only["properties"]["rerun-identical"] == "not_exercised"
+    assert misstep("check", ran["history"]).only["properties"] == ran["properties"]
 
 
 @pytest.mark.parametrize("kept", [0, 0.3, 0.6, 0.999])

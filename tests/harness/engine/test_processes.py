@@ -1,6 +1,7 @@
 """What the engine does when ranks hang, stall or die, and when the user gives up."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -146,7 +147,8 @@ def test_one_rank_runs_again_alone_from_its_tape(misstep, tape):
     entry, command = tape
     lines = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
     events = [json.loads(line) for line in (misstep.folder / entry["history"]).read_text().splitlines()[1:]]
-    recorded = [e["state"]["weights"]["digest"] for e in events if e["rank"] == 1 and e["type"] == "window"]
+    first_run = itertools.takewhile(lambda event: event["type"] != "run", events)
+    recorded = [e["state"]["weights"]["digest"] for e in first_run if e["rank"] == 1 and e["type"] == "window"]
     assert [line.split()[-1] for line in lines if " weights " in line] == recorded
     assert "batch 2: non-finite in loss (forward): aten::div" in lines
 

@@ -11,6 +11,7 @@ LOOP = """
     def weight(i): return 1 / 4
     def cost(x, y): return nn.functional.cross_entropy(model(x), y)
     def on_bad_loss(): raise FloatingPointError("loss")
+    def after_step(): pass
     pause = 0
     exec(sys.argv[1])
     for i in range(32):
@@ -25,6 +26,7 @@ LOOP = """
             if not finite():
                 raise FloatingPointError("gradient")
             optimizer.step()
+            after_step()
             optimizer.zero_grad()
 """
 MASKED_SUM = """
@@ -90,10 +92,25 @@ def causes_in(done):
         ("weight = lambda i: 500 / 4", "clean", {(EXACT, "unexplained")}),
         ("weight = lambda i: 1 / 12", "clean", {(EXACT, "unexplained")}),
         ("optimizer.param_groups[0]['lr'] = 0", "clean", {("batch-used-once", "never-moves")}),
+        ("weight = lambda i: float(torch.randn(()))", "clean", set()),
+        ("after_step = optimizer.step", "clean", {("batch-used-once", "used-twice")}),
+        ("after_step = torch.optim.SGD(model.parameters()).step", "clean", set()),
         ("on_bad_loss = lambda: None", "nan_loss@6", set()),
         (WIPES, "nan_loss@6", {("batch-used-once", "wiped-window")}),
     ],
-    ids=["sound", "masked-sum", "heavy-last", "scaled-by-hand", "a-third", "never-moves", "drops", "wipes"],
+    ids=[
+        "sound",
+        "masked-sum",
+        "heavy-last",
+        "scaled-by-hand",
+        "a-third",
+        "never-moves",
+        "advantage",
+        "steps-twice",
+        "two-optimizers",
+        "drops",
+        "wipes",
+    ],
 )
 def test_weights_are_explained_or_found(misstep, python, script, change, case, causes):
     done = misstep("test", "--case", case, "--", python, script(LOOP), change)

@@ -7,6 +7,7 @@ import pytest
 CARELESS = {
     "name": "it's $(careless)",
     "workload": {"model": "lm", "guards": False, "samples": 16},
+    "trainer": {"clip_norm": 3},
     "faults": [{"kind": "degenerate_batch", "how": "no_labels", "batch": 2}],
 }
 

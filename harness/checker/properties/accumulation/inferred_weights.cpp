@@ -44,6 +44,9 @@ class InferredWeights : public Check {
     const Weighting& usual = run_.profile.weighting;
     const auto weights = usual.windows > 0 ? weights_of(window, usual.tolerance) : std::nullopt;
     if (!weights) return;
+    if (usual.mixes_signs && !usual.periodic) {
+      return run_.findings.add_not_tested("the batches' weights: their signs vary, as under a reward less a baseline");
+    }
     if (!usual.shares_proportion_with(*weights) && weights->batches > 1) return check_odd_proportion(window, *weights);
     if (window.quiet && evidence.before_faults) check_mean_of_means(window, *weights);
     if (usual.was_clipped_by_hand(*weights)) return exercised();

@@ -21,7 +21,8 @@ from misstep.probe.loop_profile import LoopProfile, widen
 from misstep.probe.losses import Term
 
 _MOST_OPENINGS = 64  # Each costs a digest, and a loop calls its model long before so many other places.
-_BATCHES_WATCHED = 8  # A graph that a loop keeps shows in the next batch. Older ones add nothing to that.
+_BATCHES_WATCHED = 8  # A graph that a loop keeps shows in the next batch, and parts that pile up within so many.
+_PART_OF_GRAPH = 0.1  # Less may be a mask or a constant that the model keeps.
 
 
 @dataclass
@@ -172,6 +173,7 @@ class Batches:
             "held_tensors": sum(segment.live_tensors for segment in holder[1]),
             "held_bytes": _live(holder[1]),
             "held_from": holder[0],
+            "held_graphs": sum(share(each) >= _PART_OF_GRAPH for each in self._holders),
             "held_of_bytes": sum(segment.saved_bytes for segment in holder[1]),
         }
 

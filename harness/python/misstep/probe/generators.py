@@ -22,8 +22,9 @@ def torch_states() -> States:
 
 
 def digest_of_all(of_torch: States) -> str:
+    """PyTorch's, Python's and NumPy's, joined by dots."""
     _, words, spare_normal = random.getstate()
-    return _digest([*of_torch, repr((hash(words), spare_normal)).encode(), *_numpy_state()])
+    return ".".join(map(_digest, (of_torch, [repr((hash(words), spare_normal)).encode()], _numpy_state())))
 
 
 def digest_of_moved(before: States, after: States) -> str | None:

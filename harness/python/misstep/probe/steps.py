@@ -135,7 +135,7 @@ class Steps:
             # A fused optimizer is handed the scale and the verdict, and is called on a bad window too.
             scale, found = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
             multiplier = 1.0 if scale is None else float(1 / scale.double())
-            tracked.begin_step(multiplier, refused or (found is not None and bool(found)))
+            tracked.begin_step(multiplier, refused or (found is not None and bool(found)), optimizer)
         return tracked
 
 

@@ -104,11 +104,12 @@ class TrackedOptimizer:
     def _summary_of(self, tensors: list[torch.Tensor]) -> Summary:
         return {**self.sketcher.of(tensors), "digest": f"{summaries.digest(enumerate(tensors)):016x}"}
 
-    def begin_step(self, multiplier: float = 1, refused: bool = False) -> None:
+    def begin_step(self, multiplier: float = 1, refused: bool = False, by: torch.optim.Optimizer | None = None) -> None:
         """The gradient is final. `refused`: the scaler has found it bad, and the step may not be called at all."""
         held = self.gradient()
         scaler = self._scalers.keys_for(self.index)
-        self._channel.send("gradient", lane=self.index, held=held, source=sites.here(), **scaler)
+        which = self.optimizers.index(by) if by is not None and by in self.optimizers else None
+        self._channel.send("gradient", lane=self.index, held=held, source=sites.here(), optimizer=which, **scaler)
         self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
         self.updates += 1
         self._bad_updates += bool(refused or held["nonfinite"])
