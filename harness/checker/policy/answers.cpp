@@ -11,15 +11,19 @@ bool was_used(const BatchRecord& batch) {
                              [](const Pass& pass) { return pass.contribution && pass.contribution->used; });
 }
 
+bool has_sound_gradient(const RankWindow& rank) {
+  return std::ranges::any_of(rank.batches, [](const BatchRecord& batch) {
+    return !batch.troubled() && batch.gave_gradient && batch.contributed();
+  });
+}
+
 /// A sound batch's gradient was thrown away, and no bad gradient had spoilt it.
 bool drops_sound_batches(const Window& window, const RankWindow& rank) {
   const bool spoilt = std::ranges::any_of(
       window.ranks, [](const RankWindow& any) { return std::ranges::any_of(any.batches, &BatchRecord::bad_gradient); });
   // A tail may be dropped whatever is in it.
   const bool may_be_tail = rank.batches.back().last_of_epoch || rank.ending;
-  return !spoilt && !rank.applied && !may_be_tail && std::ranges::any_of(rank.batches, [](const BatchRecord& batch) {
-    return !batch.troubled() && batch.gave_gradient && batch.contributed();
-  });
+  return !spoilt && !rank.applied && !may_be_tail && has_sound_gradient(rank);
 }
 
 }  // namespace
@@ -40,7 +44,9 @@ Answers answers_in(const Window& window, const RankWindow& rank, bool buffers_mo
   for (const BatchRecord& batch : rank.batches) {
     if (!batch.bad_loss() || !rank.closed || (rank.stopped() && &batch == &rank.batches.back())) continue;
     Answers::ToBadLoss& answer = answers.bad_losses.emplace_back(Answers::ToBadLoss{&batch, {}, was_used(batch)});
-    if (!answer.entered && !drops_sound_batches(window, rank)) answer.fits.push_back(BadLoss::drop_batch);
+    const bool cost_its_window = batch.bad_gradient && !rank.applied && has_sound_gradient(rank);
+    if (!answer.entered && !cost_its_window && !drops_sound_batches(window, rank))
+      answer.fits.push_back(BadLoss::drop_batch);
     if (!rank.applied) answer.fits.push_back(BadLoss::drop_window);
     if (batch.gave_gradient) answer.fits.insert(answer.fits.begin(), BadLoss::backward);
   }

@@ -133,7 +133,13 @@ def test_a_scaler_must_outlive_an_overflow(misstep, python, script, mistake, cau
 
 @pytest.mark.parametrize(
     ("lost", "named"),
-    [("nothing", None), ("optimizer", "optimizer"), ("schedule", "rate"), ("buffer", "buffer"), ("position", "data")],
+    [
+        ("nothing", None),
+        ("optimizer", "optimizer"),
+        ("schedule", "rate"),
+        ("buffer", "buffer"),
+        ("position", "position"),
+    ],
 )
 def test_a_resume_names_what_was_lost(misstep, python, script, lost, named):
     done = misstep("test", "--case", "restart@10", "--resume", "resume", "--", python, script(RESUMING), lost)
