@@ -41,7 +41,7 @@ std::string trainer_block(const PolicyBlock& policy, std::size_t indent) {
   for (const auto& [key, value] : keys.items()) {
     const std::string member = fmt::format("\"{}\": {},", key, value.dump());
     const bool fits = column + 1 + member.size() <= kColumns;
-    text += (fits ? " " : "\n  " + margin) + member;
+    text += fits ? fmt::format(" {}", member) : fmt::format("\n  {}{}", margin, member);
     column = (fits ? column + 1 : indent + 2) + member.size();
   }
   text.back() = '}';

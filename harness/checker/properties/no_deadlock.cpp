@@ -56,9 +56,11 @@ class NoDeadlock : public Check {
   void note_skips(const Window& window, const RankWindow& rank) {
     for (const BatchRecord& batch : rank.batches) {
       const auto earlier = skips_.find(rank.rank);
-      if (earlier != skips_.end() && (earlier->second.moved_on |= batch.batch.data != earlier->second.data &&
-                                                                  batch.number() == *earlier->second.where.batch + 1))
-        return;
+      if (earlier != skips_.end()) {
+        LoneSkip& skip = earlier->second;
+        skip.moved_on |= batch.batch.data != skip.data && batch.number() == *skip.where.batch + 1;
+        if (skip.moved_on) return;
+      }
       if (!batch.ran_backward && batch.troubled())
         skips_[rank.rank] = {window.at(rank, batch), batch.loss_source(), batch.batch.data};
     }

@@ -29,8 +29,10 @@ class PatienceExact : public Check {
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
     if (!run_.is_main) return;
-    if (!first_trouble_ && !evidence.before_faults && (first_trouble_ = window.first_trouble()))
-      source_ = window.loss_source(*first_trouble_);
+    if (!first_trouble_ && !evidence.before_faults) {
+      first_trouble_ = window.first_trouble();
+      if (first_trouble_) source_ = window.loss_source(*first_trouble_);
+    }
     trains_ =
         trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
     for (const RankWindow& rank : window.ranks) {

@@ -129,7 +129,7 @@ class Comparison {
     const std::span<const Batch> ours = resumed_.batches[rank];
     const std::span<const Batch> all = unbroken_.batches[rank];
     const std::span<const Batch> theirs = all.subspan(std::min<std::size_t>(kept_ + 1, all.size()));
-    const auto first_difference = [&](auto member) -> std::optional<std::int64_t> {
+    const auto first_difference = [&](const auto& member) -> std::optional<std::int64_t> {
       const auto [a, b] = std::ranges::mismatch(ours, theirs, {}, member, member);
       return a != ours.end() && b != theirs.end() ? std::optional(kept_ + 1 + (a - ours.begin())) : std::nullopt;
     };
@@ -289,6 +289,7 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
         "a resume, bit for bit: the script differs from its own rerun, so it was compared within that noise";
   if (!comparison.lost.empty()) {
     std::vector<std::string> parts;
+    parts.reserve(comparison.lost.size());
     for (const Lost& lost : comparison.lost) parts.push_back(lost.what);
     return differs(fmt::format("it resumed after batch {}, and lost {}", *kept, fmt::join(parts, "; and ")),
                    comparison.lost.size() == 1 ? comparison.lost[0].fix : kResumeDiffers.fix);

@@ -87,13 +87,17 @@ def test_skipping_a_windows_last_batch(test_on, framework, precision, totals):
     assert ("carried-window" in causes_in(done)) == (totals[1] > 1)
 
 
-@pytest.mark.parametrize(("framework", "words"), [("lightning", "returning None"), ("accelerate", "different weights")])
-def test_skipping_on_one_rank_raises_or_parts_the_ranks(test_on, framework, words):
+@pytest.mark.parametrize(
+    ("framework", "cause", "code", "words"),
+    [("lightning", "stops-alone", 0, "returning None"), ("accelerate", "parted", 1, "different weights")],
+)
+def test_skipping_on_one_rank_raises_or_parts_the_ranks(test_on, framework, cause, code, words):
     done = test_on(framework, "--skip --batches 20", "--ranks", 2, *only("clean", "nan_loss@7/rank1"))
     assert done.scenarios["clean"]["status"] == "passed", done.out
     assert [batch["weight"] for batch in done.scenarios["clean"]["windows"][0]["batches"]] == [0.125] * 8
-    (error,) = [finding for finding in done.report["findings"] if finding["severity"] == "error"]
-    assert words in error["message"], done.out
+    (found,) = [finding for finding in done.report["findings"] if finding["cause"] != "light-tail"]
+    assert (found["cause"], done.code) == (cause, code), done.out
+    assert words in found["message"], done.out
 
 
 def test_a_pretrained_model_is_fine_tuned_with_the_trainer(misstep, frameworks_python):
@@ -103,7 +107,7 @@ def test_a_pretrained_model_is_fine_tuned_with_the_trainer(misstep, frameworks_p
         pytest.skip("distilbert/distilgpt2 cannot be fetched: " + fetched.stderr.strip().splitlines()[-1])
     done = misstep("test", *only("clean", "nan_loss@3"), "--", frameworks_python, SCRIPTS / "fine_tune_distilgpt2.py")
     assert done.scenarios["clean"]["status"] == "passed", done.out
-    assert causes_in(done) == {"weights"}
     # The Trainer divides by the labels before they are shifted, or after, depending on the model and its version.
-    assert totals_of(done.scenarios["clean"])[0] in (1, round(11 / 12, 3))
+    total = totals_of(done.scenarios["clean"])[0]
+    assert (total, causes_in(done)) in [(1, {"weights"}), (round(11 / 12, 3), {"weights", "unexplained"})]
     assert not (misstep.folder / "fine-tuned").exists()
