@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "harness/support/json_writer.h"
 #include "reports/cases.h"
 #include "reports/coverage.h"

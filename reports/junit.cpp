@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "reports/cases.h"
 #include "reports/markdown.h"
 #include "reports/report.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "harness/checker/ledger/sketch.h"
 #include "harness/checker/property.h"

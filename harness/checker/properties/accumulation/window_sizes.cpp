@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "harness/checker/ledger/sketch.h"
 #include "harness/checker/properties/accumulation/checks.h"
 #include "harness/support/text.h"
