@@ -78,8 +78,9 @@ function loopTable(lines) {
 }
 
 function introduction(report) {
-  // The findings have a page of their own, and the loop's lines say all that was measured.
-  const { loop, findings, measured, ...others } = report.additions;
+  // The findings, the policy and what was not tested have a page of their own.
+  // The loop's lines say all that was measured.
+  const { loop, findings, measured, trainer, not_tested: notTested, ...others } = report.additions;
   const panel = (title, open, body) => el("details.panel", open && { open: "" }, el("summary", title), body);
   return [
     loop?.length > 0 && panel("What the loop was measured to do", true, loopTable(loop)),
