@@ -97,7 +97,7 @@ History::History(std::string source, Opener open) : source_(std::move(source)), 
       const std::optional<RunHeader> further = decode_run_header(line);
       const int rank = further || trim(line).empty() ? -1 : decode_rank(line);
       const bool same_rank = std::exchange(previous_rank, rank) == rank;
-      if (rank >= 0) current->index(line, offset, place.line, launch_of_rank, same_rank);
+      if (rank >= 0) current->index(line, rank, offset, place.line, launch_of_rank, same_rank);
       if (!further) continue;
       const auto added = std::make_shared<History>(History(*this, *further));
       if (!runs_.emplace(further->role, added).second) throw std::runtime_error("an earlier run has this role already");
@@ -112,9 +112,8 @@ History::History(std::string source, Opener open) : source_(std::move(source)), 
 History::History(const History& first, const RunHeader& header)
     : source_(first.source_), open_(first.open_), header_{first.header_.torch, header.scenario} {}
 
-void History::index(std::string_view line, std::streamoff offset, int number, std::vector<int>& launch_of_rank,
-                    bool follows_own) {
-  const int rank = decode_rank(line);
+void History::index(std::string_view line, int rank, std::streamoff offset, int number,
+                    std::vector<int>& launch_of_rank, bool follows_own) {
   if (rank >= kMostRanks) throw std::runtime_error("the rank is too high");
   if (rank >= ranks()) stretches_.resize(rank + 1);
   launch_of_rank.resize(ranks());

@@ -81,7 +81,7 @@ class History {
   using Opener = std::function<std::unique_ptr<std::istream>()>;
   History(std::string source, Opener open);
   History(const History& first, const RunHeader& header);
-  void index(std::string_view line, std::streamoff offset, int number, std::vector<int>& launch_of_rank,
+  void index(std::string_view line, int rank, std::streamoff offset, int number, std::vector<int>& launch_of_rank,
              bool follows_own);
   [[nodiscard]] History only(int launch) const;
   void write_events(const std::function<void(std::string_view)>& sink) const;

@@ -19,14 +19,17 @@ bool has_sound_gradient(const RankWindow& rank) {
 
 /// A sound batch's gradient was thrown away, and no bad gradient had spoilt it.
 bool drops_sound_batches(const Window& window, const RankWindow& rank) {
-  const bool spoilt = std::ranges::any_of(
-      window.ranks, [](const RankWindow& any) { return std::ranges::any_of(any.batches, &BatchRecord::bad_gradient); });
   // A tail may be dropped whatever is in it.
   const bool may_be_tail = rank.batches.back().last_of_epoch || rank.ending;
-  return !spoilt && !rank.applied && !may_be_tail && has_sound_gradient(rank);
+  return !has_bad_pass(window) && !rank.applied && !may_be_tail && has_sound_gradient(rank);
 }
 
 }  // namespace
+
+bool has_bad_pass(const Window& window) {
+  return std::ranges::any_of(
+      window.ranks, [](const RankWindow& any) { return std::ranges::any_of(any.batches, &BatchRecord::bad_gradient); });
+}
 
 bool summed_bad_gradient(const RankWindow& rank) {
   if (rank.gradient) return !rank.gradient->held.finite() || rank.weights.composition.repaired;
@@ -50,11 +53,12 @@ Answers answers_in(const Window& window, const RankWindow& rank, bool buffers_mo
     if (!rank.applied) answer.fits.push_back(BadLoss::drop_window);
     if (batch.gave_gradient) answer.fits.insert(answer.fits.begin(), BadLoss::backward);
   }
-  if (summed_bad_gradient(rank) && rank.applied) {
+  const bool is_bad = summed_bad_gradient(rank);
+  if (is_bad && rank.applied) {
     answers.bad_grads = {rank.gradient->held.finite() ? BadGrads::zero : BadGrads::apply};
-  } else if (summed_bad_gradient(rank) && rank.stopped()) {
+  } else if (is_bad && rank.stopped()) {
     answers.bad_grads = {BadGrads::stop, BadGrads::skip};
-  } else if (summed_bad_gradient(rank) && rank.closed) {
+  } else if (is_bad && rank.closed) {
     answers.bad_grads = {BadGrads::skip};
   }
   if (rank.out_of_memory() && (rank.ending == history::Ending::out_of_memory || rank.stopped())) {

@@ -24,6 +24,9 @@ struct Answers {
   std::optional<OnSkipPolicy::Buffers> buffers;
 };
 
+/// Whether any rank's batch gave a gradient that was not finite.
+bool has_bad_pass(const Window& window);
+
 /// Whether the gradient that the window summed for this optimizer was not finite, whatever the loop then did about it.
 bool summed_bad_gradient(const RankWindow& rank);
 

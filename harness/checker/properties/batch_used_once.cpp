@@ -208,9 +208,7 @@ class BatchUsedOnce : public Check {
   /// was needed.
   static const BatchRecord* harmless_skip_before(const Window& window, const RankWindow& rank,
                                                  std::int64_t noticed_at) {
-    const bool spoilt = std::ranges::any_of(window.ranks, [](const RankWindow& any) {
-      return any.out_of_memory() || std::ranges::any_of(any.batches, &BatchRecord::bad_gradient);
-    });
+    const bool spoilt = has_bad_pass(window) || std::ranges::any_of(window.ranks, &RankWindow::out_of_memory);
     const BatchRecord* batch = rank.find(noticed_at - 1);
     return !spoilt && batch != nullptr && batch->bad_loss() && !batch->gave_gradient ? batch : nullptr;
   }
