@@ -161,10 +161,11 @@ class ScheduleFollowsUpdates : public Check {
     const auto& after = rank.after().ema;
     const history::Summary& weights = rank.after().weights;
     if (!before || !after || (checks("ema") && !run_.policy.ema && run_.known.exhaustive)) return;
+    if (!run_.policy.ema) return check_undeclared_ema(window, rank, stepped);
     // PyTorch's AveragedModel begins with a copy of the weights.
     const bool is_first_copy = !std::exchange(has_ema_, true) && !run_.known.exhaustive &&
                                Estimate(weights, kEmaRounding).fits(*after, 1, kEmaRounding);
-    const double decay = run_.policy.ema.value_or(decay_that_fits(*before, *after, weights));
+    const double decay = *run_.policy.ema;
     const bool follows = stepped ? Estimate()
                                        .add(decay, *before, kEmaRounding)
                                        .add(1 - decay, weights, kEmaRounding)
@@ -176,16 +177,43 @@ class ScheduleFollowsUpdates : public Check {
                   : fmt::format("the EMA moved in window {}, which was not applied", window.index));
   }
 
-  /// By least squares.
-  static double decay_that_fits(const history::Summary& before, const history::Summary& after,
-                                const history::Summary& weights) {
-    double product = 0;
-    double squares = 0;
-    for (std::size_t i = 0; i < weights.sketch.size(); ++i) {
-      product += (before.sketch[i] - weights.sketch[i]) * (after.sketch[i] - weights.sketch[i]);
-      squares += std::pow(before.sketch[i] - weights.sketch[i], 2);
-    }
-    return squares > 0 ? product / squares : 0;
+  /// Any decay may be meant, as may steps that are left out, and one that comes before the optimizer's. With several
+  /// optimizers, so may another one's pace. But an average that takes in both the old weights and the new has moved
+  /// more than once.
+  void check_undeclared_ema(const Window& window, const RankWindow& rank, bool stepped) {
+    if (!stepped || rank.size() < 2 || run_.clean.optimizers.size() > 1) return;
+    const history::Summary& before = *rank.before.ema;
+    const history::Summary& after = *rank.after().ema;
+    const history::Summary& old_weights = rank.before.weights;
+    const history::Summary& new_weights = rank.after().weights;
+    const auto fits = [&](double of_old, double of_new) {
+      return Estimate()
+          .add(1 - of_old - of_new, before, kEmaRounding)
+          .add(of_old, old_weights, kEmaRounding)
+          .add(of_new, new_weights, kEmaRounding)
+          .fits(after, 1, kEmaRounding);
+    };
+    // The shares are found by least squares, of differences from where the average was.
+    const auto dot = [&](const history::Summary& a, const history::Summary& b) {
+      double sum = 0;
+      for (std::size_t i = 0; i < a.sketch.size(); ++i)
+        sum += (a.sketch[i] - before.sketch[i]) * (b.sketch[i] - before.sketch[i]);
+      return sum;
+    };
+    const double old_old = dot(old_weights, old_weights);
+    const double old_new = dot(old_weights, new_weights);
+    const double new_new = dot(new_weights, new_weights);
+    const double toward_old = dot(after, old_weights);
+    const double toward_new = dot(after, new_weights);
+    if (fits(toward_old / old_old, 0) || fits(0, toward_new / new_new)) return;
+    const double determinant = (old_old * new_new) - (old_new * old_new);
+    const double of_old = ((toward_old * new_new) - (toward_new * old_new)) / determinant;
+    const double of_new = ((toward_new * old_old) - (toward_old * old_new)) / determinant;
+    if (!(of_old > 0 && of_new > 0 && fits(of_old, of_new))) return;
+    found(kEmaStep, window.at(rank), rank.step_source(),
+          fmt::format("the EMA moves more than once for each update: in window {} it went {:.3g} of the way to the old "
+                      "weights, and {:.3g} to the new",
+                      window.index, of_old, of_new));
   }
 
   std::vector<std::int64_t> steps_;

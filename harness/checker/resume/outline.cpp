@@ -22,6 +22,7 @@ void outline_batches(const Window& window, Outline& outline) {
   for (const RankWindow& rank : window.ranks) {
     std::ranges::copy_if(rank.saves, std::back_inserter(outline.saves),
                          [](const Save& save) { return save.checkpoint.saved; });
+    outline.has_faults = outline.has_faults || !rank.faults.empty();
     if (rank.repeats_batch) continue;
     for (const BatchRecord& record : rank.batches) {
       const history::Batch& batch = record.batch;

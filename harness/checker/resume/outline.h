@@ -36,7 +36,8 @@ struct Outline {
   std::vector<std::vector<Batch>> batches;            ///< By rank.
   std::map<std::int64_t, std::vector<State>> states;  ///< By optimizer, on rank 0. The first is the start.
   std::vector<Save> saves;                            ///< Of any rank.
-  bool whole = true;                                  ///< It reaches the program's own end.
+  bool has_faults = false;
+  bool whole = true;  ///< It reaches the program's own end.
 
   /// The state that an optimizer had once that batch was done.
   [[nodiscard]] const State* state_after(std::int64_t optimizer, std::int64_t batch) const;

@@ -73,6 +73,7 @@ class Comparison {
   void compare(double noise) {
     for (const auto& [optimizer, states] : resumed_.states) compare_start(optimizer, states[0]);
     compare_first_scale();
+    compare_stops();
     for (std::size_t rank = 0; rank < std::min(resumed_.batches.size(), unbroken_.batches.size()); ++rank)
       compare_batches(rank);
     for (const auto& [optimizer, states] : resumed_.states) compare_updates(optimizer, states, noise);
@@ -90,11 +91,32 @@ class Comparison {
     }
   }
 
+  /// The updates that were compared, and the window in which the runs stopped, if they did.
+  [[nodiscard]] std::int64_t windows() const { return updates_ + (either_stopped() ? 1 : 0); }
+
   std::vector<Lost> lost;
   bool random_state_alone = false;
-  std::int64_t updates = 0;
 
  private:
+  [[nodiscard]] bool either_stopped() const {
+    return resumed_.end.outcome != Outcome::completed || unbroken_.end.outcome != Outcome::completed;
+  }
+
+  /// Under faults that go on, a loop's count of them shows in when it gives up.
+  void compare_stops() {
+    const std::int64_t ours = kept_ + std::ssize(resumed_.batches[0]);
+    const std::int64_t theirs = std::ssize(unbroken_.batches[0]) - 1;
+    if (!either_stopped() || (ours == theirs && resumed_.end.outcome == unbroken_.end.outcome)) return;
+    // The two budgets count from different batches, so a run that was cut sooner shows nothing.
+    if ((resumed_.end.cut && ours < theirs) || (unbroken_.end.cut && theirs < ours)) return;
+    const auto ending = [](const Outline& run, std::int64_t batch) {
+      return fmt::format("{} batch {}", run.end.outcome == Outcome::completed ? "gets past" : "ends at", batch);
+    };
+    lose(fmt::format("its count of bad batches, the patience: it {}, and the unbroken run {}", ending(resumed_, ours),
+                     ending(unbroken_, theirs)),
+         "save and load the count that decides when to stop");
+  }
+
   void lose(std::string what, std::string_view fix) {
     if (std::ranges::count(lost, fix, &Lost::fix) == 0) lost.push_back({std::move(what), fix});
   }
@@ -146,7 +168,7 @@ class Comparison {
     other_data_ |= other_data.has_value();
 
     const bool runs_on = unbroken_.whole && ours.size() > theirs.size();
-    if (runs_on || (resumed_.whole && ours.size() < theirs.size())) {
+    if (!either_stopped() && (runs_on || (resumed_.whole && ours.size() < theirs.size()))) {
       return lose(
           fmt::format("the sampler's position: it made {} updates than the unbroken run", runs_on ? "more" : "fewer"),
           kKeepThePosition);
@@ -191,7 +213,7 @@ class Comparison {
       const bool parts = ours->weights.digest != theirs->weights.digest &&
                          (noise == 0 || !(relative_distance(theirs->weights, ours->weights) <= noise));
       if (parts) weights_part_at_ = std::min(weights_part_at_.value_or(theirs->batch), theirs->batch);
-      updates = std::max(updates, ++compared);
+      updates_ = std::max(updates_, ++compared);
     }
   }
 
@@ -200,6 +222,7 @@ class Comparison {
   const Outline& unbroken_;
   std::int64_t kept_;
   const CleanRun& clean_;
+  std::int64_t updates_ = 0;
   bool other_random_ = false;
   bool other_data_ = false;
   std::optional<std::int64_t> other_scale_at_;
@@ -236,7 +259,7 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   result.outcome = resumed.end.outcome.value_or(Outcome::crashed);
   result.reason = resumed.end.reason;
   if (resumed.end.outcome == Outcome::timeout) return doubt("the resumed run timed out");
-  if (resumed.end.outcome != Outcome::completed) {
+  if (resumed.end.outcome != Outcome::completed && !resumed.has_faults) {
     if (killed.saves.empty())
       return doubt("the script could not resume, and had not called torch.save before it was killed: " +
                    resumed.end.reason);
@@ -279,11 +302,12 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   const history::History& unbroken_run =
       history.run(Role::unbroken) != nullptr ? *history.run(Role::unbroken) : *clean_run;
   const Outline unbroken = outline_of(unbroken_run, clean);
-  if (unbroken.end.outcome != Outcome::completed) return doubt("the unbroken run did not finish");
+  const bool stops_for_faults = resumed.has_faults && unbroken.end.outcome == Outcome::stopped;
+  if (unbroken.end.outcome != Outcome::completed && !stops_for_faults) return doubt("the unbroken run did not finish");
   const double noise = noise_of(history, *clean_run, clean);
   Comparison comparison(killed, resumed, unbroken, *kept, clean);
   comparison.compare(noise);
-  resumption.windows_compared = comparison.updates;
+  resumption.windows_compared = comparison.windows();
   if (noise > 0)
     resumption.not_tested =
         "a resume, bit for bit: the script differs from its own rerun, so it was compared within that noise";
@@ -301,7 +325,8 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
                                             last, *kept),
                                 source});
   }
-  return comparison.updates > 0 ? resumption : doubt("the resumed script made no update that the unbroken run has too");
+  return comparison.windows() > 0 ? resumption
+                                  : doubt("the resumed script made no update that the unbroken run has too");
 }
 
 }  // namespace misstep::checker

@@ -13,8 +13,6 @@ POLICIES = {
     "patience-off-by-one": ("patience", '"limit": 3'),
     "patience-never-reset": ("patience", '"reset": "never"'),
 }
-MISSED = {"patience-not-restored": "no fault is injected into a script's resumed run"}
-MISSED_UNLESS_DECLARED = {**MISSED, "ema-each-microbatch": "a script's EMA is followed only where it is declared"}
 IN_CI = {"clip-before-unscale", "patience-never-reset", "scaler-not-restored"}
 
 
@@ -30,12 +28,8 @@ def properties_in(done):
     return {finding["property"] for finding in done.report["findings"]}
 
 
-def cases(names, missed=()):
-    def marks(name):
-        yield from () if name in IN_CI else [pytest.mark.full]
-        yield from [pytest.mark.xfail(reason=missed[name], strict=True)] if name in missed else ()
-
-    return [pytest.param(name, marks=list(marks(name))) for name in names]
+def cases(names):
+    return [pytest.param(name, marks=[] if name in IN_CI else [pytest.mark.full]) for name in names]
 
 
 def one_name_for_each_control():
@@ -50,13 +44,13 @@ def test_the_loop_is_sound_without_the_defect(misstep, python, name, declared):
     assert (done.code, properties_in(done)) == (0, set()), done.out
 
 
-@pytest.mark.parametrize("name", cases(DEFECTS, MISSED))
+@pytest.mark.parametrize("name", cases(DEFECTS))
 def test_a_defect_violates_the_declared_policy(misstep, python, name):
     done = run_loop(misstep, python, DEFECTS[name], "--defect", name, declared=True)
     assert DEFECTS[name]["property"] in properties_in(done), done.out
 
 
-@pytest.mark.parametrize("name", cases(DEFECTS, MISSED_UNLESS_DECLARED))
+@pytest.mark.parametrize("name", cases(DEFECTS))
 def test_a_defect_is_found_or_shows_as_its_policy_where_none_is_declared(misstep, python, name):
     done = run_loop(misstep, python, DEFECTS[name], "--defect", name, declared=False)
     if name in POLICIES:

@@ -176,3 +176,27 @@ def test_the_inferred_policy_holds_when_it_is_declared(misstep, python, root, na
     settings = [part for key, value in inferred.items() for part in ("--set", f"trainer.{key}={json.dumps(value)}")]
     done = misstep("test", *settings, *command)
     assert done.code == 0, done.out
+
+
+AVERAGING = """
+    average = [p.detach().clone() for p in model.parameters()]
+    def blend(decay=0.9):
+        for kept, p in zip(average, model.parameters()):
+            kept.lerp_(p.detach(), 1 - decay)
+    for i in range(32):
+        x, y = draw()
+        (nn.functional.cross_entropy(model(x), y) / 4).backward()
+        if i % 4 == 3:
+            "before" in sys.argv and blend()
+            optimizer.step()
+            optimizer.zero_grad()
+            "warms-up" in sys.argv and blend(i / (i + 10))
+            "now-and-then" in sys.argv and i % 8 == 3 and blend()
+        "each-batch" in sys.argv and blend()
+"""
+
+
+@pytest.mark.parametrize("when", ["before", "warms-up", "now-and-then", "each-batch"])
+def test_an_undeclared_average_moves_at_most_once_for_each_update(misstep, python, script, when):
+    done = misstep("test", "--case", "clean", "--", python, script(AVERAGING), when)
+    assert causes_in(done) == ({("schedule-follows-updates", "ema")} if when == "each-batch" else set()), done.out

@@ -1,5 +1,4 @@
-"""A training loop that follows the `safe` policy. `--defect NAME` plants one bug from checkpoints import Checkpoints
-from defects.py in it."""
+"""A training loop that follows the `safe` policy. `--defect NAME` plants one bug from defects.py in it."""
 
 import math
 import os

@@ -42,13 +42,26 @@ Scenario without_faults(Scenario scenario) {
   return scenario;
 }
 
-/// A resumed program does not say which batch it is at, so no fault fires in it, and those that it rolled back are
-/// undone.
+/// What is left of the faults once a resume has rolled back those after batch `last`.
 std::vector<Fault> faults_up_to(std::vector<Fault> faults, std::int64_t last) {
   std::erase_if(faults, [&](const Fault& fault) { return is_restart(fault) || fault.batch.lowest() > last; });
   for (Fault& fault : faults) {
     std::erase_if(fault.batch.listed, [&](std::int64_t batch) { return batch > last; });
     fault.batch.to = std::min(fault.batch.to.value_or(last), last);
+  }
+  return faults;
+}
+
+/// The faults as a run meets them that starts at batch `first`, and counts its batches from 0.
+std::vector<Fault> faults_from(std::vector<Fault> faults, std::int64_t first) {
+  std::erase_if(faults, [&](const Fault& fault) {
+    return is_restart(fault) || (!fault.batch.endless() && fault.batch.highest() < first);
+  });
+  for (Fault& fault : faults) {
+    std::erase_if(fault.batch.listed, [&](std::int64_t batch) { return batch < first; });
+    for (std::int64_t& batch : fault.batch.listed) batch -= first;
+    fault.batch.from = std::max<std::int64_t>(fault.batch.from - first, 0);
+    if (fault.batch.to) *fault.batch.to -= first;
   }
   return faults;
 }
@@ -224,12 +237,26 @@ void Subject::add_restart(Record& record, const Execution& killed, const Plan& p
   second_start.resumes = killed.folder();
   // A real restart draws new seeds too.
   second_start.seed += 2;
-  const auto resumed = execute(without_faults(record.scenario), second_start);
+  Scenario lasting = record.scenario;
+  const bool faults_go_on = !faults_from(lasting.faults, killed.survey.batches() - 1).empty();
+  // A program does not say at which batch it resumes. Where faults must follow it there, a trial finds that out, on
+  // files of its own.
+  const auto killed_again = faults_go_on ? execute(record.scenario, plan) : nullptr;
+  const Execution& trial = killed_again ? *killed_again : killed;
+  Plan first_try = second_start;
+  first_try.resumes = trial.folder();
+  auto resumed = execute(without_faults(record.scenario), first_try);
+  const std::optional<std::int64_t> kept = checker::last_batch_kept(trial.history(), resumed->history(), loop_);
+  if (faults_go_on && kept) {
+    Scenario rest = without_faults(record.scenario);
+    rest.faults = faults_from(lasting.faults, *kept + 1);
+    resumed = execute(rest, second_start);
+    std::erase_if(lasting.faults, is_restart);
+  } else {
+    lasting.faults = faults_up_to(lasting.faults, kept.value_or(-1));
+  }
   add_run(record, Role::resumed, *resumed);
   if (resumed->failed_rank() || resumed->end.outcome == Outcome::timeout) record.output = resumed->output();
-  Scenario lasting = record.scenario;
-  lasting.faults =
-      faults_up_to(lasting.faults, checker::last_batch_kept(killed.history(), resumed->history(), loop_).value_or(-1));
   if (!lasting.faults.empty()) add_run(record, Role::unbroken, *execute(lasting, plan));
   std::call_once(repeated_, [this] { repeat_ = execute(clean_scenario_, plan_); });
   add_run(record, Role::repeat, *repeat_);

@@ -25,7 +25,7 @@ class Plan:
     folder: str
     faults: list[dict[str, Any]]
     redirect: bool
-    follows_ema: bool  # The scenario declares one.
+    follows_ema: bool  # The scenario declares one, or has no faults and so shows whether there is one.
     pretend: bool = True  # The script's own code is told that CUDA is there.
     learned: str | None = None  # The folder of the clean run.
     scale_factor: float = 1
@@ -41,10 +41,8 @@ class Plan:
         with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
             keys = json.load(file)
         scenario = keys["scenario"]
-        ema = (scenario.get("trainer") or {}).get("ema")
-        keys.update(
-            folder=folder, faults=scenario["faults"], redirect=scenario["redirect"], follows_ema=ema is not None
-        )
+        follows_ema = (scenario.get("trainer") or {}).get("ema") is not None or not scenario["faults"]
+        keys.update(folder=folder, faults=scenario["faults"], redirect=scenario["redirect"], follows_ema=follows_ema)
         return Plan(**{field.name: keys[field.name] for field in fields(Plan) if field.name in keys})
 
     def path(self, name: str) -> str:
