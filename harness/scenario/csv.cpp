@@ -28,8 +28,8 @@ std::string_view without_padding(std::string_view text) {
 
 }  // namespace
 
-Reader::Reader(std::string_view text, char separator, std::string source)
-    : text_(text), separator_(separator), source_(std::move(source)) {}
+Reader::Reader(std::string_view text, char separator, std::string source, bool hash_comments)
+    : text_(text), separator_(separator), source_(std::move(source)), hash_comments_(hash_comments) {}
 
 bool Reader::at_end_of_line() const {
   return offset_ == text_.size() || text_[offset_] == '\n' || text_[offset_] == '\r';
@@ -42,6 +42,7 @@ bool Reader::at_separator() const {
 bool Reader::at_comment() const {
   const std::string_view rest = text_.substr(offset_);
   if (!rest.starts_with('#')) return rest.starts_with("//") || rest.starts_with("```") || rest.starts_with("sep=");
+  if (!hash_comments_) return false;
   // A spreadsheet writes these in place of a number, and that row must not vanish.
   const std::size_t hashes = rest.find_first_not_of('#');
   if (separator_ != ' ' && hashes > 2 && hashes < rest.size() && rest[hashes] == separator_) return false;
@@ -93,6 +94,16 @@ bool Reader::next(Row& row) {
     }
   }
   return row.width > 0;
+}
+
+bool is_grouped(std::string_view text, char mark) {
+  constexpr std::size_t kGroup = 4;  // The mark and three digits.
+  text.remove_prefix(std::min(text.find_first_not_of("+-"), text.size()));
+  if (text.size() <= kGroup || text.size() % kGroup == 0 || text[0] == '0') return false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if ((text.size() - i) % kGroup == 0 ? text[i] != mark : (text[i] < '0' || text[i] > '9')) return false;
+  }
+  return true;
 }
 
 std::optional<Number> number_in(std::string_view text) {

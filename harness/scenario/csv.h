@@ -28,7 +28,8 @@ struct Row {
 class Reader {
  public:
   /// With a space as the separator, a run of spaces and tabs is one separator.
-  Reader(std::string_view text, char separator, std::string source);
+  /// Unless `hash_comments`, a row that starts with # is read as any other.
+  Reader(std::string_view text, char separator, std::string source, bool hash_comments = true);
 
   /// Passes over blank rows and comments. Throws InputError at a quote that is never closed.
   bool next(Row& row);
@@ -44,6 +45,7 @@ class Reader {
   std::string_view text_;
   char separator_;
   std::string source_;
+  bool hash_comments_;
   std::size_t offset_ = 0;
   std::size_t line_start_ = 0;
   int line_ = 1;
@@ -56,5 +58,8 @@ struct Number {
 };
 
 std::optional<Number> number_in(std::string_view text);
+
+/// Whether it is a whole number in which `mark` could separate thousands, as in 1.250 or 12,000,000.
+bool is_grouped(std::string_view text, char mark);
 
 }  // namespace misstep::csv

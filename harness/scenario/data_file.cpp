@@ -27,8 +27,8 @@ std::string read_data(const std::filesystem::path& path, const Place& asked_at, 
 
 }  // namespace
 
-Table read_table(const std::filesystem::path& path, const Place& asked_at) {
-  return parse_table(read_data(path, asked_at, "save it as CSV"), path.string());
+Table read_table(const std::filesystem::path& path, const Place& asked_at, const TableFormat& format) {
+  return parse_table(read_data(path, asked_at, "save it as CSV"), path.string(), format);
 }
 
 std::vector<std::string> read_sequences(const std::filesystem::path& path, const Place& asked_at, std::int64_t length) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "harness/scenario/scenario.h"
 #include "harness/support/input_error.h"
 
 namespace misstep {
@@ -18,9 +19,9 @@ struct Table {
   std::int64_t classes = 0;
 };
 
-/// CSV with the label, a number or a word, last, in the forms that docs/reference.md lists. Throws InputError.
-Table parse_table(std::string_view text, const std::string& source);
-Table read_table(const std::filesystem::path& path, const Place& asked_at);
+/// CSV with a label, a number or a word, in the forms that docs/reference.md lists. Throws InputError.
+Table parse_table(std::string_view text, const std::string& source, const TableFormat& format = {});
+Table read_table(const std::filesystem::path& path, const Place& asked_at, const TableFormat& format = {});
 
 /// A text's lines, cut into pieces of 2 to `length` + 1 bytes: `length` inputs, and the byte after each.
 std::vector<std::string> read_sequences(const std::filesystem::path& path, const Place& asked_at, std::int64_t length);

@@ -5,6 +5,8 @@
 #include <array>
 
 #include "harness/scenario/inheritance.h"
+#include "harness/support/secrets.h"
+#include "harness/support/text.h"
 
 namespace misstep {
 namespace {
@@ -25,6 +27,8 @@ void note_declared(const Node& object, const std::string& prefix, std::vector<st
 void resolve_program(Scenario& scenario, const Node& document) {
   Program& program = scenario.program;
   if (!program) return;
+  program.command = hide_secrets(std::move(program.command));
+  program.resume = hide_secrets(std::move(program.resume));
   if (const Node* trainer = document.find("trainer")) note_declared(*trainer, "", program.declared);
   if (program.declares("preset"))
     program.declared.insert(program.declared.end(), kKeysOfPreset.begin(), kKeysOfPreset.end());
@@ -50,6 +54,11 @@ void check_program(const Scenario& scenario, const Node& document) {
   }
   if (document.find("workload") != nullptr) refuse("workload", R"(a scenario has either a "workload" or a "command")");
   if (scenario.defect) refuse("defect", "a defect can only be planted in the built-in loop");
+  if (const auto& loss = program.loss) {
+    const std::size_t colon = loss->find_last_not_of("0123456789");
+    if (colon == std::string::npos || colon == 0 || colon + 1 == loss->size() || (*loss)[colon] != ':')
+      refuse("loss", "expected FILE:LINE, and not " + in_quotes(*loss), "for example: train.py:41");
+  }
   for (std::size_t i = 0; i < scenario.faults.size(); ++i) {
     const Fault& fault = scenario.faults[i];
     const std::string path = fmt::format("faults.{}", i);

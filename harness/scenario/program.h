@@ -9,9 +9,10 @@
 
 namespace misstep {
 
-inline constexpr std::array kProgramKeys{"command", "directory", "resume", "batches", "redirect", "fork", "needs"};
+inline constexpr std::array kProgramKeys{"command", "directory", "resume", "batches", "redirect",
+                                         "fork",    "needs",     "loss",   "local"};
 
-/// Notes which trainer keys `document` declares, and makes the program's directory absolute.
+/// Notes which trainer keys `document` declares, hides the secrets in its command, and makes its directory absolute.
 void resolve_program(Scenario& scenario, const Node& document);
 
 /// Throws InputError at keys that need a `command` and have none, or that cannot go with one.

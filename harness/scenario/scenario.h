@@ -27,6 +27,21 @@ template <>
 inline constexpr auto kNames<Outcome> =
     name_list("completed", "stopped", "out_of_memory", "deadlock", "crashed", "timeout");
 
+enum class DecimalMark { point, comma };
+template <>
+inline constexpr auto kNames<DecimalMark> = name_list("point", "comma");
+
+/// How a table is read. What is unset is told from the file, or refused if that is ambiguous.
+struct TableFormat {
+  std::optional<std::string> label;    ///< Its column: a name in the header, or else a number from 1.
+  std::optional<std::int64_t> header;  ///< Its line, from 1, or 0 if there is none.
+  std::optional<std::int64_t> footer;  ///< How many rows at the end are no data.
+  std::optional<bool> comments;        ///< Whether every row that starts with # is one.
+  std::optional<DecimalMark> decimal;  ///< The other mark then separates thousands.
+
+  auto operator<=>(const TableFormat&) const = default;
+};
+
 struct Workload {
   ModelKind model = ModelKind::mlp;
   std::int64_t samples = 96;    ///< Per epoch, over all ranks.
@@ -42,6 +57,7 @@ struct Workload {
   double input_scale = 1;
   bool batch_norm = false;
   bool guards = true;
+  TableFormat table;
 
   [[nodiscard]] std::int64_t sample_length() const { return length.value_or(model == ModelKind::snn ? 8 : 16); }
 };
@@ -82,6 +98,8 @@ struct Program {
   std::vector<std::string> declared;
   /// The scenario wrote `timeout`, which then limits a whole run. Otherwise it limits the time between two events.
   bool has_timeout = false;
+  std::optional<std::string> loss;  ///< The FILE:LINE at which its loss is made, where that is not found by itself.
+  std::vector<std::string> local;   ///< Patterns for the names of the parameters that are a rank's own.
 
   explicit operator bool() const { return !command.empty(); }
   /// Whether `key` was written, or a preset that fills it.

@@ -51,6 +51,12 @@ void read(const Input& input, bool& value, const Range& /*range*/) {
 }
 
 void read(const Input& input, std::string& value, const Range& /*range*/) {
+  // A column may be given by its number.
+  if (const auto* number = std::get_if<std::uint64_t>(&input.node.value);
+      number != nullptr && input.path == "workload.label") {
+    value = std::to_string(*number);
+    return;
+  }
   const bool is_number = input.node.is<std::uint64_t>() || input.node.is<double>();
   if (!input.node.is<std::string>()) input.must_be("a string", is_number ? "put it in double quotes" : "");
   value = std::get<std::string>(input.node.value);

@@ -119,6 +119,11 @@ void fields(auto& field, Workload& workload) {
   field("input_scale", workload.input_scale, Range{0, 1e9});
   field("batch_norm", workload.batch_norm);
   field("guards", workload.guards);
+  field("label", workload.table.label);
+  field("header", workload.table.header, kCountOrZero);
+  field("footer", workload.table.footer, kCountOrZero);
+  field("comments", workload.table.comments);
+  field("decimal", workload.table.decimal);
 }
 
 void fields(auto& field, Fault& fault) {
@@ -196,6 +201,8 @@ void fields(auto& field, Scenario& scenario) {
   field("redirect", scenario.program.redirect);
   field("fork", scenario.program.fork);
   field("needs", scenario.program.needs);
+  field("loss", scenario.program.loss);
+  field("local", scenario.program.local);
   field("trainer", scenario.trainer);
   field("defect", scenario.defect);
   field("faults", scenario.faults);

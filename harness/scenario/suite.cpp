@@ -6,12 +6,14 @@
 
 #include <map>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "harness/scenario/data_file.h"
 #include "harness/scenario/inheritance.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/validation.h"
+#include "harness/support/secrets.h"
 #include "harness/support/text.h"
 
 namespace misstep {
@@ -48,7 +50,8 @@ class Loader {
       if (scenario.workload.data) resolve_data(scenario.workload, variant.document);
       check_scenario(scenario, variant.document, properties_);
       const auto name_if_from = [&](fs::path path) {
-        return (scenario.name.empty() ? path.replace_extension().string() : scenario.name) + variant.label;
+        return (scenario.name.empty() ? path.replace_extension().string() : scenario.name) +
+               hide_secrets(variant.label);
       };
       std::string name_in_file = variants.size() > 1 ? name_if_from(file.filename()) : "";
       scenario.name = unique(name_if_from(name_from));
@@ -73,10 +76,10 @@ class Loader {
     }
     const fs::path path = beside(place, *workload.data);
     const std::int64_t length = workload.model == ModelKind::lm ? workload.sample_length() : 0;
-    auto& [rows, columns] = shapes_[{path, length}];
+    auto& [rows, columns] = shapes_[{path, length, workload.table}];
     if (rows == 0 && length > 0) rows = std::ssize(read_sequences(path, place, length));
     if (rows == 0) {
-      const Table table = read_table(path, place);
+      const Table table = read_table(path, place, workload.table);
       rows = std::ssize(table.labels);
       columns = table.columns;
     }
@@ -99,7 +102,7 @@ class Loader {
   std::vector<SuiteEntry> suite_;
   std::set<fs::path> files_;
   std::set<std::string> names_;
-  std::map<std::pair<fs::path, std::int64_t>, Shape> shapes_;
+  std::map<std::tuple<fs::path, std::int64_t, TableFormat>, Shape> shapes_;
 };
 
 }  // namespace

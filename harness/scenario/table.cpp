@@ -10,6 +10,7 @@
 
 #include "harness/scenario/csv.h"
 #include "harness/scenario/data_file.h"
+#include "harness/scenario/table_doubts.h"
 #include "harness/scenario/table_layout.h"
 #include "harness/support/text.h"
 
@@ -29,8 +30,10 @@ std::string hint_for_number(std::string_view text) {
   const auto is_digit = [](char c) { return c >= '0' && c <= '9'; };
   if (const auto number = parse_number(text)) return std::isfinite(*number) ? "it is too large for a float32" : "";
   if (text.find_first_of(";\t") != std::string_view::npos) return "the rows must all have the same separator";
-  if (std::ranges::none_of(text, is_digit)) return "only the last column, the label, may hold anything else";
-  return "write it like -1234.5, with no thousands separator, unit or brackets";
+  if (std::ranges::none_of(text, is_digit))
+    return "only the label may hold anything else: the last column, or the one that workload.label names";
+  return "write it like -1234.5, with no unit or brackets, and with no thousands separator unless workload.decimal is "
+         "set";
 }
 
 /// One spelling for labels that a reader would take to be the same.
@@ -61,15 +64,15 @@ std::string look_of(std::string_view label) {
 /// Reads features, and holds the file to one way of writing decimals.
 class Features {
  public:
-  explicit Features(std::string source) : source_(std::move(source)) {}
+  Features(std::string source, std::optional<DecimalMark> decimal) : source_(std::move(source)), decimal_(decimal) {}
 
   double read(const Cell& cell) {
     if (cell.text.empty()) refuse_cell(source_, cell, "this cell is empty", "fill it in, or delete its row");
-    const auto number = csv::number_in(cell.text);
+    const auto number = decimal_ ? as_declared(cell) : csv::number_in(cell.text);
     if (!number || !(std::abs(number->value) <= FLT_MAX)) {
       refuse_cell(source_, cell, in_quotes(cell.text) + " is not a finite number", hint_for_number(cell.text));
     }
-    if (number->mark == Mark::none) return number->value;
+    if (decimal_ || number->mark == Mark::none) return number->value;
     std::optional<Cell>& alike = number->mark == Mark::point ? with_point_ : with_comma_;
     const std::optional<Cell>& unlike = number->mark == Mark::point ? with_comma_ : with_point_;
     if (unlike) {
@@ -87,12 +90,26 @@ class Features {
     if (!with_comma_ || commas_mark_decimals_) return;
     refuse_cell(source_, *with_comma_,
                 fmt::format("the comma in {} may mark decimals or thousands", in_quotes(with_comma_->text)),
-                "write decimals with a point, and no thousands separator");
+                R"(set workload.decimal to "comma" if it marks decimals, and to "point" if thousands)");
   }
 
  private:
   using Mark = csv::Number::Mark;
+
+  [[nodiscard]] std::optional<csv::Number> as_declared(const Cell& cell) const {
+    const auto [decimals, thousands] = decimal_ == DecimalMark::point ? std::pair('.', ',') : std::pair(',', '.');
+    std::string text(cell.text);
+    if (text.find(thousands) != std::string::npos &&
+        !csv::is_grouped(cell.text.substr(0, text.find(decimals)), thousands)) {
+      refuse_cell(source_, cell,
+                  fmt::format("{} does not go with a workload.decimal of \"{}\"", in_quotes(text), name_of(*decimal_)));
+    }
+    std::erase(text, thousands);
+    return csv::number_in(text);
+  }
+
   std::string source_;
+  std::optional<DecimalMark> decimal_;
   std::optional<Cell> with_point_;
   std::optional<Cell> with_comma_;
   bool commas_mark_decimals_ = false;
@@ -112,9 +129,10 @@ class Classes {
     // 3 and 3.0 are one class.
     const std::string name = is_numeric ? fmt::format("{}", number->value + 0.0) : std::string(cell.text);
     const auto [entry, is_new] = numbers_.emplace(name, count());
+    if (is_new) firsts_.push_back(cell);
     if (is_new && !is_numeric) check_spelling(cell);
     if (numbers_.size() > kMostClasses) {
-      throw InputError({source_}, fmt::format("its last column has more than {} different labels", kMostClasses));
+      throw InputError({source_}, fmt::format("its label's column has more than {} different labels", kMostClasses));
     }
     return entry->second;
   }
@@ -122,10 +140,12 @@ class Classes {
   void finish() const {
     if (words_ != 1 || rows_ < kRowsThatShowAPattern) return;
     refuse_cell(source_, first_word_, in_quotes(first_word_.text) + " is the only label that is not a number",
-                "if this row is a header or has no label, delete it; if it is data, give its class a number");
+                "if this row is no data, delete it, or set workload.header or workload.footer; if it is, give its "
+                "class a number");
   }
 
   [[nodiscard]] std::int64_t count() const { return std::ssize(numbers_); }
+  [[nodiscard]] const std::vector<Cell>& firsts() const { return firsts_; }
 
  private:
   static constexpr std::int64_t kRowsThatShowAPattern = 10;
@@ -145,6 +165,7 @@ class Classes {
   std::string source_;
   std::map<std::string, std::int64_t> numbers_;
   std::map<std::string, Cell> spellings_;
+  std::vector<Cell> firsts_;
   std::int64_t rows_ = 0;
   std::int64_t words_ = 0;
   Cell first_word_;
@@ -152,27 +173,34 @@ class Classes {
 
 }  // namespace
 
-Table parse_table(std::string_view text, const std::string& source) {
-  const csv::Layout layout = csv::find_layout(text, source);
+Table parse_table(std::string_view text, const std::string& source, const TableFormat& format) {
+  const csv::Layout layout = csv::find_layout(text, source, format);
   const std::size_t first_feature = layout.has_index ? 1 : 0;
   Table table{.columns = static_cast<std::int64_t>(layout.width - 1 - first_feature)};
-  Features features(source);
+  Features features(source, format.decimal);
   Classes classes(source);
-  csv::Reader reader(text, layout.separator, source);
-  for (csv::Row row; reader.next(row);) {
+  csv::Reader reader(text, layout.separator, source, format.comments.value_or(true));
+  // It is as many rows ahead as the footer has, and so ends where the data does.
+  csv::Reader scout = reader;
+  csv::Row ahead;
+  for (std::int64_t left = format.footer.value_or(0); left > 0 && scout.next(ahead);) --left;
+  for (csv::Row row; (format.footer.value_or(0) == 0 || scout.next(ahead)) && reader.next(row);) {
     if (row.line() < layout.first_line) continue;
     if (row.width > layout.width || row.cells.size() < layout.width) {
       throw InputError({source, row.line()},
                        fmt::format("this row has {} and the first has {}",
                                    counted(static_cast<std::int64_t>(row.width), "column"), layout.width));
     }
-    for (std::size_t i = first_feature; i + 1 < layout.width; ++i)
-      table.features.push_back(features.read(row.cells[i]));
-    table.labels.push_back(classes.read(row.cells[layout.width - 1]));
+    for (std::size_t i = first_feature; i < layout.width; ++i) {
+      if (i != layout.label) table.features.push_back(features.read(row.cells[i]));
+    }
+    table.labels.push_back(classes.read(row.cells[layout.label]));
   }
+  if (table.labels.empty()) throw InputError({source}, "workload.footer leaves it no rows of data");
   features.finish();
   classes.finish();
   table.classes = classes.count();
+  csv::refuse_if_ambiguous({text, source, format, layout, table, classes.firsts()});
   return table;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <set>
 #include <span>
 #include <utility>
@@ -39,12 +40,15 @@ bool names_the_label(const Cell& cell) {
 /// A class may also be a feature, such as a passenger's.
 bool may_name_the_label(const Cell& cell) { return names_the_label(cell) || folded(cell.text) == "class"; }
 
-std::vector<Row> first_rows(std::string_view text, char separator, const std::string& source) {
+std::vector<Row> first_rows(std::string_view text, char separator, const std::string& source, int from_line = 0,
+                            bool hash_comments = true) {
   std::vector<Row> rows;
-  Reader reader(text, separator, source);
+  Reader reader(text, separator, source, hash_comments);
   std::size_t cells = 0;
-  for (Row row; rows.size() < kSampleRows && cells < kSampleCells && reader.next(row); cells += row.cells.size()) {
+  for (Row row; rows.size() < kSampleRows && cells < kSampleCells && reader.next(row);) {
+    if (row.line() < from_line) continue;
     rows.push_back(row);
+    cells += row.cells.size();
   }
   return rows;
 }
@@ -133,15 +137,77 @@ void check_header(const Row& header, std::size_t width, const std::string& sourc
   throw InputError(
       {source, label->line, label->column},
       fmt::format("the column {} is not the last, and the last is read as the label", in_quotes(label->text)),
-      fmt::format("move it to the end or, if {} is the label, rename it", in_quotes(header.last().text)));
+      fmt::format("set workload.label to that name or, if {} is the label, to this one",
+                  in_quotes(header.last().text)));
+}
+
+std::vector<std::string> names_in_row(const Row& header) {
+  std::vector<std::string> names;
+  for (const Cell& cell : std::span(header.cells).first(header.width)) names.emplace_back(cell.text);
+  if (names[0].starts_with('#')) names[0] = trim(names[0].substr(1));
+  return names;
+}
+
+std::optional<std::size_t> column_named(const std::vector<std::string>& names, const std::string& label) {
+  const auto exact = std::ranges::find(names, label);
+  const auto found = exact != names.end() ? exact : std::ranges::find(names, folded(label), folded);
+  return found != names.end() ? std::optional<std::size_t>(found - names.begin()) : std::nullopt;
+}
+
+std::size_t label_column(const std::vector<std::string>& names, std::size_t width, const std::string& label,
+                         const std::string& source) {
+  const auto named = column_named(names, label);
+  if (named && std::ranges::count(names, names[*named]) > 1)
+    throw InputError({source}, "several columns are named " + in_quotes(label), "give workload.label a number, from 1");
+  if (named) return *named;
+  const double number = parse_number(label).value_or(0);
+  if (number >= 1 && number <= static_cast<double>(width) && number == std::floor(number))
+    return static_cast<std::size_t>(number) - 1;
+  throw InputError({source}, fmt::format("workload.label is {}, and it has no such column", in_quotes(label)),
+                   names.empty()
+                       ? fmt::format("no header was found: give a number from 1 to {}, or set workload.header", width)
+                       : suggest(label, names));
+}
+
+/// The row that workload.header names, or else the first with the label's name in it.
+std::optional<Row> named_header(std::string_view text, char separator, const std::string& source,
+                                const TableFormat& format) {
+  const auto line = static_cast<int>(format.header.value_or(0));
+  const bool by_name = !format.header && format.label && !parse_number(*format.label);
+  if (line == 0 && !by_name) return std::nullopt;
+  for (const Row& row : first_rows(text, separator, source, line, /*hash_comments=*/false)) {
+    if (by_name ? row.width > 1 && column_named(names_in_row(row), *format.label) : row.line() == line) return row;
+  }
+  if (by_name) return std::nullopt;
+  throw InputError({source, line}, "workload.header names this line, and it holds no row");
+}
+
+/// Moves each row's label to its end, where the rules above look for it.
+void put_label_last(std::vector<Row>& rows, std::size_t column) {
+  for (Row& row : rows) {
+    const auto label = row.cells.begin() + static_cast<std::ptrdiff_t>(column);
+    if (column + 1 < row.width)
+      std::rotate(label, label + 1, row.cells.begin() + static_cast<std::ptrdiff_t>(row.width));
+  }
 }
 
 }  // namespace
 
-Layout find_layout(std::string_view text, const std::string& source) {
+Layout find_layout(std::string_view text, const std::string& source, const TableFormat& format) {
   const char separator = find_separator(text, source);
-  const std::vector<Row> sample = first_rows(text, separator, source);
-  const std::size_t first = sample.empty() ? 0 : first_row_of_data(sample);
+  const std::optional<Row> given = named_header(text, separator, source, format);
+  std::vector<Row> sample =
+      first_rows(text, separator, source, given ? given->line() + 1 : 0, format.comments.value_or(true));
+  std::size_t first = 0;
+  if (given) {
+    sample.insert(sample.begin(), *given);
+    first = 1;
+  } else if (!sample.empty() && !format.header) {
+    std::vector<Row> arranged = sample;
+    const double number = parse_number(format.label.value_or("")).value_or(0);
+    if (number >= 1 && number <= kSampleCells) put_label_last(arranged, static_cast<std::size_t>(number) - 1);
+    first = first_row_of_data(arranged);
+  }
   if (first == sample.size()) throw InputError({source}, "it has no rows of data");
   const Rows above = Rows(sample).first(first);
   const Rows data = Rows(sample).subspan(first);
@@ -162,8 +228,14 @@ Layout find_layout(std::string_view text, const std::string& source) {
     throw InputError({source, data.front().line()}, "this row has one column",
                      "a row is numbers and then a label, separated by commas");
   }
-  for (const Row& header : above) check_header(header, width, source);
-  return {separator, data.front().line(), width, has_index_column(above, data, width)};
+  Layout layout{separator, data.front().line(), width, has_index_column(above, data, width), width - 1};
+  for (const Row& header : above) {
+    if (!format.label) check_header(header, width, source);
+    if (header.width == width && layout.names.empty()) layout.names = names_in_row(header);
+  }
+  if (format.label) layout.label = label_column(layout.names, width, *format.label, source);
+  layout.has_index = layout.has_index && layout.label > 0;
+  return layout;
 }
 
 }  // namespace misstep::csv

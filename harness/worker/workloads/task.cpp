@@ -68,7 +68,7 @@ void standardise(Table& table, const std::vector<std::int64_t>& rows) {
 }
 
 Task table_task(const Workload& workload, std::uint64_t seed) {
-  const auto table = std::make_shared<Table>(read_table(*workload.data, {*workload.data}));
+  const auto table = std::make_shared<Table>(read_table(*workload.data, {*workload.data}, workload.table));
   Split split = split_rows(std::ssize(table->labels), workload.holdout, seed);
   standardise(*table, split.training);
   Task task{.positions = table->columns, .classes = std::max<std::int64_t>(table->classes, 2)};
