@@ -26,7 +26,7 @@ if(NOT SKBUILD)
 endif()
 
 install(TARGETS ${programs} RUNTIME DESTINATION bin)
-install(TARGETS misstep-guard misstep-fold LIBRARY DESTINATION lib/misstep)
+install(TARGETS misstep-guard misstep-follow misstep-fold LIBRARY DESTINATION lib/misstep)
 install(DIRECTORY scenarios/ DESTINATION share/misstep/scenarios PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY harness/python/ DESTINATION share/misstep/python PATTERN __pycache__ EXCLUDE)
 

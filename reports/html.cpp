@@ -176,6 +176,7 @@ class Page {
     json_.field("occurrences", finding.occurrences);
     json_.field("known", finding.known);
     text("source", finding.source);
+    text("library", finding.library);
     text("fix", fix_for(finding));
   }
 

@@ -159,6 +159,7 @@ void write_finding(JsonWriter& json, const Finding& finding) {
   json.field("occurrences", finding.occurrences);
   json.field("cause", finding.cause);
   json.field("source", finding.source.empty() ? std::nullopt : std::optional(finding.source));
+  json.field("library", finding.library.empty() ? std::nullopt : std::optional(finding.library));
   json.field("fix", fix_for(finding));
   json.field("known", finding.known);
 }
@@ -169,7 +170,9 @@ void write_first_nonfinite(JsonWriter& json, const FirstNonFinite& first) {
   json.field("phase", first.phase);
   json.field("module", first.module);
   json.field("op", first.op);
-  json.field("source", first.source);
+  const auto [line, library] = split_source(first.source.value_or(""));
+  json.field("source", first.source ? std::optional(line) : std::nullopt);
+  json.field("library", library.empty() ? std::nullopt : std::optional(library));
   json.field("injected", first.injected);
 }
 

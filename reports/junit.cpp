@@ -29,11 +29,12 @@ void write_junit(const Report& report, const std::filesystem::path& path) {
   const std::vector<Case> cases = cases_of(report);
   const auto count = [&](Status status) { return std::ranges::count(cases, status, &Case::status); };
   const std::string totals =
-      fmt::format(R"(name="misstep" tests="{}" failures="{}" errors="{}" skipped="{}" time="{:.3f}")", cases.size(),
-                  count(Status::failed), count(Status::error) + count(Status::inconclusive), count(Status::skipped),
-                  report.seconds);
+      fmt::format(R"(name="misstep" tests="{}" failures="{}" errors="{}" time="{:.3f}")", cases.size(),
+                  count(Status::failed), count(Status::error) + count(Status::inconclusive), report.seconds);
   AtomicFile file(path);
-  file.write(fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {0}>\n  <testsuite {0}>\n", totals));
+  file.write(
+      fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {0}>\n  <testsuite {0} skipped=\"{1}\">\n",
+                  totals, count(Status::skipped)));
   for (const Case& test : cases) file.write(test_case(test));
   file.write("  </testsuite>\n</testsuites>\n");
   file.commit();

@@ -77,6 +77,7 @@ std::string tell_finding(const Entry& entry, const Finding& finding, Style style
   std::string text = "  " + painted(title, is_error && !expected && !finding.known ? kRed : kYellow, style) +
                      line.substr(title.size()) + "\n";
   if (!finding.source.empty()) text += labelled("at:", finding.source, /*wrap=*/false);
+  if (!finding.library.empty()) text += labelled("library:", finding.library, /*wrap=*/false);
   text += timeline(entry.result, finding.where);
   return fix_for(finding).empty() ? text : text + labelled("fix:", fix_for(finding));
 }

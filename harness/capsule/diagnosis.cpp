@@ -5,6 +5,7 @@
 #include "harness/capsule/json_input.h"
 #include "harness/checker/checker.h"
 #include "harness/support/json_writer.h"
+#include "harness/support/secrets.h"
 
 namespace misstep::capsule {
 namespace {
@@ -41,8 +42,12 @@ Diagnosis parse_diagnosis(std::string_view text, const Capsule& capsule) {
   } catch (const std::runtime_error& error) {
     return {.error = std::string("the program's answer ") + error.what()};
   }
-  Diagnosis diagnosis{.error = get<std::string>(answer, "error"),
-                      .code = get<std::string>(answer, "code"),
+  const auto hidden = [&](const char* key) {
+    const auto text = get<std::string>(answer, key);
+    return text ? std::optional(hide_secrets(*text)) : std::nullopt;
+  };
+  Diagnosis diagnosis{.error = hidden("error"),
+                      .code = hidden("code"),
                       .inherited = get<bool>(answer, "inherited").value_or(false),
                       .fed_by = get<std::string>(answer, "fed_by"),
                       .ranks_missing = get_list<std::int64_t>(answer, "ranks_missing"),
@@ -54,7 +59,10 @@ Diagnosis parse_diagnosis(std::string_view text, const Capsule& capsule) {
                       .loss = get<double>(answer, "loss"),
                       .script_changed = get<bool>(answer, "script_changed").value_or(false),
                       .torch = get<std::string>(answer, "torch").value_or(""),
-                      .device = get<std::string>(answer, "device").value_or("")};
+                      .device = get<std::string>(answer, "device").value_or(""),
+                      .library_code = hidden("library_code"),
+                      .data_indices = get_list<std::int64_t>(answer, "data_indices"),
+                      .divergence = find_divergence(capsule)};
   if (diagnosis.error || !get<bool>(answer, "reproduced").value_or(false)) return diagnosis;
   diagnosis.first = {.rank = get<int>(answer, "rank").value_or(capsule.rank),
                      .batch = get<std::int64_t>(answer, "batch").value_or(capsule.batch),
@@ -82,6 +90,8 @@ std::string Diagnosis::json() const {
     output ? write_range(json.key("output"), *output) : json.field("output", std::nullopt);
     json.field("samples", samples);
     json.field("samples_confirmed", samples_confirmed);
+    json.field("data_indices", data_indices);
+    json.field("diverged", divergence.has_value());
     json.key("survives").object([&] {
       json.field("fp32", fp32_survives);
       json.field("bf16", bf16_survives);
@@ -105,11 +115,15 @@ Result result_of(const Scenario& scenario, const Capsule& capsule, const Diagnos
   std::ranges::find(result.properties, kProperty, &PropertyResult::name)->verdict =
       diagnosis.first ? Verdict::violated : Verdict::inconclusive;
   if (const auto& first = diagnosis.first) {
-    result.findings.push_back({.property = std::string(kProperty),
-                               .message = describe_origin(diagnosis),
-                               .where = {first->rank, capsule.window, first->batch},
-                               .cause = "replayed",
-                               .source = first->source.value_or("")});
+    const auto [line, library] = split_source(first->source.value_or(""));
+    result.findings.push_back(
+        {.property = std::string(kProperty),
+         .message = (diagnosis.divergence ? describe_divergence(*diagnosis.divergence) + "; " : "") +
+                    describe_origin(diagnosis),
+         .where = {first->rank, capsule.window, first->batch},
+         .cause = "replayed",
+         .source = line,
+         .library = library});
   }
   return result;
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "harness/capsule/capsule.h"
+#include "harness/capsule/divergence.h"
 #include "harness/checker/result.h"
 
 namespace misstep::capsule {
@@ -42,6 +43,9 @@ struct Diagnosis {
   bool script_changed = false;
   std::string torch;
   std::string device;
+  std::optional<std::string> library_code;
+  std::vector<std::int64_t> data_indices;  ///< Of the samples, in the data set.
+  std::optional<Divergence> divergence;
 
   [[nodiscard]] std::string json() const;
 };
@@ -53,6 +57,8 @@ Result result_of(const Scenario& scenario, const Capsule& capsule, const Diagnos
 
 /// For the terminal, under the headline.
 std::string tell(const Capsule& capsule, const Diagnosis& diagnosis);
+
+std::string describe_divergence(const Divergence& divergence);
 
 /// One sentence: what made the value, and where.
 std::string describe_origin(const Diagnosis& diagnosis);

@@ -25,14 +25,7 @@ std::string inherited(const char* name) {
 
 /// As in misstep/watch/launch.py, which writes there.
 std::vector<std::filesystem::path> record_folders() {
-  const std::string chosen = inherited("XDG_STATE_HOME");
-  const std::filesystem::path state = chosen.empty() ? inherited("HOME") + "/.local/state" : chosen;
-  return {state / "misstep/launches", fmt::format("/tmp/misstep-launches-{}", getuid())};
-}
-
-bool only_ours(const std::filesystem::path& path) {
-  struct stat status{};
-  return lstat(path.c_str(), &status) == 0 && status.st_uid == getuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+  return {state_folder() / "launches", fmt::format("/tmp/misstep-launches-{}", getuid())};
 }
 
 /// Records hold the bytes of paths and arguments as Latin-1, since they need not be UTF-8.
@@ -47,6 +40,16 @@ std::string bytes_from_latin1(const std::string& text) {
 }
 
 }  // namespace
+
+std::filesystem::path state_folder() {
+  const std::string chosen = inherited("XDG_STATE_HOME");
+  return std::filesystem::path(chosen.empty() ? inherited("HOME") + "/.local/state" : chosen) / "misstep";
+}
+
+bool only_ours(const std::filesystem::path& path) {
+  struct stat status{};
+  return lstat(path.c_str(), &status) == 0 && status.st_uid == getuid() && (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
 
 Variables watch_variables(const std::filesystem::path& folder) {
   Variables variables = engine::program::python_entry("misstep.watch");

@@ -8,6 +8,12 @@
 
 namespace misstep::capsule {
 
+/// Where misstep keeps its private records for this user.
+std::filesystem::path state_folder();
+
+/// Whether nobody but this user can have written it.
+bool only_ours(const std::filesystem::path& path);
+
 /// The variables that make any Python, and any program on the trainer library, save a capsule into `folder`.
 Variables watch_variables(const std::filesystem::path& folder);
 

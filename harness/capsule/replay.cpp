@@ -7,7 +7,9 @@
 #include <fstream>
 
 #include "harness/capsule/launch.h"
+#include "harness/engine/subjects/program/caches.h"
 #include "harness/engine/subjects/program/environment.h"
+#include "harness/support/secrets.h"
 #include "harness/support/text.h"
 
 namespace misstep::capsule {
@@ -24,7 +26,7 @@ std::string last_lines(const std::filesystem::path& log) {
   std::ifstream file(log);
   for (std::string line; std::getline(file, line);) {
     // A progress bar draws itself again after each carriage return.
-    lines.push_back(line.substr(line.rfind('\r') + 1, kLineBytes) + '\n');
+    lines.push_back(hide_secrets(line.substr(line.rfind('\r') + 1)).substr(0, kLineBytes) + '\n');
     if (lines.size() > kLinesShown) lines.pop_front();
   }
   std::string text;
@@ -71,16 +73,12 @@ Invocation Replay::shadowed(const std::string& shadow) const {
   const auto recorded_path = variables.extract("PYTHONPATH");
   // What the user sets now comes before what the script read then.
   std::erase_if(variables, [](const auto& variable) { return std::getenv(variable.first.c_str()) != nullptr; });
-  const auto set = [&](const Variables& more) {
-    for (const auto& [name, value] : more) variables[name] = value;
-  };
-  if (capsule_.producer == Producer::python) {
-    set(engine::program::python_entry("misstep.replay"));
-    if (recorded_path) *variables["PYTHONPATH"] += ":" + recorded_path.mapped().value_or("");
-  }
   std::filesystem::create_directory(scratch_.path() / shadow);
-  set(engine::program::file_shadow(scratch_.path() / shadow, answer().parent_path()));
-  set(engine::program::without_trackers(answer().parent_path()));
+  const bool is_python = capsule_.producer == Producer::python;
+  for (const auto& [name, value] : engine::program::guarded_entry(is_python ? "misstep.replay" : "",
+                                                                  scratch_.path() / shadow, answer().parent_path()))
+    variables[name] = value;
+  if (is_python && recorded_path) *variables["PYTHONPATH"] += ":" + recorded_path.mapped().value_or("");
   for (const char* name : {"MISSTEP_WATCH", "MISSTEP_REPLAY_BREAK", "RANK", "LOCAL_RANK", "WORLD_SIZE"}) {
     variables[name] = std::nullopt;
   }
@@ -92,7 +90,15 @@ Invocation Replay::shadowed(const std::string& shadow) const {
 Diagnosis Replay::run(double timeout_seconds) {
   if (auto lack = find_command()) return {.error = std::move(lack)};
   const std::filesystem::path log = scratch_.path() / "output";
-  const Ending ending = run_quietly(shadowed("shadow"), log, answer(), timeout_seconds);
+  // So that they are known if the program prints them.
+  hide_secrets(command_.words);
+  Ending ending;
+  try {
+    ending = run_quietly(shadowed("shadow"), log, answer(), timeout_seconds, engine::program::require_room);
+  } catch (const std::runtime_error& error) {
+    return {.error = error.what()};
+  }
+  engine::program::publish_downloads(scratch_.path() / "shadow");
   if (std::filesystem::exists(answer())) {
     return parse_diagnosis(read_text_file(answer(), {answer().string()}, kMaxAnswerBytes), capsule_);
   }

@@ -6,7 +6,7 @@
 
 #include "harness/capsule/diagnosis.h"
 #include "harness/capsule/running.h"
-#include "harness/support/temporary_folder.h"
+#include "harness/engine/scratch.h"
 
 namespace misstep::capsule {
 
@@ -31,7 +31,7 @@ class Replay {
   std::filesystem::path path_;
   Capsule capsule_;
   Invocation command_;
-  TemporaryFolder scratch_;
+  engine::ScratchFolder scratch_;
 };
 
 /// The words that run a program under gdb.

@@ -66,7 +66,7 @@ void require_program(const Invocation& command) {
 }
 
 Ending run_quietly(const Invocation& command, const std::filesystem::path& log, const std::filesystem::path& done,
-                   std::optional<double> timeout_seconds) {
+                   std::optional<double> timeout_seconds, void (*require_room)()) {
   std::filesystem::remove(log);
   engine::Process process(command, log);
   const Stopwatch watch;
@@ -75,6 +75,7 @@ Ending run_quietly(const Invocation& command, const std::filesystem::path& log, 
   };
   while (goes_on()) {
     if (timeout_seconds && watch.seconds() > *timeout_seconds) return {.timed_out = true};
+    if (require_room != nullptr) require_room();
     wait_for(process, kPollMilliseconds);
   }
   if (engine::interrupted()) {

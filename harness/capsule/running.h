@@ -20,9 +20,9 @@ struct Ending {
 };
 
 /// Runs the command with no input and its output in `log`, until it ends, `done` exists or the time is up. Then it
-/// kills all that the command started. Throws engine::Interrupted.
+/// kills all that the command started. Throws engine::Interrupted, and what `require_room` throws meanwhile.
 Ending run_quietly(const Invocation& command, const std::filesystem::path& log, const std::filesystem::path& done,
-                   std::optional<double> timeout_seconds);
+                   std::optional<double> timeout_seconds, void (*require_room)() = nullptr);
 
 /// Gives the command the terminal, and Ctrl-C with it, and waits for it.
 void run_interactively(const Invocation& command);

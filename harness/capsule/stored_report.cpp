@@ -21,7 +21,8 @@ Finding stored_finding(const Json& json) {
           .occurrences = get<std::int64_t>(json, "occurrences").value_or(1),
           .cause = get<std::string>(json, "cause").value_or(""),
           .source = get<std::string>(json, "source").value_or(""),
-          .fix = get<std::string>(json, "fix").value_or("")};
+          .fix = get<std::string>(json, "fix").value_or(""),
+          .library = get<std::string>(json, "library").value_or("")};
 }
 
 WindowRow stored_window(const Json& json) {

@@ -79,7 +79,9 @@ std::string describe_capsule(const Capsule& capsule) {
 std::string tell_reproduced(const Diagnosis& diagnosis) {
   std::string text = row("origin:", describe_origin(diagnosis));
   if (const auto& source = diagnosis.first->source) {
-    text += row("source:", *source + (diagnosis.code ? "  " + *diagnosis.code : ""), /*wrap=*/false);
+    const auto [line, library] = split_source(*source);
+    text += row("source:", line + (diagnosis.code ? "  " + *diagnosis.code : ""), /*wrap=*/false);
+    if (!library.empty()) text += row("library:", library + "  " + diagnosis.library_code.value_or(""), /*wrap=*/false);
   }
   if (diagnosis.spoiled_weight) return text;
   for (std::size_t i = 0; i < diagnosis.inputs.size(); ++i) {
@@ -88,6 +90,11 @@ std::string tell_reproduced(const Diagnosis& diagnosis) {
   if (diagnosis.fed_by) text += row("fed by:", *diagnosis.fed_by);
   if (diagnosis.output) text += row("output:", describe_range(*diagnosis.output), /*wrap=*/false);
   if (diagnosis.samples) text += row("sample:", describe_samples(diagnosis, *diagnosis.samples));
+  if (const std::span indices = diagnosis.data_indices; !indices.empty()) {
+    text += row("data set:", fmt::format("{} {}{}", indices.size() > 1 ? "indices" : "index",
+                                         fmt::join(indices.first(std::min(indices.size(), kSamplesShown)), ", "),
+                                         indices.size() > kSamplesShown ? " and more" : ""));
+  }
   if (diagnosis.fp32_survives || diagnosis.bf16_survives) text += row("precision:", describe_survival(diagnosis));
   return text;
 }
@@ -102,6 +109,11 @@ std::string tell_absence(const Diagnosis& diagnosis) {
 }
 
 }  // namespace
+
+std::string describe_divergence(const Divergence& divergence) {
+  return fmt::format("the run diverged: its {} grew from {:.3g} to {:.3g} in {}", divergence.what, divergence.from,
+                     divergence.to, counted(divergence.steps, "step"));
+}
 
 std::string describe_origin(const Diagnosis& diagnosis) {
   const FirstNonFinite& first = *diagnosis.first;
@@ -125,6 +137,11 @@ std::string describe_origin(const Diagnosis& diagnosis) {
 std::string tell(const Capsule& capsule, const Diagnosis& diagnosis) {
   std::string text = row("capsule:", describe_capsule(capsule));
   text += recent("losses:", capsule.losses) + recent("norms:", capsule.norms);
+  if (diagnosis.divergence) {
+    text += row("cause:", describe_divergence(*diagnosis.divergence) +
+                              ", so the operation that overflowed first is a symptom. Try a lower learning rate, a "
+                              "warm-up or clipping.");
+  }
   if (diagnosis.script_changed) text += row("note:", "the script has changed since the capsule was saved");
   if (!diagnosis.torch.empty() && diagnosis.torch != capsule.torch)
     text += row("note:", "replayed on PyTorch " + diagnosis.torch);

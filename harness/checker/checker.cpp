@@ -133,7 +133,7 @@ void judge_program(const Scenario& scenario, const History& history, RunEnd end,
   const Resumption resumption = compare_resumed_run(scenario, history, survey, clean, result);
   const std::int64_t main = survey.usual_size.begin()->first;
   const KnownPolicy main_policy = known_policy(scenario, &clean, main);
-  Findings findings(main_policy);
+  Findings findings(main_policy, history.header().ignores);
   Inference inference(clean, survey, end);
   Reaction reaction(survey, end);
   for (const auto& [optimizer, size] : survey.usual_size) {

@@ -48,9 +48,10 @@ std::string describe_weights(const OptimizerProfile& profile) {
     if (shown.size() < (even ? 1 : kWeightsDescribed)) shown.push_back(fmt::format("{:.3g}", batch.weight));
   }
   return fmt::format("{}{}; {}", fmt::join(shown, ", "), even ? " for each batch" : " and so on, batch by batch",
-                     !whole->one_term ? "the loss has several terms, so their total is not judged"
-                     : !usual.total   ? "their total varies"
-                                      : fmt::format("{:.3g} in all", whole->total));
+                     profile.buffered   ? "the step reads buffers of the loop's own, so their total is not judged"
+                     : !whole->one_term ? "the loss has several terms, so their total is not judged"
+                     : !usual.total     ? "their total varies"
+                                        : fmt::format("{:.3g} in all", whole->total));
 }
 
 std::string describe_step(const OptimizerProfile& profile) {

@@ -1,5 +1,7 @@
 #include "harness/checker/findings.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <tuple>
 
@@ -13,23 +15,32 @@ Severity Findings::severity_of(std::string_view property, const Cause& cause) co
   return cause.gravity == Gravity::choice_unless_expected && is_expected ? Severity::error : Severity::warning;
 }
 
-void Findings::add(std::string_view property, const Cause& cause, const Location& where, std::string source,
+const history::Ignore* Findings::ignore_for(std::string_view property, std::string_view source) const {
+  const auto found = std::ranges::find_if(
+      ignores_, [&](const history::Ignore& ignore) { return ignore.property == property && ignore.source == source; });
+  return found != ignores_.end() ? &*found : nullptr;
+}
+
+void Findings::add(std::string_view property, const Cause& cause, const Location& where, const std::string& source,
                    std::string message) {
   const std::string_view name =
       policy_.exhaustive && !cause.name_in_trainer.empty() ? cause.name_in_trainer : cause.name;
   const Severity severity = severity_of(property, cause);
-  const auto earlier = std::ranges::find_if(findings_, [&](const Finding& other) {
+  auto [line, library] = split_source(source);
+  std::vector<Finding>& kept = ignore_for(property, line) != nullptr ? ignored_ : findings_;
+  const auto earlier = std::ranges::find_if(kept, [&](const Finding& other) {
     return other.property == property && other.cause == name && other.severity == severity;
   });
-  if (earlier == findings_.end()) {
-    findings_.push_back({.property = std::string(property),
-                         .severity = severity,
-                         .message = std::move(message),
-                         .where = where,
-                         .cause = std::string(name),
-                         .source = std::move(source),
-                         .fix = std::string(policy_.exhaustive ? "" : cause.fix),
-                         .since = policy_.exhaustive ? 1 : cause.since});
+  if (earlier == kept.end()) {
+    kept.push_back({.property = std::string(property),
+                    .severity = severity,
+                    .message = std::move(message),
+                    .where = where,
+                    .cause = std::string(name),
+                    .source = std::move(line),
+                    .fix = std::string(policy_.exhaustive ? "" : cause.fix),
+                    .since = policy_.exhaustive ? 1 : cause.since,
+                    .library = std::move(library)});
   } else if (policy_.exhaustive || (earlier->where.batch != where.batch && earlier->where.rank == where.rank)) {
     ++earlier->occurrences;
   }
@@ -54,7 +65,11 @@ void Findings::report(Result& result) const {
   for (const Property& property : properties()) {
     const auto doubt = doubts_.find(property.name);
     const auto evidence = evidence_.find(property.name);
-    const std::int64_t count = evidence != evidence_.end() ? evidence->second : 0;
+    // A property whose violation was set aside has not held.
+    const bool was_excused = std::ranges::any_of(ignored_, [&](const Finding& finding) {
+      return finding.property == property.name && finding.severity == Severity::error;
+    });
+    const std::int64_t count = evidence != evidence_.end() && !was_excused ? evidence->second : 0;
     const Verdict verdict = has_error(property.name) ? Verdict::violated
                             : doubt != doubts_.end() ? Verdict::inconclusive
                             : count > 0              ? Verdict::held
@@ -67,6 +82,11 @@ void Findings::report(Result& result) const {
     return std::tuple(finding.severity, std::ranges::find(properties(), finding.property, &Property::name));
   });
   result.not_tested = not_tested_;
+  for (const Finding& finding : ignored_) {
+    result.notes.push_back(fmt::format("{}[{}] `{}` at {} is ignored: {}", name_of(finding.severity), finding.property,
+                                       finding.cause, finding.source,
+                                       ignore_for(finding.property, finding.source)->reason));
+  }
   for (const std::string& key : policy_.scenario.program.declared) {
     const bool is_plain = key.find('.') == std::string::npos && key != "preset" && key != "ranks" && key != "precision";
     if (is_plain && !checked_keys_.contains(key) && std::ranges::count(result.unchecked_keys, key) == 0)

@@ -7,10 +7,12 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "harness/checker/policy/known_policy.h"
 #include "harness/checker/result.h"
+#include "harness/history/codec.h"
 
 namespace misstep::checker {
 
@@ -33,10 +35,11 @@ struct Cause {
 
 class Findings {
  public:
-  explicit Findings(const KnownPolicy& policy) : policy_(policy) {}
+  explicit Findings(const KnownPolicy& policy, std::vector<history::Ignore> ignores = {})
+      : policy_(policy), ignores_(std::move(ignores)) {}
 
   /// Only the first of each cause is kept. The rest are counted.
-  void add(std::string_view property, const Cause& cause, const Location& where, std::string source,
+  void add(std::string_view property, const Cause& cause, const Location& where, const std::string& source,
            std::string message);
   /// Of several optimizers, the one with the most evidence counts.
   void add_evidence(std::string_view property, std::int64_t count);
@@ -49,10 +52,13 @@ class Findings {
   void report(Result& result) const;
 
  private:
+  [[nodiscard]] const history::Ignore* ignore_for(std::string_view property, std::string_view source) const;
   [[nodiscard]] Severity severity_of(std::string_view property, const Cause& cause) const;
 
   const KnownPolicy& policy_;
+  std::vector<history::Ignore> ignores_;
   std::vector<Finding> findings_;
+  std::vector<Finding> ignored_;
   std::map<std::string, std::int64_t, std::less<>> evidence_;
   std::map<std::string, std::string, std::less<>> doubts_;
   std::set<std::string, std::less<>> checked_keys_;

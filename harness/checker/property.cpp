@@ -54,8 +54,8 @@ void Check::finish() {
   run_.findings.add_evidence(property_, evidence_);
 }
 
-void Check::found(const Cause& cause, const Location& where, std::string source, std::string message) {
-  run_.findings.add(property_, cause, where, std::move(source), std::move(message));
+void Check::found(const Cause& cause, const Location& where, const std::string& source, std::string message) {
+  run_.findings.add(property_, cause, where, source, std::move(message));
 }
 
 bool Check::checks(std::string_view key) {

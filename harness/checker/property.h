@@ -63,7 +63,7 @@ class Check {
   /// The present window is evidence for the property. Without any it ends `not_exercised`.
   void exercised() { is_evidence_ = true; }
   void set_evidence(std::int64_t count) { evidence_ = count; }
-  void found(const Cause& cause, const Location& where, std::string source, std::string message);
+  void found(const Cause& cause, const Location& where, const std::string& source, std::string message);
   void inconclusive(std::string why) { run_.findings.add_doubt(property_, std::move(why)); }
   /// Whether the key is declared. If so, it now counts as checked.
   bool checks(std::string_view key);

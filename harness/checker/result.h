@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "harness/checker/window_log.h"
@@ -43,11 +44,19 @@ struct Finding {
   Location where;
   std::int64_t occurrences = 1;
   std::string cause;  ///< A short name that stays the same from run to run. With the property, it identifies a finding.
-  std::string source;  ///< The user's file and line, if the subject is a program of theirs.
-  std::string fix;     ///< Set if the property's own advice is not the one for this cause.
-  bool known = false;  ///< The baseline has it.
-  int since = 1;       ///< The first `kCatalogue` that could find it.
+  std::string source;   ///< The user's file and line, if the subject is a program of theirs.
+  std::string fix;      ///< Set if the property's own advice is not the one for this cause.
+  bool known = false;   ///< The baseline has it.
+  int since = 1;        ///< The first `kCatalogue` that could find it.
+  std::string library;  ///< The library's file and line, if the user's line only calls it.
 };
+
+/// The user's file and line, and the library's, of a `history::Source`.
+inline std::pair<std::string, std::string> split_source(const std::string& source) {
+  const std::size_t bracket = source.rfind(" (");
+  if (bracket == std::string::npos || !source.ends_with(')')) return {source, ""};
+  return {source.substr(0, bracket), source.substr(bracket + 2, source.size() - bracket - 3)};
+}
 
 struct PropertyResult {
   std::string name;

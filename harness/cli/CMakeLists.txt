@@ -6,6 +6,7 @@ misstep_library(misstep_commands
     explore.cpp
     list.cpp
     output.cpp
+    progress.cpp
     replay.cpp
     run.cpp
     suite_options.cpp

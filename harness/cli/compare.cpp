@@ -11,9 +11,9 @@
 #include "harness/compare/line_up.h"
 #include "harness/engine/interrupt.h"
 #include "harness/engine/pool.h"
+#include "harness/engine/scratch.h"
 #include "harness/support/installation.h"
 #include "harness/support/stopwatch.h"
-#include "harness/support/temporary_folder.h"
 #include "harness/support/text.h"
 #include "reports/cases.h"
 #include "reports/side_by_side.h"
@@ -127,7 +127,7 @@ class Contest {
   std::vector<compare::Heat> heats_;
   std::vector<const compare::Contender*> contenders_;
   std::vector<std::optional<reports::Entry>> entries_;
-  TemporaryFolder folder_;
+  engine::ScratchFolder folder_;
   std::mutex mutex_;
   std::size_t done_ = 0;
 };

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "harness/capsule/own_reports.h"
 #include "harness/support/text.h"
 #include "reports/github.h"
 #include "trainer/storage/atomic_file.h"
@@ -80,6 +81,11 @@ bool OutputOptions::write(const reports::Report& whole) const {
     }
   };
   write_to(report, reports::write_json);
+  if (report && written) {
+    std::vector<std::string> commands;
+    std::ranges::transform(whole.entries, std::back_inserter(commands), &reports::Entry::replay);
+    capsule::remember_report(commands);
+  }
   write_to(junit, reports::write_junit);
   write_to(html, reports::write_html);
   reports::tell_github(whole);

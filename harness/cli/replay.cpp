@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -9,14 +10,18 @@
 #include <fstream>
 #include <iostream>
 #include <memory>
+#include <set>
 
+#include "harness/capsule/own_reports.h"
 #include "harness/capsule/stored_report.h"
 #include "harness/checker/checker.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/output.h"
 #include "harness/cli/suite_options.h"
 #include "harness/engine/interrupt.h"
+#include "harness/engine/scratch.h"
 #include "harness/engine/subjects/builtin/worker.h"
+#include "harness/support/secrets.h"
 #include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
 
@@ -68,8 +73,9 @@ int replay_capsule(const fs::path& path, const ReplayOptions& options) {
   const Stopwatch watch;
   if (!options.filters.empty())
     throw InputError({"--filter"}, "this selects among a report's runs, and a capsule is one run");
+  engine::catch_interrupts();
   const capsule::Capsule saved = capsule::read_capsule(path);
-  capsule::Replay replay(path, saved, options.command);
+  capsule::Replay replay(path, saved, reveal_secrets(options.command));
   capsule::Diagnosis diagnosis;
   try {
     diagnosis = replay.run(options.timeout.value_or(kReplaySeconds));
@@ -81,7 +87,7 @@ int replay_capsule(const fs::path& path, const ReplayOptions& options) {
   entry.scenario.name = path.filename().string();
   entry.result = capsule::result_of(entry.scenario, saved, diagnosis);
   if (!options.command.empty()) entry.replay += " --";
-  for (const std::string& word : options.command) entry.replay += " " + shell_word(word);
+  for (const std::string& word : hide_secrets(options.command)) entry.replay += " " + shell_word(word);
   std::cout << reports::headline(entry, terminal_style()) << capsule::tell(saved, diagnosis) << std::flush;
 
   reports::Report report{.misstep_version = MISSTEP_VERSION,
@@ -115,6 +121,28 @@ std::vector<Rerun> choose_reruns(const capsule::StoredReport& stored, const Repl
     }
   }
   return reruns;
+}
+
+/// Shows what is about to run. False if the user, when asked, does not want that.
+bool announce(const capsule::StoredReport& stored, const std::vector<Rerun>& reruns) {
+  std::vector<std::string> commands;
+  std::ranges::transform(stored.runs, std::back_inserter(commands), &capsule::StoredRun::replay);
+  const bool is_own = capsule::is_own_report(commands);
+  std::set<std::string> missing;
+  std::cout << (is_own ? "Running:\n"
+                       : "This report was not made by you in this folder. Its commands can do anything:\n");
+  for (const Rerun& rerun : reruns) {
+    std::cout << "  " << printable(rerun.stored->replay) << '\n';
+    for (const std::string& name : missing_secrets(rerun.stored->replay)) missing.insert(name);
+  }
+  for (const std::string& name : missing)
+    std::cout << "The report leaves out a secret. If the script needs it, set " << printable(name) << ".\n";
+  std::cout << std::flush;
+  if (is_own || isatty(STDIN_FILENO) == 0) return true;
+  std::cerr << "Run them? [y/N] ";
+  std::string answer;
+  std::getline(std::cin, answer);
+  return folded(answer) == "y" || folded(answer) == "yes";
 }
 
 /// Runs it in a misstep of its own, prints what that prints, and adds its results to `report`.
@@ -181,10 +209,15 @@ int replay_report(const fs::path& path, const ReplayOptions& options) {
                                           : "--filter matches no run of this report")
               << '\n';
   }
+  if (!reruns.empty() && !announce(stored, reruns)) {
+    std::cerr << "nothing was run\n";
+    return kInconclusive;
+  }
+  engine::catch_interrupts();
   reports::Report report{.misstep_version = MISSTEP_VERSION};
   bool debugged = false;
   for (const Rerun& rerun : reruns) {
-    const TemporaryFolder scratch;
+    const engine::ScratchFolder scratch;
     try {
       if (engine::interrupted()) throw engine::Interrupted{};
       run_again(rerun, scratch.path(), options, report);
@@ -207,7 +240,6 @@ int replay_report(const fs::path& path, const ReplayOptions& options) {
 int replay(const ReplayOptions& options) {
   const fs::path path = file_to_replay(options.path);
   options.output.require_targets({path});
-  engine::catch_interrupts();
   return looks_like_capsule(path) ? replay_capsule(path, options) : replay_report(path, options);
 }
 

@@ -6,6 +6,7 @@
 
 #include "harness/checker/checker.h"
 #include "harness/support/installation.h"
+#include "harness/support/secrets.h"
 #include "harness/support/text.h"
 
 namespace misstep::cli {
@@ -27,7 +28,7 @@ struct Setting {
   std::string argument;
   std::string key;  ///< With its "=", unless the argument has it.
 
-  [[nodiscard]] std::string as_typed() const { return flag + " " + shell_word(argument); }
+  [[nodiscard]] std::string as_typed() const { return flag + " " + shell_word(hide_secrets(argument)); }
 };
 
 std::vector<Setting> settings_of(const SuiteOptions& options) {

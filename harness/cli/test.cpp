@@ -1,14 +1,15 @@
 #include <fmt/format.h>
 
 #include <iostream>
-#include <mutex>
 
 #include "harness/checker/checker.h"
 #include "harness/cli/commands.h"
 #include "harness/cli/output.h"
+#include "harness/cli/progress.h"
 #include "harness/cli/suite_options.h"
 #include "harness/cli/tolerance.h"
 #include "harness/engine/interrupt.h"
+#include "harness/engine/memory.h"
 #include "harness/engine/pool.h"
 #include "harness/engine/subjects/program/policy_block.h"
 #include "harness/engine/subjects/program/standard.h"
@@ -17,6 +18,7 @@
 #include "harness/scenario/most_ranks.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/scenario/validation.h"
+#include "harness/support/secrets.h"
 #include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
 #include "reports/program.h"
@@ -26,6 +28,8 @@ namespace {
 
 /// Each case holds a copy of the model, and has all of the script's threads.
 constexpr int kMostJobsByDefault = 4;
+/// A case may need more than the clean run did: a skipped batch's graph, or a copy to roll back to.
+constexpr double kMemoryOfCaseOverClean = 1.5;
 
 struct TestOptions {
   std::vector<std::string> command;
@@ -38,6 +42,8 @@ struct TestOptions {
   std::vector<std::string> resume;  ///< A list, because the parser takes an empty optional value for none.
   std::optional<std::string> history;
   bool fresh = false;
+  std::optional<std::string> loss;
+  std::vector<std::string> local;
 };
 
 Node list_of(const std::vector<std::string>& words, const Place& place) {
@@ -58,6 +64,11 @@ Scenario base_scenario(const TestOptions& options) {
   if (options.ranks)
     merge_at(document, "trainer.ranks", place, {.value = static_cast<std::uint64_t>(*options.ranks), .place = place});
   if (options.fresh) merge_at(document, "fork", place, {.value = false, .place = place});
+  if (options.loss) {
+    const Place loss{"--loss " + shell_word(*options.loss)};
+    merge_at(document, "loss", loss, {.value = *options.loss, .place = loss});
+  }
+  if (!options.local.empty()) merge_at(document, "local", {"--local"}, list_of(options.local, {"--local"}));
   document = expand(document, overrides_of(options.suite)).front().document;
   if (const Node* faults = document.find("faults"))
     throw InputError(faults->place, "`test` chooses its own faults", "name yours with --case, or write a scenario");
@@ -69,10 +80,12 @@ Scenario base_scenario(const TestOptions& options) {
 std::string command_to_repeat_case(const TestOptions& options, const std::string& name) {
   std::string words = "misstep test --case " + shell_word(name);
   if (options.ranks) words += fmt::format(" --ranks {}", *options.ranks);
-  if (!options.resume.empty()) words += " --resume " + shell_word(options.resume.back());
+  if (!options.resume.empty()) words += " --resume " + shell_word(hide_secrets(options.resume.back()));
+  if (options.loss) words += " --loss " + shell_word(*options.loss);
+  for (const std::string& pattern : options.local) words += " --local " + shell_word(pattern);
   if (options.fresh) words += " --fresh";
   words += typed_overrides(options.suite) + options.tolerance.as_typed() + " --";
-  for (const std::string& word : options.command) words += " " + shell_word(word);
+  for (const std::string& word : hide_secrets(options.command)) words += " " + shell_word(word);
   return words;
 }
 
@@ -96,8 +109,13 @@ std::vector<std::filesystem::path> files_in(const std::vector<std::string>& comm
   return files;
 }
 
-void show_status(const std::string& text) {
-  if (on_terminal()) std::cout << "\r\x1b[K" << text << std::flush;
+int default_jobs(const engine::program::Subject& subject, const checker::CleanRun& loop) {
+  // Cases on a GPU would have to share its memory.
+  if (loop.on_gpu) return 1;
+  const double each =
+      kMemoryOfCaseOverClean * static_cast<double>(std::max<std::int64_t>(subject.peak_memory_bytes(), 1));
+  const double most = std::min(available_cores(), kMostJobsByDefault);
+  return static_cast<int>(std::clamp(static_cast<double>(engine::spare_memory_bytes()) / each, 1.0, most));
 }
 
 /// Returns them as the checker left them, before any baseline.
@@ -107,8 +125,7 @@ std::vector<engine::program::Judged> run_cases(const TestOptions& options, engin
   const auto kept = plan_kept_files(suite, options.history, /*tapes=*/false);
   std::vector<std::optional<reports::Entry>> entries(suite.size());
   std::vector<engine::program::Judged> cases(suite.size());
-  std::mutex mutex;
-  std::size_t done = 0;
+  Progress progress("cases", suite.size(), subject.seconds_of_rerun(), jobs);
   engine::Pool({}, std::min<std::size_t>(jobs, suite.size()))
       .for_each(suite.size(), [&](engine::Runner& /*runner*/, std::size_t index) {
         const Stopwatch watch;
@@ -125,9 +142,8 @@ std::vector<engine::program::Judged> run_cases(const TestOptions& options, engin
         entry.seconds = watch.seconds();
         entry.replay = command_to_repeat_case(options, entry.scenario.name);
         if (history && std::filesystem::exists(*history)) entry.history = history->string();
-        const std::lock_guard lock(mutex);
+        progress.part_done(entry.seconds);
         entries[index] = std::move(entry);
-        show_status(fmt::format("running: {} of {} cases done", ++done, suite.size()));
       });
   for (std::size_t i = 0; i < suite.size(); ++i) {
     entries[i] ? report.entries.push_back(std::move(*entries[i])) : report.unfinished.push_back(suite[i].scenario.name);
@@ -151,25 +167,26 @@ int test(TestOptions& options) {
   const checker::CleanRun* loop = nullptr;
   reports::PolicyBlock policy;
   try {
-    show_status("learning the loop");
-    loop = subject.learn();
-    show_status("");
+    {
+      const Progress progress("learning the loop");
+      loop = subject.learn();
+    }
     if (loop == nullptr) {
       suite = scenarios_of({engine::program::kCleanCase}, base);
     } else {
-      std::cout << reports::describe_loop(options.command, *loop) << std::flush;
+      std::cout << reports::describe_loop(base.program.command, *loop) << std::flush;
       if (suite.empty()) suite = scenarios_of(engine::program::standard_cases(*loop, !options.resume.empty()), base);
       suite = select(std::move(suite), selector);
+      const Progress progress("preparing the cases");
+      subject.prepare_for(suite.size());
     }
-    // Cases on a GPU would have to share its memory.
-    const int jobs = loop != nullptr && loop->on_gpu ? 1 : std::min(available_cores(), kMostJobsByDefault);
+    const int jobs = loop != nullptr ? default_jobs(subject, *loop) : 1;
     const auto cases = run_cases(options, subject, suite, options.jobs.value_or(jobs), report);
     if (loop != nullptr) policy = engine::program::agree_on_policy(cases, *loop);
     reports::add_program_keys(loop, policy, report);
   } catch (const engine::Interrupted&) {
     report.unfinished = {engine::program::kCleanCase};
   }
-  show_status("");
   report.torch_version = subject.torch_version();
   report.seconds = whole.seconds();
   std::cout << reports::describe_cases(report, loop, policy, options.output.verbose, terminal_style()) << std::flush;
@@ -185,6 +202,9 @@ Action test_command(Arguments& arguments) {
   arguments.repeatable("--resume", "ARGS", options->resume,
                        "Also kill the script, and start it again with these arguments");
   arguments.repeatable("--case", "NAME", options->cases, "Only this case, such as nan_loss@5; may be repeated");
+  arguments.option("--loss", "FILE:LINE", options->loss, "Where the loss is made, if misstep names another line");
+  arguments.repeatable("--local", "PATTERN", options->local,
+                       "Parameters that are a rank's own, such as '*.experts.*'; may be repeated");
   options->tolerance.declare(arguments);
   options->output.declare(arguments);
   options->suite.declare_selection(arguments);

@@ -1,15 +1,22 @@
 misstep_library(misstep_engine
-  SOURCES child.cpp interrupt.cpp pool.cpp process.cpp rank_record.cpp runner.cpp supervisor.cpp
+  SOURCES child.cpp interrupt.cpp landlock.cpp memory.cpp pool.cpp process.cpp rank_record.cpp runner.cpp scratch.cpp
+    supervisor.cpp
     subjects/builtin/run.cpp
     subjects/builtin/worker.cpp
+    subjects/program/budget.cpp
+    subjects/program/caches.cpp
     subjects/program/command.cpp
     subjects/program/environment.cpp
     subjects/program/execution.cpp
     subjects/program/failure.cpp
+    subjects/program/ignores.cpp
     subjects/program/launcher.cpp
+    subjects/program/plan.cpp
     subjects/program/policy_block.cpp
+    subjects/program/prepared_start.cpp
     subjects/program/processes.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp
   PUBLIC misstep_scenario misstep_checker Threads::Threads)
-misstep_program(misstep-reaper bin SOURCES reaper.cpp)
+misstep_program(misstep-reaper bin SOURCES landlock.cpp reaper.cpp sweeper.cpp)
+add_dependencies(misstep_engine misstep-reaper)

@@ -7,6 +7,7 @@
 
 #include "harness/history/codec.h"
 #include "harness/support/assert.h"
+#include "harness/support/secrets.h"
 
 namespace misstep::engine {
 
@@ -40,6 +41,7 @@ bool RankRecord::gave_no_verdict() const {
 }
 
 void RankRecord::end(End end) {
+  end.reason = hide_secrets(end.reason);
   if (!end_) end_ = std::move(end);
 }
 

@@ -5,6 +5,7 @@
 // parent or their process group, and then exits. It passes SIGTERM on to the command.
 //
 // In the foreground, the command's input is the descriptor that was handed on. In the background it has none.
+// `misstep-reaper sweep FOLDER` removes a folder when the engine has gone.
 
 #include <fcntl.h>
 #include <poll.h>
@@ -26,7 +27,9 @@
 #include <string>
 #include <string_view>
 
+#include "harness/engine/landlock.h"
 #include "harness/engine/process.h"
+#include "harness/engine/sweeper.h"
 
 namespace {
 
@@ -34,6 +37,7 @@ using misstep::engine::kCannotStart;
 using misstep::engine::kHandedOnDescriptor;
 
 constexpr int kWordsBeforeCommand = 3;
+constexpr int kFirstToBeKilled = 1000;
 
 void take_terminal() {
   dup2(kHandedOnDescriptor, STDIN_FILENO);
@@ -57,6 +61,13 @@ void leave_terminal() {
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
+  // If memory runs out after all, the kernel is to kill a run and nothing else of the user's.
+  std::ofstream("/proc/self/oom_score_adj") << kFirstToBeKilled;
+  const char* writable = std::getenv(misstep::engine::kWritableVariable);
+  if (writable != nullptr && !misstep::engine::deny_writes_outside(writable)) {
+    std::fprintf(stderr, "cannot start %s: Landlock failed: %s\n", command[0], std::strerror(errno));
+    _exit(kCannotStart);
+  }
   const bool entered = chdir(directory) == 0;
   if (entered) execvp(command[0], command);
   std::fprintf(stderr, "cannot %s %s: %s\n", entered ? "start" : "enter", entered ? command[0] : directory,
@@ -80,6 +91,10 @@ void kill_children() {
 }  // namespace
 
 int main(int count, char** words) {  // NOLINT(bugprone-exception-escape)
+  if (count == kWordsBeforeCommand && std::string_view(words[1]) == "sweep") {
+    misstep::engine::sweep_after_engine(words[2]);
+    return 0;
+  }
   if (count <= kWordsBeforeCommand) return kCannotStart;
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   sigset_t signals;

@@ -103,7 +103,7 @@ Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) 
     Scenario clean = scenario;
     clean.faults.clear();
     clean.defect.reset();
-    const TemporaryFolder folder;
+    const ScratchFolder folder;
     const Result measured = checker::check(clean, History::from_file(execute(clean, folder).history()));
     if (!measured.outcome) return checker::not_run(scenario, Status::error, measured.problems.front());
     if (measured.outcome != Outcome::completed && measured.outcome != Outcome::stopped) {
@@ -116,14 +116,14 @@ Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) 
     resolve_of_peak(scenario.faults, measured.peak_bytes);
   }
 
-  const TemporaryFolder first_folder;
+  const ScratchFolder first_folder;
   const history::RunFolder first = execute(scenario, first_folder, {.tapes = keep && keep->tapes, .reference = true});
   if (keep) keep_files(first, scenario.trainer.ranks, *keep);
   History history = History::from_file(first.history());
   const auto outcome = checker::outcome_of(scenario, history);
   if (!scenario.rerun || !outcome || outcome == Outcome::timeout) return checker::check(scenario, history);
 
-  const TemporaryFolder second_folder;
+  const ScratchFolder second_folder;
   const history::RunFolder second = execute(scenario, second_folder);
   if (keep) copy_whole(second.history(), keep->with(".rerun.jsonl"));
   history.add_run(history::Role::rerun, History::from_file(second.history()));

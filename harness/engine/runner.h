@@ -6,10 +6,10 @@
 #include <string>
 
 #include "harness/checker/result.h"
+#include "harness/engine/scratch.h"
 #include "harness/engine/subjects/builtin/run.h"
 #include "harness/engine/subjects/builtin/worker.h"
 #include "harness/history/history.h"
-#include "harness/support/temporary_folder.h"
 
 namespace misstep::engine {
 

@@ -19,6 +19,9 @@
 namespace misstep::engine {
 namespace {
 
+/// A program fills a few hundred MiB of memory or of a disk in that time.
+constexpr double kSecondsBetweenLooks = 0.1;
+
 int poll_milliseconds(std::optional<double> seconds) {
   if (!seconds) return -1;
   const std::chrono::duration<double> left(std::max(*seconds, 0.0));
@@ -115,6 +118,13 @@ bool Supervisor::pass_matched_collectives() {
 
 /// A death counts only when there is nothing left to read, so a rank's last words always come first.
 void Supervisor::step(std::optional<double> most_seconds) {
+  if (rules_.require_room != nullptr) {
+    most_seconds = std::min(most_seconds.value_or(kSecondsBetweenLooks), kSecondsBetweenLooks);
+    if (since_look_.seconds() >= kSecondsBetweenLooks) {
+      rules_.require_room();
+      since_look_ = {};
+    }
+  }
   caught_up_ = !take_news(caught_up_ ? poll_milliseconds(most_seconds) : 0);
   for (int number = 0; caught_up_ && number < ranks(); ++number) {
     Rank& rank = ranks_[number];

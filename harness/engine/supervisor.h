@@ -53,6 +53,8 @@ struct Supervision {
   bool events_renew_timeout = false;
   /// A rank that fires rank_kill or restart waits to be killed, and does not kill itself.
   bool ranks_await_kill = false;
+  /// Throws if the machine is running out of something. It is called several times a second.
+  void (*require_room)() = nullptr;
 };
 
 /// Follows one launch of any subject: takes in its ranks' events, matches their collectives, and gives each rank an
@@ -114,6 +116,7 @@ class Supervisor {
   std::list<Connection> connections_;
   std::string torch_version_;
   Stopwatch watch_;
+  Stopwatch since_look_;
   bool caught_up_ = false;  ///< The last look found nothing to read.
   bool has_run_ = false;
 };

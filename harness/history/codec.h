@@ -3,10 +3,20 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "harness/history/events.h"
 
 namespace misstep::history {
+
+/// A `# misstep: ignore[PROPERTY] REASON` at a line of the program.
+struct Ignore {
+  std::string source;
+  std::string property;
+  std::string reason;
+
+  bool operator==(const Ignore&) const = default;
+};
 
 /// The first line of a history.
 struct Header {
@@ -15,6 +25,7 @@ struct Header {
   std::optional<bool> standard_case;   ///< It is a case of `misstep test`, of which no outcome is expected.
   std::optional<std::string> gave_up;  ///< Why the probe could not follow the run.
   std::int64_t format = kFormat;
+  std::vector<Ignore> ignores;
 };
 
 /// What a further run is to a history's first.

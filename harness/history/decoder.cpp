@@ -110,6 +110,11 @@ Header decode_header(std::string_view line) {
   decoder("standard_case", header.standard_case);
   decoder("gave_up", header.gave_up);
   header.format = format;
+  if (!json.contains("ignores")) return header;
+  for (const Json& ignore : decoder.at("ignores", &Json::is_array, "a list")) {
+    const Decoder inner{ignore};
+    fields(inner, header.ignores.emplace_back());
+  }
   return header;
 }
 

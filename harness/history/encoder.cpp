@@ -37,7 +37,11 @@ std::string encode(const Header& header) {
     json.field("type", "history");
     json.field("torch", header.torch);
     Encoder{json}("standard_case", header.standard_case);
-    Encoder{json}("gave_up", header.gave_up);
+    Encoder encoder{json};
+    encoder("gave_up", header.gave_up);
+    if (!header.ignores.empty())
+      json.key("ignores").array(header.ignores,
+                                [&](const Ignore& ignore) { json.object([&] { fields(encoder, ignore); }); });
     json.key("scenario").raw(header.scenario);
   });
   return json.take() + '\n';

@@ -41,7 +41,7 @@ struct State {
 
 /// Which optimizer an event is about, in a program that has several. Unset, it is the first.
 using Lane = std::optional<std::int64_t>;
-/// The user's file and line.
+/// The user's file and line. If a library did the work, its own follow in brackets.
 using Source = std::optional<std::string>;
 
 struct Start {
@@ -96,6 +96,7 @@ struct Loss {
   std::optional<std::string> noise;   ///< A digest of the generator's state, if the pass drew from it.
   std::optional<std::int64_t> units;  ///< Where only the loss shows them.
   Source source;
+  std::optional<double> weighted_units;  ///< The sum of their weights, if the loss is divided by that.
 };
 
 struct Backward {
@@ -140,6 +141,7 @@ struct Gradient {
   std::optional<std::int64_t> scaler;  ///< Tells one from another.
   Source scaler_made_at;
   std::optional<std::int64_t> optimizer;  ///< Which one steps, of those that share these parameters.
+  std::optional<bool> buffered;           ///< It lies in buffers of the program's own, and not in `.grad`.
 };
 
 struct WindowEnd {

@@ -5,12 +5,19 @@
 #include <concepts>
 #include <type_traits>
 
+#include "harness/history/codec.h"
 #include "harness/history/events.h"
 
 namespace misstep::history {
 
 template <typename Type, typename Plain>
 concept MaybeConst = std::same_as<std::remove_const_t<Type>, Plain>;
+
+void fields(auto& field, MaybeConst<Ignore> auto& ignore) {
+  field("source", ignore.source);
+  field("property", ignore.property);
+  field("reason", ignore.reason);
+}
 
 void fields(auto& field, MaybeConst<Summary> auto& summary) {
   field("norm", summary.norm);
@@ -77,6 +84,7 @@ void fields(auto& field, MaybeConst<Loss> auto& event) {
   field("precision", event.precision);
   field("noise", event.noise);
   field("units", event.units);
+  field("weighted_units", event.weighted_units);
   field("source", event.source);
 }
 
@@ -114,6 +122,7 @@ void fields(auto& field, MaybeConst<Gradient> auto& event) {
   field("scaler", event.scaler);
   field("scaler_made_at", event.scaler_made_at);
   field("optimizer", event.optimizer);
+  field("buffered", event.buffered);
 }
 
 void fields(auto& field, MaybeConst<WindowEnd> auto& event) {

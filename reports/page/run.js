@@ -16,7 +16,8 @@ function findingCard(run, finding, show, ...extras) {
     el("div.line", badge(kind), el("b", finding.property), el("span.note", [placeText(finding), more].filter(Boolean).join(", ")),
       show && el("button", { click: show }, "Show")),
     el("p", prose(finding.message)),
-    finding.source && el("p", el("span.note", "At "), el("code", finding.source)),
+    finding.source && el("p", el("span.note", "At "), el("code", finding.source),
+      finding.library && [el("span.note", ", in the library at "), el("code", finding.library)]),
     finding.fix && el("p", el("span.note", "Fix: "), prose(finding.fix)),
     extras,
   );
@@ -24,7 +25,7 @@ function findingCard(run, finding, show, ...extras) {
 
 function originText(origin) {
   const words = [`batch ${origin.batch}, rank ${origin.rank}, ${origin.phase}`, origin.module && ` of ${origin.module}`,
-    origin.op && `, from ${origin.op}`, origin.source && ` at ${origin.source}`];
+    origin.op && `, from ${origin.op}`, origin.source && ` at ${origin.source}`, origin.library && ` (${origin.library})`];
   return `${words.filter(Boolean).join("")} (${origin.injected ? "injected" : "arose by itself"})`;
 }
 

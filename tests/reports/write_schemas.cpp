@@ -132,6 +132,7 @@ Json scenario_schema() {
   keys["defect"] = or_null(one_of_names(names_in(kDefectCatalogue)));
   for (const char* key : {"violated", "warned"})
     keys["expect"]["properties"][key]["items"] = one_of_names(checker::property_names());
+  keys["workload"]["properties"]["label"]["type"].push_back("integer");
   // The loader resolves these two before the reader sees the file.
   keys["extends"] = plain_schema<std::string>();
   keys["matrix"] =
@@ -212,6 +213,7 @@ Json history_schema(std::index_sequence<Index...> /*events*/) {
           "scenario": {"type": "object", "description": "As scenario.schema.json, without extends or matrix."}}}}})");
   schema["$defs"]["header"]["properties"]["format"] = {
       {"type", "integer"}, {"minimum", 1}, {"maximum", history::kFormat}};
+  schema["$defs"]["header"]["properties"]["ignores"] = list_of(HistoryKeys::of_struct<history::Ignore>());
   schema["$defs"]["summary"] = HistoryKeys::of_struct<history::Summary>();
   schema["$defs"]["state"] = HistoryKeys::of_struct<history::State>();
   const auto add = [&](std::string_view type, const Json& keys) {

@@ -42,6 +42,7 @@ struct Contribution {
   bool linear = true;
   bool completed = true;
   bool empty = false;  ///< Exactly zero, so that nothing can show whether it was kept.
+  double weighted_units = 0;
 
   std::optional<Clearing> cleared;  ///< Before any update saw it.
   std::optional<Use> used;          ///< The first update that did.

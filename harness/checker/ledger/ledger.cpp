@@ -64,14 +64,22 @@ void Ledger::add_looks(int rank, Entry& entry) {
                  [&](const history::Start& start) {
                    if (is_ours(start) && start.precision) own.rounding = rounding_of(*start.precision);
                  },
-                 [&](const history::Batch& batch) { own.batch = batch; },
-                 [&](const history::Loss& loss) { own.batch.units = loss.units.value_or(own.batch.units); },
+                 [&](const history::Batch& batch) {
+                   own.batch = batch;
+                   own.weighted_units.reset();
+                 },
+                 [&](const history::Loss& loss) {
+                   own.batch.units = loss.units.value_or(own.batch.units);
+                   own.weighted_units = loss.weighted_units;
+                 },
                  [&](const history::Backward& pass) {
                    if (!is_ours(pass)) return;
                    entry.contribution = std::make_shared<Contribution>(
                        Contribution{rank, own.batch.batch, own.looks, own.batch.units, own.batch.samples,
                                     own.batch.scale, pass.seed, pass.site.value_or(""), pass.terms.value_or(1) == 1,
                                     pass.linear.value_or(true), pass.completed, pass.added.zero()});
+                   entry.contribution->weighted_units =
+                       own.weighted_units.value_or(static_cast<double>(own.batch.units));
                    add(Kind::before_backward, pass.before).cleared_at = pass.cleared_at;
                    Look& look = add(Kind::backward, pass.after);
                    look.added = pass.added;

@@ -6,7 +6,8 @@
 // each pass's own gradient. Every such look must be a multiple of the one before plus the pass's own, or of that summed
 // over the ranks: 1 if the sum was kept, 0 if it was cleared. Each link has one unknown, and the product of those that
 // follow a pass is its share of the update. Fitting a whole window at once would fail on identical batches and on long
-// windows.
+// windows. A loop may also move each pass's gradient to a buffer of its own and clear it. Its update is then a multiple
+// of the sum of the last few that were cleared.
 
 #include <deque>
 #include <memory>
@@ -68,9 +69,11 @@ class Ledger {
     std::deque<Look> unsolved;
     std::deque<Held> recent;  ///< After each of the last few looks.
     std::deque<Offer> offers;
+    std::deque<Held> set_aside;  ///< What was cleared before an update saw it, and may have been kept elsewhere.
     std::vector<std::shared_ptr<Contribution>> unseen;  ///< By any update.
     std::optional<Look> last;
     history::Batch batch;
+    std::optional<double> weighted_units;  ///< Of that batch.
     double rounding = Estimate::kRounding;
     std::int64_t collectives = 0;
     std::int64_t collectives_at_look = 0;
@@ -90,6 +93,7 @@ class Ledger {
   Composition explain(int rank, const Look& look, const Held& input);
   std::optional<Composition> find_link(int rank, const Look& look, const Held& input);
   std::optional<Composition> as_reduced(int rank, const Look& look, const Held& own, double rounding);
+  static std::optional<Composition> as_kept_elsewhere(Rank& rank, const Look& look, const Held& input);
   const Offer* offer_of(int peer, const Look& look);
   static void note_clearing(Rank& rank, const Look& look, const Composition& left);
   void drop_old_offers();

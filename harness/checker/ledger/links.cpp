@@ -15,6 +15,9 @@ constexpr double kCompressedRounding = 1e-2;
 /// A loop that puts back a copy of its gradient made that copy at most two backward passes ago.
 constexpr std::size_t kLooksRemembered = 4;
 
+/// Bounds the memory for a loop that clears its gradient and never uses it.
+constexpr std::size_t kMostSetAside = 1024;
+
 Composition times(Composition composition, double factor) {
   composition.multiply(factor);
   return composition;
@@ -85,6 +88,8 @@ Composition Ledger::explain(int rank, const Look& look, const Held& input) {
   } else if (look.seen && look.seen->zero() && !clipped_away && look.kind != Look::Kind::reduced) {
     composition = composition.cleared();
     composition.repaired = !input.finite && look.for_update;
+    if (input.finite && !own.unseen.empty()) own.set_aside.push_back(input);
+    if (own.set_aside.size() > kMostSetAside) own.set_aside.pop_front();
     note_clearing(own, look, composition);
     return composition;
   } else if (look.seen && finite) {
@@ -127,8 +132,25 @@ std::optional<Composition> Ledger::find_link(int rank, const Look& look, const H
   if (reduced && (kept != 1 || reduced->since_backward != input.composition.since_backward)) return reduced;
   if (kept) return times(input.composition, *kept);
   if (auto compressed = as_reduced(rank, look, input, kCompressedRounding)) return compressed;
+  if (auto gathered = as_kept_elsewhere(own, look, input)) return gathered;
   for (auto earlier = own.recent.rbegin(); earlier != own.recent.rend(); ++earlier) {
     if (const auto factor = factor_from(*earlier)) return put_back(*earlier, *factor);
+  }
+  return std::nullopt;
+}
+
+std::optional<Composition> Ledger::as_kept_elsewhere(Rank& rank, const Look& look, const Held& input) {
+  if (!input.finite || (look.kind != Look::Kind::update && look.kind != Look::Kind::before_clip)) return std::nullopt;
+  Estimate sum = input.estimate;
+  for (auto first = rank.set_aside.rbegin(); first != rank.set_aside.rend(); ++first) {
+    const auto factor = sum.add(first->estimate).factor_to(*look.seen);
+    if (!factor) continue;
+    Composition whole = input.composition;
+    std::for_each(rank.set_aside.rbegin(), first + 1, [&](const Held& held) { whole.merge(held.composition); });
+    for (const Share& share : whole.shares()) share.of->cleared.reset();
+    // A buffer that is not emptied will hold this too at the next update.
+    rank.set_aside.push_back(input);
+    return times(std::move(whole), *factor);
   }
   return std::nullopt;
 }

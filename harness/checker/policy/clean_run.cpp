@@ -78,6 +78,7 @@ OptimizerProfile study_optimizer(const history::History& history, std::int64_t o
     profile.updates += rank.applied ? 1 : 0;
     profile.skipped += !rank.applied && rank.closed && window->troubled() ? 1 : 0;
     profile.weights_moved |= rank.after().weights.digest != rank.before.weights.digest;
+    profile.buffered |= rank.gradient && rank.gradient->buffered.value_or(false);
     profile.has_ema |= rank.after().ema.has_value();
     if (rank.applied) profile.last_applied = rank.batches.back().number();
     sample_update(*window, profile.samples);

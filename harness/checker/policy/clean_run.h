@@ -45,6 +45,7 @@ struct OptimizerProfile {
   std::int64_t skipped = 0;  ///< Windows that a bad value cost.
   bool weights_moved = false;
   bool has_ema = false;
+  bool buffered = false;  ///< Its step reads buffers of the program's own.
   std::int64_t last_applied = -1;
   std::vector<UpdateSample> samples;
   std::vector<UpdateSample> samples_at_quarter_scale;

@@ -166,7 +166,7 @@ Specification::Facts Specification::gather(const RankWindow& rank, const Declare
     ruling.accepted.push_back(accepts(batch, mixes_samples, facts));
     if (ruling.accepted.back()) {
       ++facts.accepted_batches;
-      facts.accepted_units += static_cast<double>(batch.units());
+      facts.accepted_units += batch.weighted_units();
     }
     if (!rank.repeats_batch) count_loss(batch, counters, facts);
   }

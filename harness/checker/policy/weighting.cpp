@@ -58,18 +58,18 @@ std::optional<WindowWeights> weights_of(const Window& window, double tolerance) 
   for (const auto& [place, batch] : weights.of_batch) {
     if (batch.empty && batch.weight == 0) continue;
     ++found.batches;
-    found.units += static_cast<double>(batch.units);
+    found.units += batch.weighted_units;
     found.samples += static_cast<double>(batch.samples);
-    units_of_rank[place.first] += static_cast<double>(batch.units);
+    units_of_rank[place.first] += batch.weighted_units;
     if (found.relative.size() < kWeightsCompared) found.relative.push_back(batch.weight / found.total);
   }
   using Batch = Weights::OfBatch;
   found.fits = {
       is_in_proportion(weights, tolerance, [](int, const Batch&) { return 1.0; }),
-      is_in_proportion(weights, tolerance, [](int, const Batch& batch) { return static_cast<double>(batch.units); }),
+      is_in_proportion(weights, tolerance, [](int, const Batch& batch) { return batch.weighted_units; }),
       is_in_proportion(weights, tolerance, [](int, const Batch& batch) { return static_cast<double>(batch.samples); }),
       is_in_proportion(weights, tolerance, [&](int rank, const Batch& batch) {
-        return static_cast<double>(batch.units) / std::max(units_of_rank[rank], 1.0);
+        return batch.weighted_units / std::max(units_of_rank[rank], 1.0);
       })};
   return found;
 }

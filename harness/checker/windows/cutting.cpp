@@ -151,6 +151,8 @@ void RankReader::weigh(RankWindow& window) const {
   Weights& weights = window.weights;
   weights.measured = window.end && weights.composition.measured && window.gradient->held.finite() &&
                      std::isfinite(window.end->multiplier) && window.scale > kSmallestMeasurableScale;
+  // A step may divide what its buffers hold, and that cannot be told from its learning rate.
+  weights.one_term = !window.gradient->buffered.value_or(false);
   const Contribution::Use use{windows_, window.batches.empty() ? -1 : window.batches.back().number(),
                               window.gradient->source, window.gradient->optimizer};
   for (const Share& share : weights.composition.shares()) {
@@ -170,7 +172,7 @@ void RankReader::weigh(RankWindow& window) const {
       weights.one_term = weights.one_term && batch.empty && pass.one_term;
       weights.linear = weights.linear && pass.linear;
     }
-    batch = {batch.weight + weight, pass.units, pass.samples, batch.empty && pass.empty};
+    batch = {batch.weight + weight, pass.units, pass.samples, batch.empty && pass.empty, pass.weighted_units};
     weights.of_pass[&pass] = weight;
   }
   if (weights.measured) return;

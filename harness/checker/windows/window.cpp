@@ -18,6 +18,10 @@ bool Pass::bad_loss() const { return loss && !std::isfinite(loss->value); }
 
 std::int64_t BatchRecord::units() const { return has_loss() ? loss()->units.value_or(batch.units) : batch.units; }
 
+double BatchRecord::weighted_units() const {
+  return has_loss() && loss()->weighted_units ? *loss()->weighted_units : static_cast<double>(units());
+}
+
 const history::Loss* BatchRecord::loss() const {
   const auto last =
       std::find_if(passes.rbegin(), passes.rend(), [](const Pass& pass) { return pass.loss.has_value(); });

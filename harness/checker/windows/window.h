@@ -51,6 +51,8 @@ struct BatchRecord {
 
   [[nodiscard]] std::int64_t number() const { return batch.batch; }
   [[nodiscard]] std::int64_t units() const;
+  /// What it counts for, in a mean over units.
+  [[nodiscard]] double weighted_units() const;
   /// The last that a forward pass got as far as. Null if none did.
   [[nodiscard]] const history::Loss* loss() const;
   [[nodiscard]] bool has_loss() const { return loss() != nullptr; }
@@ -82,6 +84,7 @@ struct Weights {
     std::int64_t units = 0;
     std::int64_t samples = 0;
     bool empty = true;
+    double weighted_units = 0;
   };
   /// A gradient that an earlier update had seen.
   struct Stale {

@@ -18,10 +18,40 @@ bool lies_in(std::string_view path, std::string_view folder) {
   return path.starts_with(folder) && (path.size() == folder.size() || path[folder.size()] == '/');
 }
 
+/// A variable that is read afresh each time. Under misstep, a program that clears its environment keeps the last value.
+struct Variable {
+  const char* name;
+  bool lasts = false;
+  char last[2 * PATH_MAX] = {};
+
+  const char* value() {
+    const char* now = std::getenv(name);
+    if (now == nullptr) return last;
+    if (lasts && std::strcmp(now, last) != 0) std::strncpy(last, now, sizeof last - 1);
+    return now;
+  }
+};
+constinit Variable shadow_variable{"MISSTEP_SHADOW"};
+constinit Variable unguarded_variable{"MISSTEP_UNGUARDED"};
+
+[[gnu::constructor]] void remember_variables() {
+  for (Variable* variable : {&shadow_variable, &unguarded_variable}) {
+    variable->lasts = std::getenv("MISSTEP_FIRST_IN_LD_PRELOAD") != nullptr;
+    variable->value();
+  }
+}
+
+/// People keep files in /dev/shm too. NCCL's must really be in memory.
+bool is_device(std::string_view path) {
+  constexpr std::string_view kDevices = "/dev/";
+  return path.starts_with(kDevices) && path != kDevices &&
+         (!lies_in(path, "/dev/shm") || path.starts_with("/dev/shm/nccl-"));
+}
+
 /// The exempt folder that holds `path`, or nothing.
 std::string_view exempt_folder_of(std::string_view path, std::string_view shadow) {
-  const char* unshadowed = std::getenv("MISSTEP_UNGUARDED");
-  for (std::string_view list : {std::string_view("/dev:/proc:/sys"), std::string_view(unshadowed ? unshadowed : "")}) {
+  if (is_device(path)) return "/dev";
+  for (std::string_view list : {"/proc:/sys", unguarded_variable.value()}) {
     while (!list.empty()) {
       std::string_view folder = take_until(list, ':');
       while (folder.ends_with('/')) folder.remove_suffix(1);
@@ -145,8 +175,8 @@ long walk(Path& path, bool follow, std::string_view shadow, Place& place) {
 }  // namespace
 
 const char* shadow_folder() {
-  const char* folder = std::getenv("MISSTEP_SHADOW");
-  return folder != nullptr && *folder != 0 ? folder : nullptr;
+  const char* folder = shadow_variable.value();
+  return *folder != 0 ? folder : nullptr;
 }
 
 std::string_view view_of_actual(std::string_view actual) {

@@ -26,6 +26,7 @@ constexpr std::size_t kPrefetchDistance = 2 * kWidth;
 // The digest is the sum of the 32-bit words, each times a key of its column and one of its row, modulo 2^64. So zeros
 // add nothing, and a word counts differently in every place. All keys are odd, so that no bit of a word is lost.
 constexpr std::uint64_t kRowMultiplier = 6364136223846793005U;  ///< Knuth's, for MMIX. A row's key is a power of it.
+constexpr std::uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;  ///< As a fraction of 2^64. It keys a tensor among others.
 constexpr std::size_t kRowBytes = kWidth * sizeof(std::int32_t);
 constexpr std::array<std::int32_t, kWidth> kColumnKeys = [] {
   std::array<std::int32_t, kWidth> keys{};
@@ -111,6 +112,37 @@ extern "C" [[gnu::visibility("default")]] double misstep_sketch(const float* val
   }
   if (words != nullptr) *words = digest.total;
   return std::accumulate(squares.begin(), squares.end(), 0.0);
+}
+
+/// Of `count` tensors in one call. The digest of each, times a key of its number, is summed. If `squares` is not null,
+/// all are in fp32, and it is set to the sum of their squares.
+extern "C" [[gnu::visibility("default")]] std::uint64_t misstep_digest_all(const void* const* starts,
+                                                                           const std::size_t* bytes,
+                                                                           const std::uint64_t* numbers,
+                                                                           std::size_t count, double* squares) {
+  std::uint64_t total = 0;
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto* values = static_cast<const float*>(starts[i]);
+    const std::size_t size = bytes[i] / sizeof(float);
+    std::uint64_t words = 0;
+    if (squares != nullptr && size >= kWidth) {
+      *squares += misstep_sketch(values, size, nullptr, nullptr, &words);
+    } else {
+      words = digest_bytes(static_cast<const std::byte*>(starts[i]), bytes[i]);
+      for (std::size_t j = 0; squares != nullptr && j < size; ++j) *squares += double{values[j]} * values[j];
+    }
+    total += words * kGoldenRatio * ((2 * numbers[i]) + 1);
+  }
+  return total;
+}
+
+/// Adds each of `count` fp32 tensors to `sum`, at its offset.
+extern "C" [[gnu::visibility("default")]] void misstep_gather(const float* const* starts, const std::size_t* bytes,
+                                                              const std::size_t* offsets, std::size_t count,
+                                                              float* sum) {
+  for (std::size_t i = 0; i < count; ++i) {
+    for (std::size_t j = 0; j < bytes[i] / sizeof(float); ++j) sum[offsets[i] + j] += starts[i][j];
+  }
 }
 
 /// The digest of `count` bytes, which need no alignment.

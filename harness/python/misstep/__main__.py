@@ -20,6 +20,14 @@ def libtorch_root() -> str | None:
     return linked if os.path.isdir(os.path.join(linked, "share", "cmake", "Torch")) else folder
 
 
+def _without_own_commands(path: str) -> str:
+    """uvx puts misstep's own environment first, whose `python` is not the one that the user means."""
+    first, _, rest = path.partition(os.pathsep)
+    is_activated = sys.prefix in (os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX"))
+    is_tools = sys.prefix != sys.base_prefix and first == os.path.dirname(sys.executable) and not is_activated
+    return rest if is_tools and rest else path
+
+
 def command() -> tuple[str, dict[str, str]]:
     """The executable, and the environment to run it in."""
     package = os.path.dirname(os.path.abspath(__file__))
@@ -29,6 +37,8 @@ def command() -> tuple[str, dict[str, str]]:
         root = libtorch_root()
         if root is not None:
             environment.setdefault("MISSTEP_LIBTORCH", root)
+        elif "PATH" in environment:
+            environment["PATH"] = _without_own_commands(environment["PATH"])
         return in_wheel, environment
     installed = os.path.normpath(os.path.join(package, "../../../../bin/misstep"))
     return installed if os.path.exists(installed) else "misstep", environment

@@ -16,6 +16,7 @@ Stack = tuple[tuple[str, int], ...]  # Files and lines, outermost first.
 _OURS = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _START = os.getcwd()
+_COMMANDS = os.path.dirname(sys.executable)  # Where pip puts a package's commands.
 _LOOPS = (ast.For, ast.While)
 
 
@@ -27,8 +28,14 @@ def is_scaffolding(file: str) -> bool:
 
 @functools.cache
 def is_users(file: str) -> bool:
+    is_pythons = file.startswith((_OURS, _STANDARD, "<frozen ")) or os.path.dirname(file) == _COMMANDS
+    return not (is_pythons or _within_packages(file))
+
+
+def _within_packages(file: str) -> str | None:
     parts = file.split(os.sep)
-    return not (file.startswith((_OURS, _STANDARD, "<frozen ")) or "site-packages" in parts or "dist-packages" in parts)
+    folders = [index for index, part in enumerate(parts) if part in ("site-packages", "dist-packages")]
+    return os.sep.join(parts[folders[-1] + 1 :]) if folders else None
 
 
 def is_pytorchs(file: str) -> bool:
@@ -54,15 +61,30 @@ def key(stack: Stack, operation: str = "") -> str:
     return hashlib.sha256(repr((stack, operation)).encode()).hexdigest()[:12]
 
 
+def lines_to_show(stack: Stack) -> Stack:
+    """The user's innermost line, and then a library's if that goes on from there, PyTorch aside.
+
+    If the whole program is installed, its innermost line stands for the user's.
+    """
+    users = [index for index, (file, _) in enumerate(stack) if is_users(file)]
+    # Generated code, such as a dataclass's, has no line to look at.
+    last = max([index for index in users if not stack[index][0].startswith("<")] or users, default=None)
+    further = stack[0 if last is None else last :]
+    installed = tuple(place for place in further if _within_packages(place[0]) and not is_pytorchs(place[0]))
+    if last is None:
+        return (installed or tuple(place for place in stack if not is_pytorchs(place[0])))[-1:]
+    return (stack[last], *installed[-1:])
+
+
 @functools.lru_cache(maxsize=4096)
 def source(stack: Stack) -> str | None:
-    """The user's innermost file and line or, if the whole program is installed, the innermost outside PyTorch."""
-    places = [place for place in stack if is_users(place[0])] or [place for place in stack if not is_pytorchs(place[0])]
-    if not places:
+    """Such as `train.py:41`, or `train.py:41 (transformers/trainer.py:1975)`."""
+    if not (lines := lines_to_show(stack)):
         return None
-    file, line = places[-1]
+    (file, line), *library = lines
     relative = os.path.relpath(os.path.join(_START, file), _START)
-    return f"{file if relative.startswith('..') else relative}:{line}"
+    beside = "".join(f" ({_within_packages(path)}:{number})" for path, number in library)
+    return f"{file if relative.startswith('..') else relative}:{line}{beside}"
 
 
 def here() -> str | None:
@@ -115,17 +137,16 @@ def same_iteration(earlier: Stack, later: Stack) -> bool:
     return not any(isinstance(block[-1], leaves) for _, block in before[shared + 1 :])
 
 
-def outer_loop(stack: Stack) -> tuple[str, int, int, str] | None:
-    """The file, lines and variable of the user's outermost `for`, if it holds another loop on the way to `stack`."""
-    loops = [
-        (file, node)
-        for file, line in stack
-        if is_users(file)
-        for node, _ in _enclosing(file, line)
-        if isinstance(node, _LOOPS)
-    ]
-    if len(loops) < 2 or not isinstance(loops[0][1], ast.For):
-        return None
-    file, loop = loops[0][0], loops[0][1]
-    name = next((node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)), "")
-    return file, loop.lineno, loop.end_lineno or loop.lineno, name
+def loops_around(*stacks: Stack) -> list[tuple[str, ast.For | ast.While]]:
+    """The user's loops that hold all of these places, outermost first, each with its file."""
+    first, *others = (
+        [
+            (file, node)
+            for file, line in stack
+            if is_users(file)
+            for node, _ in _enclosing(file, line)
+            if isinstance(node, _LOOPS)
+        ]
+        for stack in stacks
+    )
+    return [loop for loop in first if all(loop in other for other in others)]

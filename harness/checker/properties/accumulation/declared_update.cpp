@@ -86,7 +86,7 @@ class DeclaredUpdate : public Check {
         const BatchRecord& batch = source.batches[b];
         const bool by_units = run_.policy.normalise == Normalise::units;
         const bool accepted = evidence.ruling(source).accepted[b];
-        const double declared = !accepted ? 0 : unit * (by_units ? static_cast<double>(batch.units()) : 1);
+        const double declared = !accepted ? 0 : unit * (by_units ? batch.weighted_units() : 1);
         const double measured = rank.weights.of(source.rank, batch);
         // In a program, a zero gradient may have been cleared or kept.
         if (!run_.known.exhaustive && !batch.gave_gradient) continue;

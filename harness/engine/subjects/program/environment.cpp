@@ -1,59 +1,96 @@
 #include "harness/engine/subjects/program/environment.h"
 
 #include <cstdlib>
+#include <iostream>
+#include <mutex>
+#include <sstream>
 #include <stdexcept>
 
+#include "harness/engine/landlock.h"
+#include "harness/engine/memory.h"
+#include "harness/engine/scratch.h"
 #include "harness/support/installation.h"
 
 namespace misstep::engine::program {
 namespace {
 
-std::string value_or(const char* name, const std::string& otherwise) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : otherwise;
+namespace fs = std::filesystem;
+
+constexpr const char* kUnguarded = "MISSTEP_UNGUARDED";
+
+std::string before_own(const std::string& items, const char* name) {
+  const char* own = std::getenv(name);
+  return own == nullptr || *own == '\0' ? items : items + ":" + own;
 }
 
-std::string before_own(const std::string& item, const char* name) {
-  const std::string own = value_or(name, "");
-  return own.empty() ? item : item + ":" + own;
+/// harness/native/follow/ puts them back into the list for each program that is started.
+void put_first(const std::string& items, const char* name, Variables& variables) {
+  variables[name] = before_own(items, name);
+  variables[std::string("MISSTEP_FIRST_IN_") + name] = items;
 }
 
-/// Otherwise every case would download its model anew.
-std::string download_caches() {
-  const std::string cache = value_or("XDG_CACHE_HOME", value_or("HOME", "/nonexistent") + "/.cache");
-  const std::string hub = value_or("HF_HOME", cache + "/huggingface");
-  return value_or("HF_HUB_CACHE", hub + "/hub") + ":" + value_or("HF_XET_CACHE", hub + "/xet") + ":" +
-         value_or("HF_DATASETS_CACHE", hub + "/datasets") + ":" + value_or("TORCH_HOME", cache + "/torch") + "/hub";
+Variables entry_through(const std::string& entry, std::initializer_list<const char*> libraries) {
+  const fs::path folder = installation_prefix() / "lib/misstep";
+  // The loader cuts LD_PRELOAD at spaces, and would go on without them.
+  const bool by_name = folder.string().find(' ') != std::string::npos;
+  std::string preload;
+  for (const char* name : libraries) {
+    if (!fs::exists(folder / name))
+      throw std::runtime_error("a part of misstep is missing: " + (folder / name).string());
+    preload += (preload.empty() ? "" : ":") + (by_name ? name : (folder / name).string());
+  }
+  Variables variables;
+  put_first(preload, "LD_PRELOAD", variables);
+  if (by_name) put_first(folder.string(), "LD_LIBRARY_PATH", variables);
+  if (entry.empty()) return variables;
+  put_first(python_boot_folder().string(), "PYTHONPATH", variables);
+  variables["MISSTEP_ENTRY"] = entry;
+  return variables;
+}
+
+void prepare_backstop() {
+  if (!has_landlock()) {
+    std::cerr
+        << "warning: this kernel has no Landlock (Linux 5.19 or later), so a static or Go program that the script "
+           "starts can write to your real files\n";
+  }
+  // Landlock can allow only what exists.
+  std::istringstream folders(before_own("", kUnguarded));
+  std::error_code ignored;
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (folder.starts_with('/')) fs::create_directories(folder, ignored);
+  }
+}
+
+/// For those that read a variable. misstep/attach/trackers.py overrides what a script passes to them.
+Variables without_trackers(const fs::path& own) {
+  return {{"WANDB_MODE", "disabled"},          {"COMET_MODE", "DISABLED"},
+          {"COMET_START_ONLINE", "0"},         {"COMET_AUTO_LOG_DISABLE", "1"},
+          {"NEPTUNE_MODE", "debug"},           {"CLEARML_OFFLINE_MODE", "1"},
+          {"SWANLAB_MODE", "disabled"},        {"MLFLOW_TRACKING_URI", "file://" + (own / "mlruns").string()},
+          {"MLFLOW_ALLOW_FILE_STORE", "true"}, {"MLFLOW_DISABLE_TELEMETRY", "true"},
+          {"HF_HUB_DISABLE_TELEMETRY", "1"}};
 }
 
 }  // namespace
 
-Variables file_shadow(const std::filesystem::path& shadow, const std::filesystem::path& scratch) {
-  const std::filesystem::path library = installation_prefix() / "lib/misstep/libmisstep-guard.so";
-  if (!std::filesystem::exists(library)) throw std::runtime_error("the file shadow is missing: " + library.string());
-  Variables variables{
-      {"MISSTEP_SHADOW", shadow.string()},
-      {"MISSTEP_UNGUARDED", before_own(scratch.string() + ":" + download_caches(), "MISSTEP_UNGUARDED")},
-      {"LD_PRELOAD", before_own(library.string(), "LD_PRELOAD")},
-      {"PYTHONDONTWRITEBYTECODE", "1"}};
-  // The loader cuts LD_PRELOAD at spaces, and would go on without the file shadow.
-  if (library.string().find(' ') != std::string::npos) {
-    variables["LD_PRELOAD"] = before_own(library.filename().string(), "LD_PRELOAD");
-    variables["LD_LIBRARY_PATH"] = before_own(library.parent_path().string(), "LD_LIBRARY_PATH");
-  }
+Variables python_entry(const std::string& entry) { return entry_through(entry, {"libmisstep-follow.so"}); }
+
+Variables guarded_entry(const std::string& entry, const fs::path& shadow, const fs::path& own) {
+  static std::once_flag prepared;
+  std::call_once(prepared, prepare_backstop);
+  Variables variables = entry_through(entry, {"libmisstep-follow.so", "libmisstep-guard.so"});
+  variables.merge(without_trackers(own));
+  variables.merge(Variables{{"MISSTEP_SHADOW", shadow.string()},
+                            {kUnguarded, before_own(own.string(), kUnguarded)},
+                            {kWritableVariable, before_own(scratch_root().string() + ":/dev:/proc:/sys", kUnguarded)},
+                            {"PYTHONDONTWRITEBYTECODE", "1"}});
   return variables;
 }
 
-Variables without_trackers(const std::filesystem::path& scratch) {
-  return {{"WANDB_MODE", "disabled"},       {"COMET_MODE", "DISABLED"},
-          {"COMET_START_ONLINE", "0"},      {"COMET_AUTO_LOG_DISABLE", "1"},
-          {"NEPTUNE_MODE", "debug"},        {"CLEARML_OFFLINE_MODE", "1"},
-          {"SWANLAB_MODE", "disabled"},     {"MLFLOW_TRACKING_URI", "file://" + (scratch / "mlruns").string()},
-          {"HF_HUB_DISABLE_TELEMETRY", "1"}};
-}
-
-Variables python_entry(const std::string& entry) {
-  return {{"PYTHONPATH", before_own(python_boot_folder().string(), "PYTHONPATH")}, {"MISSTEP_ENTRY", entry}};
+void require_room() {
+  require_spare_memory();
+  require_scratch_room(/*now=*/false);
 }
 
 }  // namespace misstep::engine::program

@@ -1,6 +1,6 @@
 #pragma once
 
-// The variables that keep a user's program from doing harm while it is tested.
+// The variables that bring misstep into a user's program, and keep that from doing harm.
 
 #include <filesystem>
 #include <string>
@@ -9,14 +9,16 @@
 
 namespace misstep::engine::program {
 
-/// Sends its writes to `shadow`, but for those to `scratch` and to the caches of downloaded models. Throws
-/// std::runtime_error if the file shadow is not installed.
-Variables file_shadow(const std::filesystem::path& shadow, const std::filesystem::path& scratch);
-
-/// Turns experiment trackers off. One that cannot be turned off writes under `scratch`.
-Variables without_trackers(const std::filesystem::path& scratch);
-
-/// Has every Python call `start()` of the module `entry`.
+/// Has every Python call `start()` of the module `entry`, also after a launcher has changed the environment. Throws
+/// std::runtime_error if a library of ours is not installed.
 Variables python_entry(const std::string& entry);
+
+/// The same, unless `entry` is empty. It also sends the program's writes to `shadow`, but for those to `own`, and turns
+/// experiment trackers off. Both folders are in the scratch space.
+Variables guarded_entry(const std::string& entry, const std::filesystem::path& shadow,
+                        const std::filesystem::path& own);
+
+/// Throws std::runtime_error if the machine is running out of memory, or of scratch space.
+void require_room();
 
 }  // namespace misstep::engine::program

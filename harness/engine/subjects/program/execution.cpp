@@ -3,15 +3,18 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <csignal>
 #include <deque>
 #include <fstream>
 #include <sstream>
 
+#include "harness/engine/memory.h"
+#include "harness/engine/subjects/program/environment.h"
 #include "harness/engine/subjects/program/processes.h"
 #include "harness/history/codec.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/support/installation.h"
-#include "harness/support/json_writer.h"
+#include "harness/support/secrets.h"
 #include "harness/support/text.h"
 
 namespace misstep::engine::program {
@@ -23,23 +26,6 @@ constexpr std::size_t kOutputLineBytes = 500;
 /// Only the end of a log is read, however long it has grown.
 constexpr std::streamoff kOutputBytes = 1 << 16;
 
-void write_plan(const std::filesystem::path& path, const Scenario& scenario, const Plan& plan) {
-  JsonWriter json;
-  json.object([&] {
-    json.key("scenario").raw(to_json(scenario));
-    json.field("pretend", plan.pretend);
-    json.field("learned", plan.learned);
-    json.field("scale_factor", plan.scale_factor);
-    json.field("trace_batch", plan.trace_batch);
-    json.field("batches", plan.budget.batches);
-    json.field("updates", plan.budget.updates);
-    json.field("least_batches", plan.budget.least_batches);
-    json.field("work", plan.budget.work);
-  });
-  if (!(std::ofstream(path) << json.take() << std::flush))
-    throw std::system_error(errno, std::generic_category(), path.string());
-}
-
 void write_history(const std::filesystem::path& path, const Scenario& scenario, Supervisor& supervisor) {
   std::ofstream file(path, std::ios::binary);
   file << history::encode(history::Header{supervisor.torch_version(), to_json(scenario)});
@@ -50,19 +36,17 @@ void write_history(const std::filesystem::path& path, const Scenario& scenario, 
 }  // namespace
 
 Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan) {
-  write_plan(folder() / "plan.json", scenario, plan);
+  const Stopwatch watch;
+  const std::int64_t earlier_kills = kills_for_memory();
+  write_plan(folder(), scenario, plan);
   std::vector<RankSocket> sockets;
   sockets.push_back({listen_at(folder() / "events.socket")});
-  Processes processes(launcher.start({.folder = folder(),
-                                      .shadow = plan.resumes.value_or(folder()) / "shadow",
-                                      .journal = plan.learned ? *plan.learned + "/imports" : "",
-                                      .arguments = plan.resumes ? scenario.program.resume : std::vector<std::string>{},
-                                      .seed = plan.seed,
-                                      .fork = plan.fork}));
+  Processes processes(launcher.start(folder(), plan));
   Supervisor supervisor(processes, std::move(sockets), {folder()},
                         {.ranks = processes.size(),
                          .timeout_seconds = scenario.timeout,
-                         .events_renew_timeout = !scenario.program.has_timeout});
+                         .events_renew_timeout = !scenario.program.has_timeout,
+                         .require_room = require_room});
   supervisor.run();
   // Only an exit that was waited for counts: whether another has arrived by now is a matter of timing.
   if (!plan.learned && supervisor.all_completed()) {
@@ -72,6 +56,8 @@ Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan) {
     }
   }
   processes.hang_up();
+  require_scratch_room(/*now=*/true);
+  seconds = watch.seconds();
 
   torch_version = supervisor.torch_version();
   scenario.trainer.ranks = supervisor.ranks();
@@ -86,6 +72,23 @@ Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan) {
     const history::Ending ending = survey.ranks[rank].end.ending;
     if (ending != completed && ending != blocked && rank < processes.size()) rank_to_quote_ = rank;
     if (ending == stopped || ending == crashed || ending == out_of_memory) failed_rank_ = rank;
+  }
+  if (failed_rank_) require_own_end(earlier_kills);
+}
+
+void Execution::require_own_end(std::int64_t earlier_kills) const {
+  const history::End& last = survey.ranks[*failed_rank_].end;
+  const bool was_killed = last.reason.ends_with(" died") || last.reason.ends_with(describe_exit(SIGKILL));
+  const bool by_fault = survey.fired.contains(FaultKind::restart) || survey.fired.contains(FaultKind::rank_kill);
+  if (was_killed && !by_fault && kills_for_memory() > earlier_kills)
+    throw std::runtime_error(
+        "the machine ran out of memory, and killed the run. Use fewer --jobs, or a smaller model or batch");
+  // A library may have removed the file that filled the disk.
+  const std::string said = last.reason + output();
+  for (const int error : {ENOSPC, EDQUOT}) {
+    const std::string words = std::generic_category().message(error);
+    if (said.find(words) == std::string::npos) continue;
+    throw std::runtime_error(fmt::format("the run could not write ({}). Set TMPDIR to a folder with more room", words));
   }
 }
 
@@ -103,7 +106,8 @@ std::string Execution::output() const {
   for (std::string line; std::getline(file, line);) {
     in_our_frame = line.starts_with(our_frame) || (in_our_frame && line.starts_with("    "));
     // A progress bar redraws its line.
-    const std::string shown = line.substr(line.substr(0, line.size() - 1).rfind('\r') + 1, kOutputLineBytes);
+    const std::string shown =
+        hide_secrets(line.substr(line.substr(0, line.size() - 1).rfind('\r') + 1)).substr(0, kOutputLineBytes);
     if (!in_our_frame && !trim(shown).empty()) lines.push_back(shown);
     if (lines.size() > kOutputLines) lines.pop_front();
   }

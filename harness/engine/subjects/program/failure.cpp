@@ -7,6 +7,11 @@
 namespace misstep::engine::program {
 namespace {
 
+constexpr const char* kMayBeOurDenial =
+    "; misstep denies writes that bypass its file shadow, as a static program's do, unless MISSTEP_UNGUARDED names "
+    "their "
+    "folder";
+
 std::optional<std::string> missing_module(const std::string& output) {
   constexpr std::string_view kWords = "No module named '";
   const std::size_t found = output.rfind(kWords);
@@ -33,8 +38,9 @@ std::optional<Failure> failure_of(const Execution& clean, const Command& command
       return Failure{Status::error, fmt::format("PyTorch is not installed for {}", command.whole()[0]), output,
                      missing};
     return Failure{Status::error,
-                   fmt::format("the script fails by itself, with no fault injected, {}: {}",
-                               batches == 0 ? "before its first batch" : fmt::format("in batch {}", batches - 1), how),
+                   fmt::format("the script fails by itself, with no fault injected, {}: {}{}",
+                               batches == 0 ? "before its first batch" : fmt::format("in batch {}", batches - 1), how,
+                               output.find("ermission denied") != std::string::npos ? kMayBeOurDenial : ""),
                    output, missing};
   }
 

@@ -6,8 +6,10 @@
 #include <system_error>
 
 #include "harness/engine/subjects/program/environment.h"
+#include "harness/engine/subjects/program/prepared_start.h"
 #include "harness/support/installation.h"
 #include "harness/support/json_writer.h"
+#include "harness/support/secrets.h"
 
 namespace misstep::engine::program {
 namespace {
@@ -26,7 +28,7 @@ Descriptor ask_server(const std::filesystem::path& socket, const std::string& re
 }  // namespace
 
 Launcher::Launcher(const Scenario& scenario)
-    : command_(parse_command(scenario.program.command, scenario.program.directory)),
+    : command_(parse_command(reveal_secrets(scenario.program.command), scenario.program.directory)),
       program_(scenario.program),
       ranks_(program_.declares("ranks") ? scenario.trainer.ranks : command_.ranks.value_or(1)) {}
 
@@ -40,9 +42,7 @@ std::filesystem::path Launcher::server_socket(int rank) const {
 
 Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
                                  const std::filesystem::path& shadow) const {
-  Variables variables = file_shadow(shadow, folder);
-  variables.merge(without_trackers(folder));
-  variables.merge(python_entry("misstep.probe"));
+  Variables variables = guarded_entry("misstep.probe", shadow, folder);
   variables.merge(Variables{
       {"PWD", program_.directory},
       {"MISSTEP_FOLD_LIBRARY", (installation_prefix() / "lib/misstep/libmisstep-fold.so").string()},
@@ -78,7 +78,7 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
 /// One for each rank, because a framework may fix its rank as it is imported.
 void Launcher::start_servers() {
   std::vector<std::string> words = command_.python;
-  words.insert(words.end(), {"-c", "from misstep.probe.server import main; main()"});
+  words.insert(words.end(), {"-m", "misstep.probe"});
   words.insert(words.end(), command_.program.begin(), command_.program.end());
   for (int rank = 0; rank < ranks_; ++rank) {
     const Invocation server{words, program_.directory, variables_of(rank, folder_.path(), folder_.path() / "shadow")};
@@ -87,33 +87,35 @@ void Launcher::start_servers() {
   }
 }
 
-std::vector<std::unique_ptr<Process>> Launcher::start(const Start& start) {
-  const bool forks = start.fork && !command_.python.empty();
-  if (forks) std::call_once(servers_started_, [this] { start_servers(); });
+std::vector<std::unique_ptr<Process>> Launcher::start(const std::filesystem::path& folder, const Plan& plan) {
+  const bool forks = plan.prepared || (plan.fork && !command_.python.empty());
+  if (plan.prepared) copy_prepared_files(*plan.prepared, folder);
+  if (forks && !plan.prepared) std::call_once(servers_started_, [this] { start_servers(); });
   std::vector<std::unique_ptr<Process>> processes;
   for (int rank = 0; rank < ranks_; ++rank) {
-    Variables variables = variables_of(rank, start.folder, start.shadow);
-    variables["MISSTEP_RUN"] = start.folder.string();
-    variables["MISSTEP_SEED"] = std::to_string(start.seed);
-    std::vector<std::string> arguments = start.arguments;
+    Variables variables = variables_of(rank, folder, plan.resumes.value_or(folder) / "shadow");
+    variables["MISSTEP_RUN"] = folder.string();
+    variables["MISSTEP_SEED"] = std::to_string(plan.seed);
+    std::vector<std::string> arguments = plan.resumes ? reveal_secrets(program_.resume) : std::vector<std::string>{};
     if (command_.takes_local_rank) arguments.push_back(fmt::format("--local-rank={}", rank));
     if (!forks) {
       std::vector<std::string> words = command_.whole();
       words.insert(words.end(), arguments.begin(), arguments.end());
       processes.push_back(
-          std::make_unique<Process>(Invocation{words, program_.directory, variables}, output_of(start.folder, rank)));
+          std::make_unique<Process>(Invocation{words, program_.directory, variables}, output_of(folder, rank)));
       continue;
     }
     JsonWriter request;
     request.object([&] {
-      request.field("output", output_of(start.folder, rank).string());
-      request.field("journal", start.journal.string());
+      request.field("output", output_of(folder, rank).string());
+      request.field("journal", plan.learned ? *plan.learned + "/imports" : "");
       request.field("arguments", arguments);
       request.key("environment").object([&] {
         for (const auto& [name, value] : variables) request.field(name, value);
       });
     });
-    processes.push_back(std::make_unique<Process>(ask_server(server_socket(rank), request.take())));
+    const std::filesystem::path server = plan.prepared ? *plan.prepared / kPreparedSocket : server_socket(rank);
+    processes.push_back(std::make_unique<Process>(ask_server(server, request.take())));
   }
   return processes;
 }

@@ -6,21 +6,11 @@
 #include <vector>
 
 #include "harness/engine/process.h"
+#include "harness/engine/scratch.h"
 #include "harness/engine/subjects/program/command.h"
-#include "harness/scenario/scenario.h"
-#include "harness/support/temporary_folder.h"
+#include "harness/engine/subjects/program/plan.h"
 
 namespace misstep::engine::program {
-
-/// How one run's processes differ from another's.
-struct Start {
-  std::filesystem::path folder;   ///< With the plan in it.
-  std::filesystem::path shadow;   ///< A resumed run has its first life's.
-  std::filesystem::path journal;  ///< The imports of the clean run, if there has been one.
-  std::vector<std::string> arguments;
-  std::uint64_t seed = 0;
-  bool fork = true;
-};
 
 /// Starts a program's ranks as torchrun would, from any thread: forked from servers that have done its imports, or else
 /// fresh.
@@ -29,7 +19,8 @@ class Launcher {
   explicit Launcher(const Scenario& scenario);
 
   [[nodiscard]] const Command& command() const { return command_; }
-  std::vector<std::unique_ptr<Process>> start(const Start& start);
+  /// `folder` is the run's own, with the plan in it.
+  std::vector<std::unique_ptr<Process>> start(const std::filesystem::path& folder, const Plan& plan);
 
   static std::filesystem::path output_of(const std::filesystem::path& folder, int rank);
 
@@ -42,7 +33,7 @@ class Launcher {
   Command command_;
   Program program_;
   int ranks_;
-  TemporaryFolder folder_;
+  ScratchFolder folder_;
   std::once_flag servers_started_;
   std::vector<std::unique_ptr<Process>> servers_;
 };

@@ -10,7 +10,10 @@
 #include "harness/checker/checker.h"
 #include "harness/checker/resume/resumption.h"
 #include "harness/engine/runner.h"
+#include "harness/engine/subjects/program/caches.h"
+#include "harness/engine/subjects/program/ignores.h"
 #include "harness/scenario/scenario_json.h"
+#include "harness/support/text.h"
 
 namespace misstep::engine::program {
 namespace {
@@ -22,16 +25,8 @@ constexpr Budget kCleanBudget{.batches = 512, .updates = 3, .least_batches = 8, 
 /// A rerun goes so many windows past the one in which faults are placed.
 constexpr std::int64_t kWindowsOfRerun = 3;
 constexpr double kQuarterScale = 0.25;
-// After a fault: the window itself and three more, to recover in. A scale that lasts may need as many again to fall.
-constexpr std::int64_t kWindowsAfterFault = 4;
-constexpr std::int64_t kLeastBatchesAfterFault = 6;
-// A fault that never ends goes on past any usual patience, as far as that much work allows.
-constexpr std::int64_t kEndlessBatches = 128;
-constexpr std::int64_t kEndlessWindows = 32;
-constexpr std::int64_t kLeastEndlessBatches = 12;
-constexpr double kEndlessWork = 5;
-/// Skipped batches may make a run longer than the clean one: twice as long, and this many more.
-constexpr std::int64_t kSpareBatches = 16;
+/// With fewer cases, one more start of the program costs more than it saves.
+constexpr std::size_t kLeastCasesToPrepare = 3;
 
 bool is_restart(const Fault& fault) { return fault.kind == FaultKind::restart; }
 
@@ -82,10 +77,11 @@ std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
   static std::mutex mutex;
   static std::map<std::string, std::weak_ptr<Subject>> alive;
   const Program& program = scenario.program;
-  const std::string key = fmt::format("{} {:?} {} {} {} {} {} {} {} {}", program.command, program.directory,
-                                      program.declares("ranks") ? scenario.trainer.ranks : 0, scenario.seed,
-                                      program.redirect, program.fork, program.hides_gpu, scenario.timeout,
-                                      program.has_timeout, program.declares("ema") && scenario.trainer.ema);
+  const std::string key =
+      fmt::format("{} {:?} {:?} {} {} {} {} {} {} {} {} {}", program.command, program.directory,
+                  program.loss.value_or(""), program.local, program.declares("ranks") ? scenario.trainer.ranks : 0,
+                  scenario.seed, program.redirect, program.fork, program.hides_gpu, scenario.timeout,
+                  program.has_timeout, program.declares("ema") && scenario.trainer.ema);
   const std::lock_guard lock(mutex);
   std::shared_ptr<Subject> subject = alive[key].lock();
   if (!subject) alive[key] = subject = std::make_shared<Subject>(scenario);
@@ -99,7 +95,43 @@ Subject::Subject(const Scenario& scenario)
 
 std::unique_ptr<Execution> Subject::execute(const Scenario& scenario, Plan plan) {
   if (clean_) plan.learned = clean_->folder().string();
-  return std::make_unique<Execution>(launcher_, scenario, plan);
+  auto run = std::make_unique<Execution>(launcher_, scenario, plan);
+  if (!clean_) publish_downloads(run->folder() / "shadow");
+  if (!run->survey.fired.contains(FaultKind::restart)) run->drop_files();
+  return run;
+}
+
+void Subject::prepare_for(std::size_t cases) {
+  if (cases < kLeastCasesToPrepare || !plan_.fork || loop_.ranks > 1 || !clean_->mark("safe-to-fork")) return;
+  Plan plan = plan_;
+  plan.learned = clean_->folder().string();
+  plan.prepares_up_to = loop_.steady;
+  try {
+    prepared_ = std::make_unique<PreparedStart>(launcher_, clean_scenario_, plan);
+  } catch (const std::runtime_error&) {
+    return;  // The cases will meet the same lack, and report it.
+  }
+  trusts_prepared_ = prepared_->is_waiting();
+  if (!trusts_prepared_) prepared_.reset();
+}
+
+std::unique_ptr<Execution> Subject::execute_case(const Scenario& scenario, const Plan& plan) {
+  const auto comes_later = [&](const Fault& fault) {  // The data of a short rank ends before its batch begins.
+    return !is_restart(fault) && fault.kind != FaultKind::rank_short && fault.batch.lowest() >= loop_.steady;
+  };
+  if (!trusts_prepared_ || !std::ranges::all_of(scenario.faults, comes_later)) return execute(scenario, plan);
+  Plan forked = plan;
+  forked.prepared = prepared_->folder();
+  auto run = execute(scenario, forked);
+  if (run->end.outcome != Outcome::crashed && run->end.outcome != Outcome::timeout) return run;
+  // The fork may be to blame, for a thread that it has lost.
+  auto again = execute(scenario, plan);
+  if (again->end.outcome != run->end.outcome) trusts_prepared_ = false;
+  return again;
+}
+
+std::int64_t Subject::peak_memory_bytes() const {
+  return static_cast<std::int64_t>(parse_number(clean_->mark("peak-memory").value_or("")).value_or(0)) * loop_.ranks;
 }
 
 /// Each attempt is nearer to the plain command than the last, so the failure that remains is the script's own.
@@ -194,27 +226,6 @@ std::unique_ptr<Execution> Subject::trace_origin(const Record& record, const Res
   return execute(record.scenario, plan);
 }
 
-Budget Subject::budget_for(const Scenario& scenario, RunAs run_as) const {
-  if (scenario.program.batches) return {.batches = *scenario.program.batches};
-  const std::int64_t window = loop_.window;
-  Budget budget{.batches = run_as == RunAs::scenario && !loop_.end.cut ? 2 * loop_.batches + kSpareBatches : 0};
-  const auto at_least = [&](std::int64_t batches) { budget.least_batches = std::max(budget.least_batches, batches); };
-  for (const Fault& fault : scenario.faults) {
-    at_least(fault.batch.highest() +
-             std::max((fault.lasting ? 2 : 1) * kWindowsAfterFault * window + 1, kLeastBatchesAfterFault));
-    if (is_restart(fault)) at_least(loop_.batches + 1);
-    if (!fault.batch.endless()) continue;
-    // One window past the one in which a declared patience runs out.
-    const std::int64_t patience =
-        scenario.program.declares("patience") && scenario.trainer.patience ? scenario.trainer.patience->limit + 2 : 0;
-    at_least(fault.batch.from + std::max(patience * window, kLeastEndlessBatches));
-    budget.batches = std::max(budget.batches, fault.batch.from + std::max(kEndlessBatches, kEndlessWindows * window));
-    budget.work = kEndlessWork;
-  }
-  budget.batches = std::max(budget.batches, budget.least_batches);
-  return budget;
-}
-
 Result Subject::refusal(const Scenario& scenario) const {
   const std::vector<std::string>& needs = scenario.program.needs;
   const bool is_excused =
@@ -262,6 +273,14 @@ void Subject::add_restart(Record& record, const Execution& killed, const Plan& p
   add_run(record, Role::repeat, *repeat_);
 }
 
+/// A comment that sets one finding aside may bring out another of its cause, at a line with a comment of its own.
+Result Subject::judge(Record& record) const {
+  for (history::Header header = record.history.header();; record.history.set_header(header)) {
+    Result result = checker::check(record.scenario, record.history, &loop_);
+    if (!find_ignores(record.scenario.program.directory, result, header.ignores)) return result;
+  }
+}
+
 Judged Subject::run(Scenario scenario, RunAs run_as) {
   if (learn() == nullptr) return {refusal(scenario)};
   if (scenario.device == DeviceKind::cuda && !loop_.on_gpu)
@@ -272,28 +291,28 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
   resolve_of_peak(scenario.faults, peak);
 
   Plan plan = plan_;
-  plan.budget = budget_for(scenario, run_as);
+  plan.budget = budget_for(scenario, run_as, loop_);
   std::unique_ptr<Execution> own =
-      scenario.faults.empty() && !scenario.program.batches ? nullptr : execute(scenario, plan);
-  const auto judge = [&](const Execution& run) {
+      scenario.faults.empty() && !scenario.program.batches ? nullptr : execute_case(scenario, plan);
+  const auto judge_run = [&](const Execution& run) {
     Record record = record_of(scenario, run, run_as);
     if (run.end.outcome == Outcome::crashed || run.end.outcome == Outcome::timeout ||
         (run.failed_rank() && !run.survey.last_trouble))
       record.output = run.output();
     if (run.survey.fired.contains(FaultKind::restart)) add_restart(record, run, plan);
-    Result result = checker::check(record.scenario, record.history, &loop_);
+    Result result = judge(record);
     if (const auto traced = own ? trace_origin(record, result) : nullptr) {
       add_run(record, Role::traced, *traced);
-      result = checker::check(record.scenario, record.history, &loop_);
+      result = judge(record);
     }
     result.output = record.output;
     return Judged{std::move(result), std::move(record)};
   };
-  Judged judged = judge(own ? *own : *clean_);
+  Judged judged = judge_run(own ? *own : *clean_);
   // Only the program's own end tells whether ranks that are out of step hang.
   if (!own || !judged.result.ranks_out_of_step || loop_.end.cut || scenario.program.batches) return judged;
-  plan.budget = {.batches = 2 * loop_.batches + kSpareBatches};
-  return judge(*execute(scenario, plan));
+  plan.budget = whole_run(loop_);
+  return judge_run(*execute(scenario, plan));
 }
 
 }  // namespace misstep::engine::program

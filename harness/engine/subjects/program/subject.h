@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <map>
 #include <memory>
@@ -7,24 +8,19 @@
 #include <optional>
 #include <string>
 
-#include "harness/checker/policy/clean_run.h"
+#include "harness/engine/subjects/program/budget.h"
 #include "harness/engine/subjects/program/execution.h"
 #include "harness/engine/subjects/program/failure.h"
+#include "harness/engine/subjects/program/prepared_start.h"
 
 namespace misstep::engine::program {
-
-/// What a scenario is run as.
-enum class RunAs {
-  standard_case,  ///< It goes a few windows past its faults, and no outcome is expected of it.
-  scenario,       ///< It goes as far as that, and to the program's own end if the clean run got there.
-};
 
 /// A scenario's run with all that its verdict rests on, which can so be judged again.
 struct Record {
   Scenario scenario;
   history::History history;
-  std::vector<std::shared_ptr<TemporaryFolder>> folders;  ///< That the history is read from.
-  std::string output;                                     ///< The end of what the program wrote, if it failed.
+  std::vector<std::shared_ptr<ScratchFolder>> folders;  ///< That the history is read from.
+  std::string output;                                   ///< The end of what the program wrote, if it failed.
 };
 
 struct Judged {
@@ -41,7 +37,15 @@ class Subject {
 
   /// Makes the clean run and its references, once. Null if the program cannot be tested. Throws Interrupted.
   const checker::CleanRun* learn();
+  /// After `learn`: pays once for what so many standard cases would each do before their faults. Throws Interrupted.
+  void prepare_for(std::size_t cases);
   Judged run(Scenario scenario, RunAs run_as);
+
+  // What the clean run took, and the rerun, which is about as long as a case.
+  [[nodiscard]] std::int64_t peak_memory_bytes() const;
+  [[nodiscard]] double seconds_of_rerun() const {
+    return references_.contains(history::Role::rerun) ? references_.at(history::Role::rerun)->seconds : 0;
+  }
 
   /// Empty until the program has been learned.
   [[nodiscard]] std::string torch_version() const { return clean_ ? clean_->torch_version : ""; }
@@ -51,9 +55,11 @@ class Subject {
   void make_references();
   /// Afresh from now on, if a forked run fails where the clean one did not.
   std::unique_ptr<Execution> execute_reference(Plan plan);
-  [[nodiscard]] Budget budget_for(const Scenario& scenario, RunAs run_as) const;
+  /// From the prepared start, if that can serve it.
+  std::unique_ptr<Execution> execute_case(const Scenario& scenario, const Plan& plan);
   std::unique_ptr<Execution> execute(const Scenario& scenario, Plan plan);
   [[nodiscard]] Record record_of(const Scenario& scenario, const Execution& run, RunAs run_as) const;
+  [[nodiscard]] Result judge(Record& record) const;
   void add_restart(Record& record, const Execution& killed, const Plan& plan);
   /// Runs once more up to a NaN that arose by itself, to name its operation. Null if there is none without a name.
   std::unique_ptr<Execution> trace_origin(const Record& record, const Result& result);
@@ -69,6 +75,8 @@ class Subject {
   std::once_flag repeated_;
   std::unique_ptr<Execution> repeat_;
   checker::CleanRun loop_;
+  std::unique_ptr<PreparedStart> prepared_;
+  std::atomic<bool> trusts_prepared_ = false;
 };
 
 }  // namespace misstep::engine::program

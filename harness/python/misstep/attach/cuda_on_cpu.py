@@ -191,6 +191,17 @@ def _replace_classes() -> None:
         setattr(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
 
 
+_ACCELERATOR_ANSWERS: dict[str, Any] = {
+    **dict.fromkeys(("set_device_index", "set_device_idx", "set_stream", "synchronize", "empty_cache")),
+    **dict.fromkeys(("reset_peak_memory_stats", "reset_accumulated_memory_stats")),
+    **dict.fromkeys(("current_device_index", "current_device_idx", "memory_allocated", "max_memory_allocated"), 0),
+    **dict.fromkeys(("memory_reserved", "max_memory_reserved"), 0),
+    "get_memory_info": (_MEMORY_BYTES, _MEMORY_BYTES),
+    "memory_stats": dict,
+    "current_stream": _Clock,
+}
+
+
 def _patch_runtime() -> None:
     properties = SimpleNamespace(
         name="CPU", total_memory=_MEMORY_BYTES, major=_MAJOR, minor=_MINOR, multi_processor_count=1
@@ -230,19 +241,28 @@ def _patch_runtime() -> None:
     def select(original: Function, self: Any, device: Any) -> None:
         original(self, -1 if active else device)  # A negative index selects nothing.
 
-    @Point("torch.cuda", "is_available").around
-    def is_available(original: Function) -> Any:
-        if not (_pretend and _asked_by_user()):
-            return original()
-        global _pretended
-        _pretended = True
-        torch.cuda.Event = torch.cuda.Stream = _Clock  # type: ignore[misc,assignment]
-        _replace_classes()
-        return True
+    for name, answer in _ACCELERATOR_ANSWERS.items():
+        Point("torch.accelerator", name).around(answer_with(answer))
+    for module in ("torch.cuda", "torch.accelerator"):
+        Point(module, "is_available").around(functools.partial(_if_pretending, lambda: True))
+        Point(module, "device_count").around(_count_devices)
+    Point("torch.accelerator", "current_accelerator").around(
+        functools.partial(_if_pretending, lambda: torch.device("cuda"))
+    )
 
-    @Point("torch.cuda", "device_count").around
-    def device_count(original: Function) -> Any:
-        return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _pretend and _asked_by_user() else original()
+
+def _if_pretending(answer: Function, original: Function, *args: Any, **kwargs: Any) -> Any:
+    if not (_pretend and _asked_by_user()):
+        return original(*args, **kwargs)
+    global _pretended
+    _pretended = True
+    torch.cuda.Event = torch.cuda.Stream = _Clock  # type: ignore[misc,assignment]
+    _replace_classes()
+    return answer()
+
+
+def _count_devices(original: Function) -> Any:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if _pretend and _asked_by_user() else original()
 
 
 def _asked_by_user() -> bool:

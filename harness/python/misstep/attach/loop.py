@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType, TracebackType
@@ -15,6 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from misstep.attach import frameworks, pytorch
 from misstep.attach.points import Function
+
+_ASKED = "_misstep_indices"
 
 
 @dataclass
@@ -33,8 +36,8 @@ class Listener(Protocol):
     def on_call(self, call: Call) -> None:
         """May replace the call's arguments."""
 
-    def on_fetch(self, batch: Any) -> None:
-        """A data loader has given the script a batch."""
+    def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
+        """A data loader has given the script a batch. `indices`: what its sampler asked of `dataset`, if known."""
 
     def on_read(self, caller: FrameType, is_test: bool) -> None:
         """The script has turned a tensor into a Python value, as it must to test its loss. `is_test`: into a bool."""
@@ -58,6 +61,18 @@ def subscribe(listener: Listener) -> None:
     _Subscription(listener).install()
 
 
+def _note_indices(original: Function, iterator: Any) -> Any:
+    """With workers, the sampler is some batches ahead of the script."""
+    indices = original(iterator)
+    vars(iterator).setdefault(_ASKED, deque()).append(indices)
+    return indices
+
+
+def _forget_indices(original: Function, iterator: Any, *args: Any, **kwargs: Any) -> Any:
+    vars(iterator).pop(_ASKED, None)
+    return original(iterator, *args, **kwargs)
+
+
 class _Subscription:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -71,6 +86,8 @@ class _Subscription:
         pytorch.SCALER_SCALE.wrap(self._wrap_scale)
         pytorch.SCALER_UPDATE.wrap(self._wrap_scale_update)
         pytorch.LOADER_NEXT.wrap(self._wrap_loader)
+        pytorch.LOADER_INDEX.around(_note_indices)
+        pytorch.LOADER_RESET.around(_forget_indices)
         for point in (pytorch.TENSOR_TEST, *pytorch.TENSOR_READS):
             point.wrap(functools.partial(self._wrap_read, is_test=point is pytorch.TENSOR_TEST))
         for point, find in frameworks.TRAINING_STEPS.items():
@@ -164,8 +181,13 @@ class _Subscription:
 
     def _wrap_loader(self, original: Function) -> Function:
         def fetch(iterator: Any) -> Any:
-            batch = original(iterator)
-            self._tell(self._listener.on_fetch, batch)
+            try:
+                batch = original(iterator)
+            finally:
+                asked = vars(iterator).get(_ASKED)
+                indices = asked.popleft() if asked else None
+            in_order = getattr(iterator, "_in_order", True)
+            self._tell(self._listener.on_fetch, batch, indices if in_order else None, iterator._dataset)
             return batch
 
         return fetch

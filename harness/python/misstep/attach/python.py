@@ -1,7 +1,8 @@
-"""The ways in which a Python process ends. `system_exit` has the one that is no function."""
+"""How a Python process starts a thread, and how it ends. `system_exit` has the one end that is no function."""
 
 from misstep.attach.points import Point
 
+THREAD_START = Point("threading", "Thread.start")
 EXCEPTHOOK = Point("sys", "excepthook")
 EXIT_AT_ONCE = Point("os", "_exit")
 PROCESS_RUN = Point("multiprocessing.process", "BaseProcess.run")

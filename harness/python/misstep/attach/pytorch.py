@@ -39,6 +39,8 @@ SET_AUTOCAST_ENABLED = Point("torch", "set_autocast_enabled")
 
 LOADER_ITER = Point("torch.utils.data.dataloader", "DataLoader.__iter__")
 LOADER_NEXT = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
+LOADER_INDEX = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index")
+LOADER_RESET = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter._reset")
 SAVE = Point("torch", "save")
 
 
@@ -58,6 +60,7 @@ DDP_BUILTIN_COMM_HOOK = Point("torch.nn.parallel.distributed", "DistributedDataP
 JOIN = Point("torch.distributed.algorithms.join", "Join.__enter__")
 START_PROCESSES = Point("torch.multiprocessing.spawn", "start_processes", aliases=["torch.multiprocessing"])
 LAUNCH_AGENT = Point("torch.distributed.launcher.api", "launch_agent")
+LOCAL_WORLD_SIZE = Point("torch.distributed.run", "determine_local_world_size")
 
 # What shards the gradient or the optimizer's state, each with the name that users know it by.
 SHARDING = {

@@ -3,37 +3,44 @@
 from __future__ import annotations
 
 import os
-import sys
 from typing import Any
 
-from misstep.attach.points import Function, Point
-from misstep.imports import after_import
+from misstep.attach import hub
+from misstep.attach.points import Function, Point, arguments_of
 
-_HUB = "huggingface_hub.hf_api"
+# Without these, as arguments or as variables, Trackio only writes a local file.
+_TRACKIO_REMOTES = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")
 
 
 def turn_off() -> None:
-    _force(Point("wandb", "init"), mode="disabled")
-    Point("wandb", "login").disable(result=True)
+    for tracker in ("wandb", "swanlab"):
+        _force(Point(tracker, "init"), mode="disabled")
+        Point(tracker, "login").disable(result=True)
     _force(Point("neptune", "init_run"), mode="debug")
     _force(Point("comet_ml", "start"), online=False)
-    after_import("mlflow", lambda _: _keep_mlflow_local())
-    for owner in ("HfApi.", ""):
-        Point(_HUB, f"{owner}create_repo").around(_pretend_to_create_repo)
-        for name in ("create_commit", "upload_file", "upload_folder", "upload_large_folder"):
-            Point(_HUB, owner + name).disable()
+    Point("trackio", "init").around(_keep_trackio_local)
+    for name in ("sync", "freeze"):
+        Point("trackio", name).disable()
+    _keep_mlflow_local(os.environ.get("MLFLOW_TRACKING_URI") or "file:///tmp/mlruns")
+    hub.turn_off_uploads()
 
 
 def _force(point: Point, **forced: Any) -> None:
     point.around(lambda original, *args, **kwargs: original(*args, **{**kwargs, **forced}))
 
 
-def _keep_mlflow_local() -> None:
-    local = os.environ.get("MLFLOW_TRACKING_URI")
-    Point("mlflow", "set_tracking_uri").around(lambda original, uri: original(local))
-    Point("mlflow", "MlflowClient.__init__").around(lambda original, client, *args, **kwargs: original(client, local))
+def _keep_trackio_local(original: Function, *args: Any, **kwargs: Any) -> Any:
+    bound = arguments_of(original, args, kwargs)
+    for name in _TRACKIO_REMOTES:
+        os.environ.pop(f"TRACKIO_{name.upper()}", None)
+        if name in bound.arguments:
+            bound.arguments[name] = None
+    return original(*bound.args, **bound.kwargs)
 
 
-def _pretend_to_create_repo(original: Function, *args: Any, **kwargs: Any) -> Any:
-    name = kwargs.get("repo_id") or next(arg for arg in args if isinstance(arg, str))
-    return sys.modules[_HUB].RepoUrl(name if "/" in name else f"misstep/{name}")
+def _keep_mlflow_local(local: str) -> None:
+    """Whichever way a script names its server, the name goes through one of these."""
+    for name in ("get_tracking_uri", "_resolve_tracking_uri"):
+        Point("mlflow.tracking._tracking_service.utils", name).disable(result=local)
+    for name in ("get_registry_uri", "_resolve_registry_uri"):
+        Point("mlflow.tracking._model_registry.utils", name).disable(result=local)

@@ -32,6 +32,7 @@ class Decoder:
         self._on_model = on_model
         self._retype = retype
         self._loaded: dict[str, torch.Tensor] = {}
+        self.restores_weights = True
         #: While set, it is given each tensor and each list of numbers, with its node, and may change it in place.
         self.edit: Callable[[Any, Node], None] | None = None
 
@@ -93,7 +94,7 @@ class Decoder:
 
     def _tensor(self, node: Node, live: Any) -> Any:
         if isinstance(live, torch.nn.Parameter):
-            if live.shape == self.load(node).shape:
+            if self.restores_weights and live.shape == self.load(node).shape:
                 self.restore_weight(node, live, node["tensor"])
             return live
         saved = self.load(node)

@@ -9,6 +9,7 @@ import torch
 
 from misstep.capsule import TYPE_NAMES
 from misstep.capsule.snapshot import PLAIN, SKIPPED, Computed, Fields, GeneratorState
+from misstep.secrets import Secrets, names_secret
 
 # A tensor that was there from the start may be the whole data set, and a capsule is to stay small.
 _CONSTANT_BYTES = 16 << 20
@@ -23,8 +24,15 @@ def can_store(tensor: torch.Tensor) -> bool:
     return ordinary and not distributed and str(tensor.dtype) in TYPE_NAMES and not torch.nn.parameter.is_lazy(tensor)
 
 
+def _named_secret(key: Any, value: Any) -> bool:
+    """Also under a name such as `auth` or `credentials`, where the secret is one of several strings."""
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return isinstance(key, str) and any(isinstance(each, str) and names_secret(key, each) for each in members)
+
+
 class Encoder:
-    def __init__(self, constants: Mapping[int, Any], models: list[torch.nn.Module]) -> None:
+    def __init__(self, constants: Mapping[int, Any], models: list[torch.nn.Module], secrets: Secrets) -> None:
+        self._secrets = secrets
         self.tensors: dict[str, torch.Tensor] = {}
         self._names: dict[int, tuple[str, Any]] = {}
         self._constants = constants
@@ -43,19 +51,26 @@ class Encoder:
         return self._names[id(identity)][0]
 
     def encode(self, value: Any, name: str, before: Any = SKIPPED, always: bool = False) -> Node:
-        """None stands for "leave it as it is". `before` is the outline from the first batch."""
+        """None stands for "leave it as it is", as a secret is. `before` is the outline from the first batch."""
         if type(value) in PLAIN:
-            return None if type(before) is type(value) and before == value else {"value": value}
+            is_kept = not (type(before) is type(value) and before == value) and not self._is_secret(value)
+            return {"value": value} if is_kept else None
         if isinstance(value, list):
-            if isinstance(before, list) and all(type(item) in PLAIN for item in value) and value == before:
-                return None
-            items = [self.encode(item, f"{name}.{index}", always=always) for index, item in enumerate(value)]
-            return {"list": items}
+            self._secrets.learn(value)
+            former = before if isinstance(before, list) and len(before) == len(value) else [SKIPPED] * len(value)
+            # Numbers are all kept, since samples may be left out of them.
+            is_new = value != former if all(type(item) in PLAIN for item in value) else True
+            items = [
+                self.encode(item, f"{name}.{index}", SKIPPED if type(item) in (int, float) else earlier, always)
+                for index, (item, earlier) in enumerate(zip(value, former))
+            ]
+            return {"list": items} if is_new or not value and before != [] else None
         if isinstance(value, dict):
             earlier = before if isinstance(before, dict) else {}
             members = [
                 [key, self.encode(item, f"{name}.{key}", earlier.get(key, SKIPPED), always)]
                 for key, item in value.items()
+                if not self._is_secret(key) and not _named_secret(key, item)
             ]
             members = [member for member in members if member[1] is not None]
             return {"fields" if isinstance(value, Fields) else "dict": members} if members else None
@@ -73,6 +88,9 @@ class Encoder:
             node = self._tensor(torch.from_numpy(value.copy()), value, name, always)
             return node and {**node, "array": True}
         return None
+
+    def _is_secret(self, value: Any) -> bool:
+        return isinstance(value, str) and self._secrets.are_in(value)
 
     def _tensor(self, tensor: torch.Tensor, identity: Any, name: str, always: bool) -> Node:
         if not can_store(tensor):

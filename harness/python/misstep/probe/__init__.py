@@ -13,13 +13,14 @@ from types import ModuleType
 
 from misstep.attach import trackers
 from misstep.imports import after_import
-from misstep.probe import ending
+from misstep.probe import ending, launchers
 from misstep.probe.plan import Plan, seed_of_rank
 
 
 def start() -> None:
     """Runs as Python starts: in the server that cases are forked from, and in every process of a fresh run."""
     trackers.turn_off()
+    launchers.keep_on_this_machine()
     after_import("torch", lambda _: _hooks().install())
     if "MISSTEP_RUN" in os.environ:
         begin_run(is_forked=False)
@@ -30,7 +31,8 @@ def begin_run(is_forked: bool) -> None:
     ending.watch_exits(plan, is_forked)
     # A script that seeds nothing still gets the same numbers in every case. Processes that it starts are left alone.
     if "MISSTEP_SEED" in os.environ:
-        seed = seed_of_rank(int(os.environ.pop("MISSTEP_SEED")), int(os.environ.get("RANK", "0")))
+        given = os.environ["MISSTEP_SEED"] if launchers.is_one() else os.environ.pop("MISSTEP_SEED")
+        seed = seed_of_rank(int(given), int(os.environ.get("RANK", "0")))
         random.seed(seed)
         after_import("numpy.random", lambda module: module.seed(seed))
         after_import("torch", lambda module: module.default_generator.manual_seed(seed))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -11,7 +12,9 @@ import torch
 
 from misstep import sites
 from misstep.probe import linearity, losses
+from misstep.probe.buffers import InBackward
 from misstep.probe.channel import number
+from misstep.probe.gradient_hooks import GradientHooks
 from misstep.probe.recorder import Recorder
 from misstep.probe.summaries import Sum
 from misstep.probe.tracked_optimizer import TrackedOptimizer
@@ -30,36 +33,40 @@ def _drain_engine() -> None:
 class BackwardPass:
     def __init__(self, recorder: Recorder, roots: list[torch.Tensor]) -> None:
         self._recorder = recorder
-        self._handles: list[Any] = []
-        self._seed = 0.0
         self._arrived = 0
         with unobserved():
             terms = losses.terms_under(roots)
             self._term = recorder.backward_begins(terms, roots)
-            self._terms = len(terms)
             self._gradients = [
-                (tracked, tracked.gradient(), tracked.sketcher.begin())
+                (tracked, tracked.gradient(), tracked.sketcher(tracked.sources).begin())
                 for tracked in recorder.optimizers.tracked
                 if recorder.batch
             ]
+            self._hooks = GradientHooks()
+            for tracked, before, added in self._gradients:
+                tracked.backward_begins(before)
+                at_once = functools.partial(self._gradient_arrives, tracked, added)
+                self._hooks.add(tracked.sources, added, at_once, all_at_once=recorder.injector.has_due)
         self._source = sites.here()
         self._cleared_at, recorder.cleared_at = recorder.cleared_at, None
-        nodes = [node for term, node in terms if self._term is not None and term.site == self._term.site]
-        self._linear = linearity.is_linear(roots, nodes)
-        self._handles += [node.register_prehook(self._seed_arrives) for node in nodes]
-        # Anew for each pass, so that these come after any hook of the script's own.
-        for tracked, _, added in self._gradients:
-            for index, parameter in enumerate(tracked.parameters):
-                if parameter.requires_grad:
-                    hook = functools.partial(self._gradient_arrives, tracked, added, index)
-                    self._handles.append(parameter.register_hook(hook))  # type: ignore[no-untyped-call]
+        self._parts = [(term, node) for term, node in terms if self._term is not None and term.site == self._term.site]
+        # Sums over the chunks of a batch are one term.
+        self._terms = len(terms) - (len(self._parts) - 1 if self._term is not None and self._term.is_sum else 0)
+        self._seeds = [0.0] * len(self._parts)
+        self._linear = linearity.is_linear(roots, [node for _, node in self._parts])
+        self._handles = [
+            node.register_prehook(functools.partial(self._seed_arrives, index))
+            for index, (_, node) in enumerate(self._parts)
+        ]
 
     def run(self, backward: Callable[[], None]) -> None:
         recorder = self._recorder
         recorder.in_backward, recorder.recomputed = True, False
+        recorder.followed = [tracked.buffers for tracked, _, _ in self._gradients if tracked.buffers is not None]
         completed = anomaly = False
         try:
-            backward()
+            with InBackward(recorder.followed) if recorder.followed else contextlib.nullcontext():
+                backward()
             completed = True
         except RuntimeError as error:
             anomaly = "returned nan values" in str(error)
@@ -69,13 +76,14 @@ class BackwardPass:
             for handle in self._handles:
                 handle.remove()
             with unobserved():
+                self._hooks.finish()
                 if not completed:
                     _drain_engine()
                 self._record(completed, anomaly)
 
-    def _seed_arrives(self, gradients: tuple[torch.Tensor | None, ...]) -> None:
+    def _seed_arrives(self, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if gradients[0] is not None and gradients[0].numel() == 1:
-            self._seed += float(gradients[0].detach())
+            self._seeds[index] += float(gradients[0].detach())
 
     def _gradient_arrives(
         self, tracked: TrackedOptimizer, added: Sum, index: int, gradient: torch.Tensor | None
@@ -83,7 +91,7 @@ class BackwardPass:
         if gradient is None:
             return None
         self._arrived += 1
-        if self._arrived >= min(2, len(tracked.parameters)):
+        if self._arrived >= min(2, len(tracked.sources)):
             self._recorder.allocate("backward")
         spoilt = self._recorder.injector.gradient(gradient, after_reduce=False) if self._is_target(tracked) else None
         with unobserved():
@@ -110,14 +118,16 @@ class BackwardPass:
         batch, term = recorder.batch, self._term
         if batch is None:
             return
-        units = recorder.divisors.units_of(term, self._seed / (recorder.scalers.scale or 1)) if term else None
-        seed = math.nan if term is None else self._seed * (units or 0) if term.is_sum else self._seed
-        recorder.send_loss(units if term is not None and batch.term and term.site == batch.term.site else None)
+        parts = [(part, seed) for (part, _), seed in zip(self._parts, self._seeds)]
+        measured = recorder.divisors.measure(parts, recorder.scalers.scale) if parts else None
+        seed = math.nan if measured is None else measured.seed
+        recorder.send_loss(measured if term is not None and batch.term and term.site == batch.term.site else None)
         recorder.batches.end_forward()
         for tracked, before, added in self._gradients:
             if added.count == 0 and completed:
                 continue
             tracked.batches_with_gradient.add(batch.number)
+            tracked.gradient_changed(batch.number)
             own = added.summary()
             recorder.channel.send(
                 "backward",
@@ -138,8 +148,8 @@ class BackwardPass:
                 recorder.found_nonfinite("backward")
         if anomaly:
             recorder.found_nonfinite("backward")
-        for parameter in (p for tracked, _, _ in self._gradients[:1] for p in tracked.parameters if p.grad is not None):
-            assert parameter.grad is not None
-            spoilt = recorder.injector.gradient(parameter.grad, after_reduce=True) if recorder.plan.faults else None
-            if spoilt is not None:
-                parameter.grad.copy_(spoilt)
+        for tracked, _, _ in self._gradients[:1] if recorder.injector.has_due else ():
+            for gradient in (source.grad for source in tracked.sources if source.grad is not None):
+                spoilt = recorder.injector.gradient(gradient, after_reduce=True)
+                if spoilt is not None:
+                    gradient.copy_(spoilt)

@@ -49,6 +49,7 @@ class Batch:
     last_place: sites.Stack = ()
     backward_passes: int = 0
     tested: bool = False  # The script has read a value, and so may have decided to move on.
+    struck: bool = False  # Its loss has been offered to the injector.
     troubled: bool = False
     failed: bool = False
     bad_scalar: float | None = None

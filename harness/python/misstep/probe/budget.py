@@ -9,6 +9,7 @@ import torch
 
 from misstep.probe.graphs import Graphs
 from misstep.probe.plan import Plan
+from misstep.probe.tracked_optimizer import TrackedOptimizer
 
 # A loop that has not stepped by then never will, and waiting for its updates would not end.
 _MOST_BATCHES_WITHOUT_UPDATES = 5000
@@ -27,12 +28,17 @@ class Budget:
         self._graphs = graphs
         self._work = 0.0
 
-    def is_spent(self, batch: int, updates: int, parameters: Sequence[torch.Tensor]) -> bool:
+    def is_spent(self, batch: int, optimizers: Sequence[TrackedOptimizer]) -> bool:
         """Call it before each batch."""
         plan = self._plan
         if plan.work is not None and batch > 0:
-            self._work += self._work_of_last_batch(parameters)
+            self._work += self._work_of_last_batch([parameter for each in optimizers for parameter in each.parameters])
+        updates = max((each.progress for each in optimizers), default=0)
         spent = plan.work is not None and self._work >= plan.work and batch >= plan.least_batches
+        if plan.settled_from is not None:
+            spent = (
+                spent and min((each.told_at for each in optimizers if each.updates), default=-1) >= plan.settled_from
+            )
         return (batch >= plan.batches or spent) and (updates >= plan.updates or batch >= _MOST_BATCHES_WITHOUT_UPDATES)
 
     def _work_of_last_batch(self, parameters: Sequence[torch.Tensor]) -> float:

@@ -26,6 +26,7 @@ class Channel:
         self._plan = plan
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
+        self._held: list[str] = []  # What a prepared run has recorded, for each of its cases to send.
         self.closed = False
         self.before_next_event: Callable[[], None] | None = None
         self.rank = int(os.environ.get("RANK", "0"))
@@ -34,7 +35,7 @@ class Channel:
 
     @property
     def opened(self) -> bool:
-        return self._socket is not None
+        return self._socket is not None or (bool(self._held) and self._plan.prepares_up_to is None)
 
     def send(self, kind: str, /, **keys: Any) -> None:
         if self.closed:
@@ -42,19 +43,24 @@ class Channel:
         if self.before_next_event is not None:
             action, self.before_next_event = self.before_next_event, None
             action()
-        if self._socket is None:
-            self._socket = socket.socket(socket.AF_UNIX)
-            self._socket.settimeout(None)
-            # Through a descriptor, because a socket's path may have no more than 107 bytes.
-            folder = os.open(self._plan.folder, os.O_RDONLY)
-            self._socket.connect(f"/proc/self/fd/{folder}/events.socket")
-            os.close(folder)
-            self._on_open()
-            self.send("hello", ranks=self.ranks, torch=str(sys.modules["torch"].__version__))
         event = {"rank": self.rank, "type": kind, **{key: value for key, value in keys.items() if value is not None}}
         line = json.dumps(event, separators=(",", ":"), ensure_ascii=False) + "\n"
+        if self._plan.prepares_up_to is not None:
+            self._held.append(line)
+            return
+        connection = self._socket or self._open()
         with self._lock:
-            self._socket.sendall(line.encode(errors="replace"))
+            connection.sendall(line.encode(errors="replace"))
+
+    def _open(self) -> socket.socket:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        with self._plan.address("events.socket") as address:
+            self._socket.connect(address)
+        self._on_open()
+        self.send("hello", ranks=self.ranks, torch=str(sys.modules["torch"].__version__))
+        self._socket.sendall("".join(self._held).encode(errors="replace"))
+        return self._socket
 
     def wait_for_hang_up(self) -> None:
         """The engine sends nothing, so this returns only when it has closed its end."""

@@ -6,22 +6,17 @@ else, and which outlives the update, is that parameter's average.
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-_COPIES = {"copy", "clone", "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous"}
-_ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "lerp", "addcmul", "neg"}
-_OPERATORS = {prefix + name for prefix in "ir" for name in ("add", "sub", "mul", "truediv")}
-_FOLLOWED = _COPIES | _ARITHMETIC | _OPERATORS
+from misstep.probe import elementwise
+from misstep.probe.elementwise import address_of
 
-
-def _address(tensor: torch.Tensor) -> int:
-    """The same for a parameter, its `.data` and its entry in a state dict. Zero if it has no plain memory."""
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return tensor.data_ptr() if plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else 0
+_UPDATES_TO_APPEAR = 4  # Following the operations has a cost, and most scripts keep no average.
 
 
 class _Derived:
@@ -43,7 +38,8 @@ class _Derived:
 
 
 class Averages:
-    def __init__(self) -> None:
+    def __init__(self, is_declared: bool, is_sought: bool) -> None:
+        self._updates_left = math.inf if is_declared else _UPDATES_TO_APPEAR * is_sought
         self._parameters: dict[int, torch.Tensor] = {}  # By identity.
         self._by_address: dict[int, int] = {}
         self._derived: dict[int, _Derived] = {}  # By address, the latest written last.
@@ -51,23 +47,19 @@ class Averages:
 
     def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """After any operation of the script's."""
-        kind = name.removeprefix("_foreach_").strip("_")
-        if kind not in _FOLLOWED or not args:
-            return
-        operands = [*args, *(value for key, value in kwargs.items() if key != "out")]
-        in_place = name.endswith("_") and not name.endswith("__")
-        written = args[0] if in_place else result
-        # `copy_` does not read its target, and a conversion reads its source alone.
-        read = operands[1:2] if kind == "copy" else operands[:1] if kind in _COPIES else operands
-        if isinstance(written, torch.Tensor):
+        for _, written, read in elementwise.effects_of(name, args, kwargs, result):
             self._follow(written, read)
-        elif isinstance(written, (list, tuple)):
-            for index, each in enumerate(written):
-                self._follow(each, [item[index] if isinstance(item, (list, tuple)) else item for item in read])
+
+    @property
+    def is_sought(self) -> bool:
+        return self._updates_left > 0 or bool(self._averages)
 
     def of(self, parameters: Sequence[torch.Tensor], excluded: Iterable[torch.Tensor]) -> list[torch.Tensor] | None:
         """Each parameter's average, once all that train have one. Call it after each update."""
-        taken = {_address(tensor) for tensor in excluded}
+        if not self.is_sought:
+            return None
+        self._updates_left -= 1
+        taken = {address_of(tensor) for tensor in excluded}
         candidates: dict[int, list[_Derived]] = {id(parameter): [] for parameter in parameters}
         for address, derived in reversed(list(self._derived.items())):
             if derived.parameter not in candidates:
@@ -78,7 +70,7 @@ class Averages:
             else:
                 del self._derived[address]
         self._parameters.update((id(parameter), parameter) for parameter in parameters)
-        self._by_address = {_address(parameter): identity for identity, parameter in self._parameters.items()}
+        self._by_address = {address_of(parameter): identity for identity, parameter in self._parameters.items()}
         found = [self._average_of(parameter, candidates[id(parameter)]) for parameter in parameters]
         # A frozen weight is its own average, and scripts leave it out.
         filled = [p if average is None and not p.requires_grad else average for p, average in zip(parameters, found)]
@@ -99,10 +91,12 @@ class Averages:
         return None if chosen is None else chosen.tensor()
 
     def _follow(self, written: torch.Tensor, read: list[Any]) -> None:
-        address = _address(written)
+        address = address_of(written)
         if not address or address in self._by_address:
             return
-        addresses = [_address(item) for item in read if isinstance(item, torch.Tensor) and item.shape == written.shape]
+        addresses = [
+            address_of(item) for item in read if isinstance(item, torch.Tensor) and item.shape == written.shape
+        ]
         sources = [self._source_at(each) for each in addresses]
         known = [source for source in sources if source is not None]
         self._derived.pop(address, None)
@@ -111,7 +105,7 @@ class Averages:
         identity = known[0][0]
         parameter = self._parameters[identity]
         # What has met the gradient is weight decay or momentum.
-        if parameter.grad is not None and _address(parameter.grad) in (address, *addresses):
+        if parameter.grad is not None and address_of(parameter.grad) in (address, *addresses):
             return
         if written.shape == parameter.shape:
             blended = len(known) < len(sources) or any(source[1] for source in known)

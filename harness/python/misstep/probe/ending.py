@@ -65,11 +65,10 @@ def watch_exits(plan: Plan, is_forked: bool) -> None:
         try:
             original(process)
         except BaseException as error:
-            # torch.multiprocessing turns any error into an exit.
-            cause = error.__context__ if isinstance(error, SystemExit) and errors.is_from_pytorch(error) else None
-            if cause is not None:
+            # torch.multiprocessing turns any error into an exit, and prints nothing.
+            if (cause := errors.behind_exit(error)) is not error:
                 traceback.print_exception(type(cause), cause, cause.__traceback__)
-            finished(cause or error)
+            finished(error)
             raise
         finished(None)
 
@@ -81,6 +80,7 @@ def finished(error: BaseException | None) -> None:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         _finish("completed", "", None)
         return
+    error = errors.behind_exit(error)
     places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
     source = sites.source(tuple(place for place in places if not sites.is_scaffolding(place[0])))
     text = f"{type(error).__name__}: {error}".strip().splitlines()[0][:_MOST_REASON_CHARACTERS]

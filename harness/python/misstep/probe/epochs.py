@@ -1,23 +1,47 @@
-"""Tells when an epoch begins: the training data's loader starts again or, without one, the outer loop moves on."""
+"""Tells when an epoch begins: the training data's loader starts again, or the script's outer loop moves on."""
 
 from __future__ import annotations
 
+import ast
 import inspect
 import sys
+from typing import Any
 
 from misstep import sites
+from misstep.probe.loop_profile import LoopProfile
+
+
+def _counter_of(loop: ast.For | ast.While) -> str | None:
+    """A `for`'s variable, or what a `while` counts up outside the loops in it, for choice in its own test."""
+    if isinstance(loop, ast.For):
+        return next((node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)), None)
+    counted = [
+        node.target.id for node in loop.body if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)
+    ]
+    tested = {node.id for node in ast.walk(loop.test) if isinstance(node, ast.Name)}
+    return min(counted, key=lambda name: name not in tested, default=None)
+
+
+def _epoch_loop(opener: sites.Stack, backward: sites.Stack) -> list[Any]:
+    """The outermost, if it holds another. One that holds only the loss goes over the parts of a batch."""
+    loops = sites.loops_around(opener, backward)
+    name = _counter_of(loops[0][1]) if len(loops) > 1 else None
+    return [] if name is None else [loops[0][0], loops[0][1].lineno, loops[0][1].end_lineno, name]
 
 
 class Epochs:
-    def __init__(self) -> None:
+    def __init__(self, profile: LoopProfile) -> None:
+        self._profile = profile
         self._passes: dict[int, int] = {}  # By data set: the pass over it that was last drawn from.
         self._positions: dict[int, int] = {}  # By data set: the items that came before the last one in that pass.
         self._last_drawn: int | None = None
         self._training: int | None = None
         self._ended: set[int] = set()  # Data sets whose last pass ran out.
-        self._begun: set[int] = set()  # Data sets whose pass began since the last batch.
-        self._loop: tuple[str, int, int, str] | None = None
-        self._marker: object = None
+        # Data sets, since the last batch.
+        self._drawn: set[int] = set()
+        self._begun: set[int] = set()
+        self._loader_restarts = False
+        self._turn: object = None
         self._number = -1
 
     def drew(self, dataset: int, iterator: int, position: int) -> None:
@@ -27,32 +51,48 @@ class Epochs:
             self._ended.discard(dataset)
         self._passes[dataset] = iterator
         self._last_drawn = dataset
+        self._drawn.add(dataset)
 
     def ran_out(self, dataset: int) -> None:
         self._ended.add(dataset)
 
+    def stepped(self, opener: sites.Stack) -> None:
+        if self._profile.steps_in_inner_loop is None:
+            self._profile.steps_in_inner_loop = len(sites.loops_around(opener, sites.current())) > 1
+
     def current(self, loss_or_opener: sites.Stack) -> int | None:
-        """Call it as each batch begins. Nothing, if the script shows no epochs."""
-        if self._number < 0:
-            self._training = self._last_drawn
-            self._loop = sites.outer_loop(loss_or_opener)
-        elif self._training in self._ended and self._last_drawn in self._begun:
-            self._training = self._last_drawn  # Each epoch has a data set of its own.
-        self._begun.clear()
-        marker = self._passes[self._training] if self._training is not None else self._loop_variable()
-        if self._number < 0 or (marker is not None and marker != self._marker):
+        """Call it as each batch begins, which a clean run's first does at its backward pass. Nothing without epochs."""
+        if self._profile.epoch_loop is None:
+            self._profile.epoch_loop = _epoch_loop(loss_or_opener, sites.current())
+        if self._number < 0 or (self._training in self._ended and self._last_drawn in self._begun):
+            self._training = self._last_drawn  # Each epoch may have a data set of its own.
+        turn = self._loop_variable()
+        if self._number < 0 or self._begins_epoch(has_turned=turn is not None and turn != self._turn):
             self._number += 1
-            self._marker = marker
-        return None if self._marker is None else self._number
+        self._turn = self._turn if turn is None else turn
+        self._drawn.clear()
+        self._begun.clear()
+        return None if self._training is None and self._turn is None else self._number
+
+    def _begins_epoch(self, has_turned: bool) -> bool:
+        if self._training is None:
+            return has_turned
+        # An outer loop that holds the step itself counts updates.
+        has_turned = has_turned and bool(self._profile.steps_in_inner_loop)
+        if len(self._drawn) > 1:
+            # Of several loaders, a short one may start again in the middle of an epoch.
+            return has_turned or self._drawn <= self._begun
+        self._loader_restarts |= self._training in self._begun
+        return self._training in self._begun if self._loader_restarts else has_turned
 
     @property
     def position(self) -> int | None:
         return None if self._training is None else self._positions[self._training]
 
     def _loop_variable(self) -> object:
-        if self._loop is None:
+        if not self._profile.epoch_loop:
             return None
-        file, first, last, name = self._loop
+        file, first, last, name = self._profile.epoch_loop
         for frame in sites.frames():
             if frame.f_code.co_filename == file and first <= frame.f_lineno <= last:
                 variables = frame.f_locals

@@ -36,6 +36,14 @@ def ending_of(error: BaseException) -> str:
     return "stopped" if on_purpose or _rejects_nonfinite(error, trace.tb_frame) else "crashed"
 
 
+def behind_exit(error: BaseException) -> BaseException:
+    """The error that a library, such as Hydra, has caught on its way out and turned into an exit. Or else this one."""
+    trace = _innermost(error)
+    by_library = trace is not None and not sites.is_users(trace.tb_frame.f_code.co_filename)
+    cause = error.__context__
+    return behind_exit(cause) if isinstance(error, SystemExit) and by_library and cause is not None else error
+
+
 def is_from_pytorch(error: BaseException) -> bool:
     """Or from our own files, which stand between the script and PyTorch's C++."""
     trace = _innermost(error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
@@ -11,12 +12,13 @@ from typing import Any
 import torch
 
 from misstep import sites
-from misstep.attach import cuda_on_cpu, frameworks, pytorch
+from misstep.attach import cuda_on_cpu, frameworks, python, pytorch
 from misstep.attach.points import Function, Point, arguments_of
 from misstep.probe import collectives, ending, losses, summaries
 from misstep.probe.backward import BackwardPass
 from misstep.probe.plan import Plan
 from misstep.probe.run import Run, builds_graph, can_read_values
+from misstep.probe.tracked_optimizer import is_pytorchs_own
 from misstep.probe.unobserved import unobserved
 
 # How deep tensors are looked for in lists and dictionaries.
@@ -48,6 +50,7 @@ def install() -> None:
     _follow_scalers()
     _follow_clipping()
     _follow_data()
+    _follow_setup()
 
 
 def _refuse_sharding() -> None:
@@ -60,22 +63,35 @@ def _refuse_sharding() -> None:
         point.around(functools.partial(give_up, what))
 
 
+def _if_active(replacement: Function) -> Function:
+    """`replacement(run, original, ...)` is called only in the thread of an active run."""
+
+    def if_active(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        run = _run
+        if run is None or run.recorder.channel.closed:
+            return original(*args, **kwargs)
+        if run.thread != threading.get_ident() and not run.recorder.in_backward:
+            return original(*args, **kwargs)
+        return replacement(run, original, *args, **kwargs)
+
+    return if_active
+
+
 def _hook(*points: Point) -> Callable[[Function], None]:
-    """Decorates `replacement(run, original, ...)`, which is called only in the thread of an active run."""
-
     def subscribe(replacement: Function) -> None:
-        def if_active(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-            run = _run
-            if run is None or run.recorder.channel.closed:
-                return original(*args, **kwargs)
-            if run.thread != threading.get_ident() and not run.recorder.in_backward:
-                return original(*args, **kwargs)
-            return replacement(run, original, *args, **kwargs)
-
         for point in points:
-            point.around(if_active)
+            point.around(_if_active(replacement))
 
     return subscribe
+
+
+def _follow_setup() -> None:
+    @_hook(python.THREAD_START, pytorch.LOADER_ITER, pytorch.OPTIMIZER_INIT)
+    def before(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if run.recorder.batch is None:
+            with unobserved():
+                run.recorder.moments.in_setup()
+        return original(*args, **kwargs)
 
 
 def _follow_modules() -> None:
@@ -84,7 +100,6 @@ def _follow_modules() -> None:
         original(module, *args, **kwargs)
         run.recorder.models.built(module)
 
-    @_hook(pytorch.MODULE_CALL_IMPL)
     def call(run: Run, original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         recorder = run.recorder
         recorder.recomputed |= recorder.in_backward and torch.is_grad_enabled()
@@ -116,6 +131,18 @@ def _follow_modules() -> None:
         ):
             return recorder.injector.activation(module, output)
         return output
+
+    @pytorch.MODULE_CALL_IMPL.wrap
+    def wrap(original: Function) -> Function:
+        followed = _if_active(call)
+
+        def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # Most calls are of inner modules, which matter only while a fault waits for one.
+            if _run is None or (_run.module_depth and not _run.recorder.injector.awaits_modules):
+                return original(module, *args, **kwargs)
+            return followed(original, module, *args, **kwargs)
+
+        return call_module
 
 
 def _follow_autograd() -> None:
@@ -162,13 +189,18 @@ def _follow_autograd() -> None:
 def _follow_optimizers() -> None:
     followed: set[type] = set()
 
-    def step(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return run.steps.step(original, *args, **kwargs)
+    def step(run: Run, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A closure or a hook runs the script's own code.
+        hooks = any(vars(optimizer).get(f"_optimizer_step_{when}_hooks") for when in ("pre", "post"))
+        is_plain = is_pytorchs_own(optimizer) and not (hooks or any(map(callable, (*args, *kwargs.values()))))
+        with run.aside() if is_plain else contextlib.nullcontext():
+            return run.steps.step(original, optimizer, *args, **kwargs)
 
     @_hook(*pytorch.ZERO_GRAD)
     def zero_grad(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         run.recorder.cleared_at = sites.here()
-        return original(*args, **kwargs)
+        with run.aside():
+            return original(*args, **kwargs)
 
     @_hook(pytorch.SCHEDULER_STEP)
     def schedule(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -226,7 +258,8 @@ def _follow_clipping() -> None:
         parameters = bound.arguments["parameters"] = [given] if isinstance(given, torch.Tensor) else list(given)
         by_norm = "max_norm" in bound.arguments
         limit = float(bound.arguments["max_norm" if by_norm else "clip_value"])
-        return run.steps.clip(lambda: original(*bound.args, **bound.kwargs), parameters, limit, by_norm)
+        with run.aside():
+            return run.steps.clip(lambda: original(*bound.args, **bound.kwargs), parameters, limit, by_norm)
 
 
 def _follow_data() -> None:

@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,6 +32,8 @@ class Injector:
         self._models = models
         self._scalers = scalers
         self._batch = -1
+        self._indexed: list[dict[str, Any]] | None = None
+        self._by_batch: dict[int | None, list[int]] = {}  # Ranges are under None.
         self._due: dict[int, dict[str, Any]] = {}
         self._fired: set[int] = set()
         self._lasting: dict[int, float] = {}  # Overflows that go on, each with the scale at which it began.
@@ -42,6 +45,10 @@ class Injector:
     @property
     def troubled(self) -> bool:
         return any(self._due[index]["kind"] not in ("memory_limit", "rank_stall") for index in self._fired)
+
+    @property
+    def has_due(self) -> bool:
+        return bool(self._due)
 
     def begin_batch(self, batch: int, optimizers: list[TrackedOptimizer]) -> None:
         self._batch, self._fired, self.struck_module, self.limit = batch, set(), None, math.inf
@@ -174,7 +181,13 @@ class Injector:
         os.kill(os.getpid(), signal.SIGKILL)
 
     def _planned_for(self, batch: int) -> Iterator[tuple[int, dict[str, Any]]]:
-        for index, fault in enumerate(self._plan.faults):
+        if self._indexed is not self._plan.faults:
+            self._indexed, self._by_batch = self._plan.faults, defaultdict(list)
+            for index, fault in enumerate(self._indexed):
+                for key in set(fault["batch"]) if isinstance(fault["batch"], list) else [None]:
+                    self._by_batch[key].append(index)
+        for index in sorted(self._by_batch.get(batch, []) + self._by_batch[None]):
+            fault = self._plan.faults[index]
             if selects(fault["batch"], batch) and selects(fault["rank"], self._channel.rank):
                 yield index, fault
 

@@ -6,6 +6,7 @@ import glob
 import json
 import os
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from misstep.probe.plan import Plan
 
@@ -16,27 +17,33 @@ class LoopProfile:
     openers: dict[str, list[int]] = field(default_factory=dict)  # Module calls that begin a batch.
     anchors: dict[str, list[int]] = field(default_factory=dict)  # Losses that make a batch.
     companions: list[str] = field(default_factory=list)  # Further losses of the same batch, as in a GAN.
+    named: dict[str, bool] = field(default_factory=dict)  # Losses at the line that the user has named.
     # The models that have buffers, in the order of their first calls, each with the buffers that begin non-finite.
     models: dict[str, list[str]] = field(default_factory=dict)
     divisors: dict[str, int] = field(default_factory=dict)  # By a sum's site: which of `Term.units` divides it.
     first_scaler: int | None = None  # The ordinal of the scaler that the first loss met.
     # By tracked optimizer: the ordinal of the first that stepped it.
     scalers: dict[str, int] = field(default_factory=dict)
+    # By tracked optimizer.
+    by_hand: dict[str, bool] = field(default_factory=dict)  # Its weights change with no call of `step`.
+    buffered: dict[str, bool] = field(default_factory=dict)  # Its step reads buffers of the script's own.
+    precisions: dict[str, str] = field(default_factory=dict)  # Of its gradients, if it has master weights.
+    # The loop that may count epochs, as its file, lines and variable, and whether the step is in a loop inside that.
+    epoch_loop: list[Any] | None = None
+    steps_in_inner_loop: bool | None = None
 
     @staticmethod
     def load(plan: Plan) -> LoopProfile:
         """All ranks' together, since a process may not know its rank yet."""
-        profile = LoopProfile()
+        profile, companions = LoopProfile(), []
         for path in sorted(glob.glob(os.path.join(glob.escape(plan.learned), "sites.*"))) if plan.learned else []:
             with open(path, encoding="utf-8") as file:
                 keys = json.load(file)
-            profile.openers.update(keys["openers"])
-            profile.anchors.update(keys["anchors"])
-            profile.companions += keys["companions"]
-            profile.models.update(keys["models"])
-            profile.divisors.update(keys["divisors"])
-            profile.first_scaler = keys["first_scaler"]
-            profile.scalers.update(keys["scalers"])
+            for name, value in keys.items():
+                known = getattr(profile, name)
+                vars(profile)[name] = {**known, **value} if isinstance(known, dict) else value
+            companions += keys["companions"]
+        profile.companions = companions
         return profile
 
     def save(self, plan: Plan, rank: int) -> None:

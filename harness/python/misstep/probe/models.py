@@ -43,6 +43,12 @@ class Models:
     def built(self, module: torch.nn.Module) -> None:
         self._built[next(self._ordinals)] = module
 
+    def all_built(self) -> list[torch.nn.Module]:
+        return list(self._built.values())
+
+    def parameters_called(self) -> list[torch.Tensor]:
+        return [parameter for root in self._roots for parameter in root.parameters()]
+
     def called(self, root: torch.nn.Module) -> None:
         if root in self._roots:
             return

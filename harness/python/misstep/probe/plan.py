@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -25,7 +27,9 @@ class Plan:
     folder: str
     faults: list[dict[str, Any]]
     redirect: bool
-    follows_ema: bool  # The scenario declares one, or has no faults and so shows whether there is one.
+    declares_ema: bool
+    loss: str | None  # The FILE:LINE that the user has named.
+    local: list[str]  # Patterns for the parameters that are a rank's own.
     pretend: bool = True  # The script's own code is told that CUDA is there.
     learned: str | None = None  # The folder of the clean run.
     scale_factor: float = 1
@@ -35,18 +39,29 @@ class Plan:
     updates: int = 0
     least_batches: int = 0
     work: float | None = None
+    settled_from: int | None = None  # Work does not end it before a telling update at this batch or later.
+    prepares_up_to: int | None = None  # It stops, before this batch at the latest, for cases to be forked from it.
 
     @staticmethod
     def load(folder: str) -> Plan:
         with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
             keys = json.load(file)
         scenario = keys["scenario"]
-        follows_ema = (scenario.get("trainer") or {}).get("ema") is not None or not scenario["faults"]
-        keys.update(folder=folder, faults=scenario["faults"], redirect=scenario["redirect"], follows_ema=follows_ema)
+        keys.update({name: scenario[name] for name in ("faults", "redirect", "loss", "local")})
+        keys.update(folder=folder, declares_ema=(scenario.get("trainer") or {}).get("ema") is not None)
         return Plan(**{field.name: keys[field.name] for field in fields(Plan) if field.name in keys})
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
+
+    @contextlib.contextmanager
+    def address(self, name: str) -> Iterator[str]:
+        """Of a socket in the folder. Through a descriptor, because it may have no more than 107 bytes."""
+        folder = os.open(self.folder, os.O_RDONLY)
+        try:
+            yield f"/proc/self/fd/{folder}/{name}"
+        finally:
+            os.close(folder)
 
     def mark(self, name: str, text: str = "") -> None:
         """Leaves a file, whole, for the engine or a later run."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import resource
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,10 @@ from misstep.attach import cuda_on_cpu
 from misstep.probe import ending, generators, linearity, losses
 from misstep.probe.batches import Batch, Batches, Opening
 from misstep.probe.budget import Budget
+from misstep.probe.buffers import Buffers
 from misstep.probe.channel import Channel, number
 from misstep.probe.checkpoints import Checkpoints
-from misstep.probe.divisors import Divisors
+from misstep.probe.divisors import Divisors, Measured
 from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
@@ -25,8 +27,9 @@ from misstep.probe.models import Models
 from misstep.probe.optimizers import Optimizers
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
+from misstep.probe.prepared import Moments
 from misstep.probe.scalers import Scalers
-from misstep.probe.tracked_optimizer import TrackedOptimizer, precision_of
+from misstep.probe.tracked_optimizer import Surroundings, TrackedOptimizer, precision_of
 from misstep.probe.unobserved import unobserved, without_function_modes
 
 _UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, which a scaler may refuse.
@@ -38,16 +41,21 @@ class Recorder:
         profile = LoopProfile.load(plan)
         self.channel = Channel(plan, ending.watch_system_exit)
         self.models = Models(profile)
-        self.epochs = Epochs()
+        self.epochs = Epochs(profile)
         self.divisors = Divisors(profile)
         self.scalers = Scalers(profile, plan.scale_factor)
         self.checkpoints = Checkpoints(self.channel)
-        self.averages = Averages() if plan.follows_ema else None
+        self.averages = Averages(plan.declares_ema, is_sought=not plan.faults and plan.prepares_up_to is None)
         self.injector = Injector(plan, self.channel, self.models, self.scalers)
         self.graphs = Graphs(self._graph_grows)
         self.batches = Batches(profile, self.graphs)
         self.origin = Origin(plan, self.channel)
-        self.optimizers = Optimizers(self._make_tracked)
+        is_learned = plan.learned is not None
+        around = Surroundings(self.channel, self.scalers, profile, is_learned, self.models.buffers, self.averages)
+        self.optimizers = Optimizers(plan, self.channel, self.models, lambda index: TrackedOptimizer(index, around))
+        self.moments = Moments(plan)
+        self.products = losses.Products()
+        self.followed: list[Buffers] = []
         self.cleared_at: str | None = None
         self.scheduled_at: str | None = None
         self.in_backward = False
@@ -77,7 +85,11 @@ class Recorder:
 
     def scalar_made(self, name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
         with unobserved():
-            term = losses.reduces(name, args, kwargs, result)
+            term = losses.reduces(name, args, kwargs, result, self.products)
+            if term is None and self.plan.loss is not None:
+                term = losses.combines(name, result, self.plan.loss)
+            if self.plan.learned is None and not self._has_sent_window and result.is_floating_point():
+                losses.note_shares(term, args, result)
             if term is None:
                 linearity.note_division(name, args, result, self._last_loss)
             else:
@@ -86,13 +98,17 @@ class Recorder:
             if opening:
                 self._begin_batch(opening)
         batch = self.batch
-        if term is not None and batch is not None and term.site in self.batches.profile.anchors:
-            with without_function_modes():
-                result = result if batch.hits else self.injector.loss(result)
-            term.value = float(result.detach())
-            batch.hits += 1
-            batch.term, batch.last_place, batch.tested = batch.term or term, term.stack, False
-            batch.troubled |= self.injector.troubled
+        if term is not None and batch is not None:
+            is_anchor = term.site in self.batches.profile.anchors
+            if not batch.struck and (is_anchor if self.plan.loss is None else term.site in self.batches.profile.named):
+                with without_function_modes():
+                    result = self.injector.loss(result)
+                term.value = float(result.detach())
+                batch.struck, batch.troubled = True, batch.troubled or self.injector.troubled
+            if is_anchor:
+                batch.hits += 1
+                batch.term, batch.last_place, batch.tested = batch.term or term, term.stack, False
+                batch.troubled |= self.injector.troubled
         if term is not None:
             term.attach(result)
         if batch is not None and batch.bad_scalar is None and result.is_floating_point():
@@ -110,10 +126,14 @@ class Recorder:
 
     def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
         """Gives the term that stands for this pass's loss."""
-        learned = {*self.batches.profile.anchors, *self.batches.profile.companions}
+        profile = self.batches.profile
+        named = [pair for pair in terms if self.plan.loss is not None and pair[0].is_at(self.plan.loss)]
+        learned = {*profile.anchors, *profile.companions}
         term = next((term for term, _ in terms if term.site in learned), None)
-        term = term or (losses.principal(terms) if terms else None)
-        self.optimizers.track(roots)
+        term = term or (losses.principal(named or terms, roots) if terms else None)
+        if term is not None and named:
+            profile.named[term.site] = True
+        self.optimizers.track_under(roots, None if term is None else term.site)
         if term is not None:
             hits = sum(other.site == term.site for other, _ in terms)
             opening = self.batches.at_backward(term, hits)
@@ -127,21 +147,25 @@ class Recorder:
             self.batch.bad_scalar = next((float(r) for r in roots if r.numel() == 1 and not r.isfinite()), None)
         return term
 
-    def send_loss(self, units: int | None = None) -> None:
+    def send_loss(self, measured: Measured | None = None) -> None:
         """Once for each batch, when all is known of its loss: after its backward pass, or at its end."""
         batch = self.batch
         if batch is None or batch.term is None or "loss" in batch.sent:
             return
         batch.sent.add("loss")
         term = batch.term
-        units = term.units[0] if units is None else units
-        value = term.value / max(units, 1) if term.is_sum else term.value
+        value, _, units, weighted = measured or (
+            term.value / max(term.units[0] * term.is_sum, 1),
+            0,
+            term.units[0],
+            None,
+        )
         if math.isfinite(value) and batch.bad_scalar is not None:
             value = batch.bad_scalar
         precision = precision_of(self.graphs.types)
         noise = generators.digest_of_moved(batch.opening.torch_states, term.torch_states)
-        source = sites.source(term.stack)
-        self.channel.send("loss", value=number(value), precision=precision, units=units, noise=noise, source=source)
+        keys = {"units": units, "weighted_units": weighted, "noise": noise, "source": sites.source(term.stack)}
+        self.channel.send("loss", value=number(value), precision=precision, **keys)
         if not math.isfinite(value):
             self.found_nonfinite("forward")
 
@@ -164,6 +188,11 @@ class Recorder:
             )
         return self.optimizers.find(optimizer)
 
+    def update_begins(self) -> None:
+        assert self.batch is not None
+        self.epochs.stepped(self.batch.opening.stack)
+        self.send_loss()
+
     def send_starts(self) -> None:
         self.models.cover_called(self.optimizers.tracked, self._has_sent_window)
         for tracked in self.optimizers.tracked:
@@ -176,8 +205,8 @@ class Recorder:
                     device=tracked.parameters[0].device.type,
                     parameters=sum(parameter.numel() for parameter in tracked.parameters),
                     mixes_samples=self.models.mixes_samples,
-                    precision=precision_of(parameter.dtype for parameter in tracked.parameters),
-                    optimizer=type(tracked.optimizers[-1]).__name__ if tracked.optimizers else None,
+                    precision=tracked.precision,
+                    optimizer=tracked.name,
                     **tracked.hyperparameters(),
                     state=tracked.state(),
                 )
@@ -198,11 +227,8 @@ class Recorder:
             return
         self.checkpoints.send(tidied=True)
         with unobserved():
-            self.send_loss()
-            self.close_windows()
-        self.batches.profile.save(self.plan, self.channel.rank)
-        if self.batches.missed_some or self.models.missed_buffers or self.divisors.changed_its_mind:
-            self.plan.mark("missed-batches")
+            self._end_batch()
+        self._leave_marks()
         self.channel.send(
             "end",
             ending=how,
@@ -218,17 +244,37 @@ class Recorder:
             # If this rank left, its peers would fail on a broken connection, or their launcher would end them.
             self.channel.wait_for_hang_up()
 
+    def _leave_marks(self) -> None:
+        """What the engine and later runs learn from this one, beside its history."""
+        plan, profile = self.plan, self.batches.profile
+        profile.save(plan, self.channel.rank)
+        self.moments.save()
+        plan.mark("peak-memory", str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10))
+        misjudged = self.divisors.changed_its_mind or any(each.changed_its_mind for each in self.optimizers.tracked)
+        if self.batches.missed_some or self.models.missed_buffers or misjudged:
+            plan.mark("missed-batches")
+        if plan.loss is not None and profile.anchors and not profile.named:
+            found = self.batch and self.batch.term and sites.source(self.batch.term.stack)
+            plan.mark("gave-up", f"no loss is made at {plan.loss}, which --loss names; one is made at {found}")
+
+    def _end_batch(self) -> bool:
+        """Says whether a window has ended with it."""
+        self.send_loss()
+        for tracked in self.optimizers.tracked:
+            tracked.notice_unseen_step()
+        has_stepped = any(tracked.stepping for tracked in self.optimizers.tracked)
+        self.close_windows()
+        return has_stepped
+
     def _begin_batch(self, opening: Opening) -> Batch:
         self.checkpoints.send(tidied=True)
-        self.send_loss()
         self.optimizers.track()
-        self.close_windows()
         upcoming = 0 if self.batch is None else self.batch.number + 1
+        self.moments.before_batch(upcoming, opens_window=self._end_batch() or upcoming == 0)
         # A rank that hangs never gets to its end, so what it has learned is also saved ever more rarely on the way.
         if self.plan.learned is None and upcoming > 0 and upcoming & (upcoming - 1) == 0:
             self.batches.profile.save(self.plan, self.channel.rank)
-        updates = max((tracked.progress for tracked in self.optimizers.tracked), default=0)
-        if self._budget.is_spent(upcoming, updates, self.optimizers.parameters()):
+        if self._budget.is_spent(upcoming, self.optimizers.tracked):
             ending.cut_short()
         batch = self.batches.begin(opening)
         self.models.training_begins()
@@ -251,9 +297,6 @@ class Recorder:
         self._state_bytes = self._state_bytes or self.optimizers.bytes()
         self.injector.begin_batch(batch.number, self.optimizers.tracked)
         return batch
-
-    def _make_tracked(self, index: int) -> TrackedOptimizer:
-        return TrackedOptimizer(index, self.channel, self.scalers, self.models.buffers, self.averages)
 
     def _graph_grows(self, live_bytes: int) -> None:
         self.allocate("backward" if self.in_backward else "forward", self._state_bytes + live_bytes)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from misstep.probe.steps import Steps
 from misstep.probe.unobserved import unobserved
 
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "isnan", "isinf", "isfinite"}
+_PRODUCTS = {"mul", "multiply", "mul_", "__mul__", "__rmul__", "__imul__"}
 _CLAMPS = ("clamp", "clip", "_foreach_clamp")
 _ASSIGNMENTS = {"__setitem__", "__iadd__", "__isub__", "__imul__"}
 
@@ -50,20 +53,41 @@ class Run(TorchFunctionMode):
         kwargs = kwargs or {}
         if cuda_on_cpu.active and (name in cuda_on_cpu.OPERATIONS or "device" in kwargs):
             func, args, kwargs = cuda_on_cpu.rewrite(func, name, args, kwargs)
-        if name == "__get__":
-            return func(*args, **kwargs)
         recorder = self.recorder
+        if name == "__get__" and not recorder.followed:
+            return func(*args, **kwargs)
         if name in _READS:
             recorder.value_read()
         elif args and name[-1:] == "_" and _changes_values(func, name):
             self.steps.in_place(args[0], name.startswith(_CLAMPS))
+        elif isinstance(kwargs.get("out"), torch.Tensor):
+            self.steps.in_place(kwargs["out"], clamps=False)
         elif name in ("cross_entropy", "nll_loss") and len(args) > 1 and args[0].requires_grad:
             args = (args[0], recorder.injector.labels(args[1], losses.ignored_label(kwargs)), *args[2:])
         result = func(*args, **kwargs)
-        if recorder.averages and not (recorder.in_backward or (self.module_depth and torch.is_grad_enabled())):
+        if name in _PRODUCTS and isinstance(result, torch.Tensor):
+            recorder.products.made(args, result)
+        is_between_passes = not (recorder.in_backward or (self.module_depth and torch.is_grad_enabled()))
+        if is_between_passes and (recorder.followed or recorder.averages.is_sought):
             with unobserved():
-                recorder.averages.operation(name, args, kwargs, result)
-        return self.made(name, args, kwargs, result)
+                if recorder.averages.is_sought:
+                    recorder.averages.operation(name, args, kwargs, result)
+                for buffers in recorder.followed:
+                    buffers.operation(func, name, args, kwargs, result)
+        return result if name == "__get__" else self.made(name, args, kwargs, result)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For PyTorch's own passes over the parameters, in which there is nothing to see."""
+        modes = torch._C._len_torch_function_stack()
+        if modes == 0 or torch._C._get_function_stack_at(modes - 1) is not self:
+            yield
+            return
+        torch._C._pop_torch_function_stack()
+        try:
+            yield
+        finally:
+            torch._C._push_on_torch_function_stack(self)
 
     def made(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         is_scalar = isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1

@@ -1,19 +1,13 @@
-"""Stands in for `python SCRIPT`: does the script's imports once, and then forks it for each case.
-
-The engine connects once for each case, and sends a line of JSON. It gets back "exit WAIT_STATUS" when the case has
-ended. If it hangs up first, the case is killed.
-"""
+"""Stands in for `python SCRIPT`: does the script's imports once, and then forks it for each case."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
-import json
 import os
 import runpy
-import selectors
-import signal
 import socket
 import sys
 import tempfile
@@ -23,7 +17,7 @@ from typing import Any, NoReturn
 
 from misstep import probe
 from misstep.imports import after_import
-from misstep.probe import ending, preload, spawning
+from misstep.probe import ending, forking, preload, spawning
 from misstep.probe.plan import Plan
 
 _LISTENER = 3  # The engine has opened it, so that it can connect before the imports are done.
@@ -43,77 +37,19 @@ def main() -> None:
     if "torch" in sys.modules:
         with contextlib.suppress(Exception):
             importlib.import_module("torch._dynamo")  # Every optimizer imports it.
-    request = _serve(listener)
+    request = forking.serve(listener, functools.partial(_import_journal, set()))
     gc.enable()
     _run_case(request, is_module)
 
 
-def _serve(listener: socket.socket) -> dict[str, Any]:
-    """Returns only in a forked case."""
-    wake, waker = socket.socketpair()
-    waker.setblocking(False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(waker.fileno())
-    selector = selectors.PollSelector()
-    selector.register(listener, selectors.EVENT_READ)
-    selector.register(wake, selectors.EVENT_READ)
-    cases: dict[int, socket.socket] = {}
-    journals: set[str] = set()
-    while True:
-        for key, _ in selector.select():
-            if key.fileobj is wake:
-                wake.recv(4096)
-            elif key.fileobj is not listener:
-                selector.unregister(key.fileobj)
-                _kill(key.data)
-            else:
-                connection = listener.accept()[0]
-                with connection.makefile("rb") as lines:
-                    request: dict[str, Any] = json.loads(lines.readline().decode(errors="surrogateescape"))
-                if request["journal"] not in journals and os.path.exists(request["journal"]):
-                    journals.add(request["journal"])
-                    preload.from_journal(request["journal"])
-                pid = _fork()
-                if pid == 0:
-                    signal.set_wakeup_fd(-1)
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    for held in (listener, wake, waker, connection, *cases.values()):
-                        held.close()
-                    return request
-                cases[pid] = connection
-                selector.register(connection, selectors.EVENT_READ, pid)
-        for pid in list(cases):
-            done, status = os.waitpid(pid, os.WNOHANG)
-            if done:
-                _kill(pid)
-                with contextlib.suppress(KeyError):
-                    selector.unregister(cases[pid])
-                with cases.pop(pid) as connection, contextlib.suppress(OSError):
-                    connection.sendall(b"exit %d\n" % status)
-
-
-def _kill(group: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
-
-
-def _fork() -> int:
-    spawning.prepare_to_fork()
-    ending.flush()
+def _import_journal(imported: set[str], request: dict[str, Any]) -> None:
+    if request["journal"] not in imported and os.path.exists(request["journal"]):
+        imported.add(request["journal"])
+        preload.from_journal(request["journal"])
     gc.freeze()
-    pid = os.fork()
-    with contextlib.suppress(OSError):
-        os.setpgid(pid, pid)
-    return pid
 
 
 def _run_case(request: dict[str, Any], is_module: bool) -> NoReturn:
-    # First, as it tells the guard that this run's folder is ours to write in.
-    os.environ.update(request["environment"])
-    output = os.open(request["output"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    os.close(output)
     tempfile.tempdir = None
     sys.argv += request["arguments"]
     plan = Plan.load(os.environ["MISSTEP_RUN"])

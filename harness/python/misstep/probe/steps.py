@@ -78,7 +78,7 @@ class Steps:
         with unobserved():
             self.end_clamping()
             self._recorder.close_windows()
-            befores = [tracked.gradient() for tracked in optimizers]
+            befores = [tracked.gradient_among(parameters) for tracked in optimizers]
         self._busy = True
         try:
             return clip()
@@ -86,7 +86,7 @@ class Steps:
             self._busy = False
             with unobserved():
                 for tracked, before in zip(optimizers, befores):
-                    self._send_clip(tracked, before, sites.here(), limit, by_norm)
+                    self._send_clip(tracked, (before, tracked.gradient_among(parameters)), sites.here(), limit, by_norm)
 
     def in_place(self, target: Any, clamps: bool) -> None:
         """Before an operation that changes `target`, which may be clipping or a step that is written by hand."""
@@ -104,21 +104,28 @@ class Steps:
                     and tracked.index not in self._clamped
                     and _among(first, [p.grad for p in tracked.parameters])
                 ):
-                    self._clamped[tracked.index] = (tracked, tracked.gradient(), sites.here())
-                elif tracked.by_hand and _among(first, list(tracked.parameters)):
+                    self._clamped[tracked.index] = (tracked, tracked.gradient_among(tracked.parameters), sites.here())
+                elif tracked.by_hand and tracked.last_batch >= 0 and tracked.is_weight(first):
                     self.end_clamping()
+                    recorder.update_begins()
                     tracked.begin_step()
 
     def end_clamping(self) -> None:
         for tracked, before, source in self._clamped.values():
-            self._send_clip(tracked, before, source, None, by_norm=False)
+            self._send_clip(tracked, (before, tracked.gradient_among(tracked.parameters)), source, None, by_norm=False)
         self._clamped.clear()
 
     def _send_clip(
-        self, tracked: TrackedOptimizer, before: Summary, source: str | None, limit: float | None, by_norm: bool
+        self,
+        tracked: TrackedOptimizer,
+        looks: tuple[Summary, Summary],
+        source: str | None,
+        limit: float | None,
+        by_norm: bool,
     ) -> None:
         keys = {"by_norm": by_norm, "limit": None if limit is None else number(limit), "source": source}
-        self._recorder.channel.send("clip", lane=tracked.index, before=before, after=tracked.gradient(), **keys)
+        self._recorder.channel.send("clip", lane=tracked.index, before=looks[0], after=looks[1], **keys)
+        tracked.gradient_changed(tracked.last_batch)
 
     def _begin(self, optimizer: Any, refused: bool = False) -> TrackedOptimizer | None:
         recorder = self._recorder
@@ -127,8 +134,9 @@ class Steps:
             tracked = recorder.stepped(optimizer)
             if tracked is None:
                 return None
+            tracked.step_is_called()
             self.end_clamping()
-            recorder.send_loss()
+            recorder.update_begins()
             if tracked.stepping:
                 recorder.close_windows()
             recorder.allocate("update")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -14,6 +15,7 @@ from misstep.probe import native
 from misstep.probe.channel import number
 
 Summary = dict[str, Any]
+Numbered = list[tuple[int, torch.Tensor]]
 
 _WIDTH = native.WIDTH
 _SLOTS = 32
@@ -52,11 +54,22 @@ def digest(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[
 
     Zeros add nothing, so state that is merely created changes none.
     """
-    total = sum(_mixed(index, _words(_plain(tensor))) for index, tensor in tensors)
+    (_, total), rest = _measure_small(list(tensors))
+    total += sum(_mixed(index, _words(_plain(tensor))) for index, tensor in rest)
     for index, value in numbers:
         low, high = struct.unpack("<ii", struct.pack("<d", value))
         total += _mixed(index, low * native.COLUMN_KEYS[0] + high * native.COLUMN_KEYS[1])
     return total & _MASK
+
+
+def _measure_small(tensors: Numbered) -> tuple[tuple[float, int], Numbered]:
+    """The sum of the squares and the digest of those that one call can read, and then the others."""
+    are_small = [tensor.dtype is torch.float32 and tensor.numel() < _SMALL for _, tensor in tensors]
+    small = list(itertools.compress(tensors, are_small))
+    many = native.Many.of([tensor for _, tensor in small], [index for index, _ in small])
+    if many is None:
+        return (0.0, 0), tensors
+    return many.measure(), [each for each, is_small in zip(tensors, are_small) if not is_small]
 
 
 def _mixed(index: int, words: int) -> int:
@@ -102,8 +115,8 @@ def measure(tensor: torch.Tensor) -> Measure:
     return Measure(squares, 0 if math.isfinite(squares) else count_nonfinite(flat), words)
 
 
-def combine(measures: Iterable[tuple[int, Measure]], total: int = 0) -> Summary:
-    squares, nonfinite = 0.0, 0
+def combine(measures: Iterable[tuple[int, Measure]], total: int = 0, squares: float = 0) -> Summary:
+    nonfinite = 0
     for index, each in measures:
         squares += each.squares
         nonfinite += each.nonfinite
@@ -113,7 +126,11 @@ def combine(measures: Iterable[tuple[int, Measure]], total: int = 0) -> Summary:
 
 def without_sketch(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> Summary:
     """The numbers count in the digest alone."""
-    return combine(((index, measure(tensor)) for index, tensor in tensors), digest((), numbers))
+    every = list(tensors)
+    (squares, total), rest = _measure_small(every)
+    if not math.isfinite(squares):
+        squares, total, rest = 0, 0, every
+    return combine(((index, measure(tensor)) for index, tensor in rest), total + digest((), numbers), squares)
 
 
 def _sum_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor]:
@@ -141,6 +158,8 @@ class Sketcher:
                 self._small_size += size
             else:
                 rows += -(-size // _WIDTH)
+        self._are_small = [is_small for is_small, _ in self._places]
+        self._sizes = [parameter.numel() for parameter in parameters]
         self._small_row = rows
         small_rows = -(-self._small_size // _WIDTH)
         self._small_size = small_rows * _WIDTH
@@ -157,9 +176,7 @@ class Sketcher:
 
     def of(self, tensors: Iterable[torch.Tensor | None]) -> Summary:
         total = self.begin()
-        for index, tensor in enumerate(tensors):
-            if tensor is not None:
-                total.add(index, tensor)
+        total.add_all([(index, tensor) for index, tensor in enumerate(tensors) if tensor is not None])
         return total.summary()
 
 
@@ -172,7 +189,24 @@ class Sum:
         self._row_sums: list[torch.Tensor] = []
         self._squares = 0.0
         self._nonfinite = 0
+        self.are_small = sketcher._are_small
         self.count = 0
+
+    def add_all(self, tensors: Numbered) -> None:
+        places, sizes = self._sketcher._places, self._sketcher._sizes
+        small = [each for each in tensors if places[each[0]][0]]
+        fits = self._sketcher._device.type == "cpu" and all(tensor.numel() == sizes[index] for index, tensor in small)
+        many = native.Many.of([tensor for _, tensor in small], [places[i][1] for i, _ in small]) if fits else None
+        if many is not None:
+            many.add_to(self._gathered())
+            self.count += len(small)
+        for index, tensor in tensors if many is None else (each for each in tensors if not places[each[0]][0]):
+            self.add(index, tensor)
+
+    def _gathered(self) -> torch.Tensor:
+        if self._small is None:
+            self._small = torch.zeros(self._sketcher._small_size, dtype=torch.float32, device=self._sketcher._device)
+        return self._small
 
     def add(self, index: int, tensor: torch.Tensor) -> None:
         self.count += 1
@@ -181,9 +215,7 @@ class Sum:
         if not is_small:
             self._add_rows(flat, start)
             return
-        if self._small is None:
-            self._small = torch.zeros(self._sketcher._small_size, dtype=torch.float32, device=flat.device)
-        self._small[start : start + flat.numel()].add_(flat)
+        self._gathered()[start : start + flat.numel()].add_(flat)
 
     def _add_rows(self, flat: torch.Tensor, row: int) -> None:
         factors = self._sketcher._rows[row:]

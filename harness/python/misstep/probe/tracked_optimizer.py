@@ -2,64 +2,113 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from misstep import sites
 from misstep.probe import summaries
+from misstep.probe.buffers import Buffers
 from misstep.probe.channel import Channel, number
+from misstep.probe.elementwise import address_of
 from misstep.probe.ema import Averages
+from misstep.probe.loop_profile import LoopProfile
+from misstep.probe.masters import Part
 from misstep.probe.scalers import Scalers
 from misstep.probe.summaries import Summary
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _BAD_UPDATES_PER_GOOD = 10  # They count a little, so that a run in which every update is bad ends too.
+_UPDATES_TO_SHOW = 2
 _SLOTS_PER_PARAMETER = 16  # More entries than an optimizer keeps for one, so that each has a number of its own.
 
 
 def precision_of(types: Iterable[torch.dtype]) -> str:
-    return max((_PRECISIONS.get(dtype, "") for dtype in types), default="") or "fp32"
+    return max((_PRECISIONS.get(dtype, "") for dtype in set(types)), default="") or "fp32"
+
+
+def is_pytorchs_own(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+@dataclass
+class Surroundings:
+    """What all tracked optimizers of a run share."""
+
+    channel: Channel
+    scalers: Scalers
+    profile: LoopProfile
+    is_learned: bool  # The profile is from an earlier run.
+    model_buffers: Callable[[], Summary]
+    averages: Averages
+
+
 class TrackedOptimizer:
-    def __init__(
-        self, index: int, channel: Channel, scalers: Scalers, buffers: Callable[[], Summary], averages: Averages | None
-    ) -> None:
+    def __init__(self, index: int, around: Surroundings) -> None:
         self.index = index
         self.parameters: list[torch.Tensor] = []
+        self.sources = self.parameters  # What a backward pass gives gradients to. Under master weights, the model's.
         self.identities: set[int] = set()
+        self.local: dict[int, torch.Tensor] = {}  # A rank's own, which only have to stay finite.
         # Held, because the last window is closed after the script's `main` has let go of them.
         self.optimizers: list[torch.optim.Optimizer] = []
-        self.by_hand = False  # The script moves these weights itself.
+        self.by_hand = True  # The script moves these weights itself, as far as is known.
         self.updates = 0
-        self._bad_updates = 0
         self.batches_with_gradient: set[int] = set()
-        self._channel = channel
-        self._scalers = scalers
-        self._buffers = buffers
-        self._averages = averages
-        self._sketcher: summaries.Sketcher | None = None
+        self.last_batch = -1  # That gave it a gradient.
+        self.told_at = -1  # The last batch of an update that was sound, or that went on with poisoned weights.
+        self.buffers: Buffers | None = None
+        self.changed_its_mind = False  # What it has sent rests on a guess that was wrong.
+        self._around = around
+        self._key = str(index)
+        self._bad_updates = 0
+        self._masters: list[Part] | None = None
+        self._sketchers: dict[int, summaries.Sketcher] = {}
         self._window: dict[str, Any] | None = None
         self._digest_before: tuple[int, int] | None = None
+        self._weights: list[Summary] = []  # At the start, and after the last window.
+        self._addresses: set[int] | None = None
+        self._waiting: Summary | None = None  # The gradient as it was last seen, if no step has followed.
 
-    def extend(self, parameters: Iterable[torch.Tensor]) -> None:
+    def extend(self, parameters: Iterable[torch.Tensor], optimizer: torch.optim.Optimizer | None) -> None:
+        if optimizer is not None and optimizer not in self.optimizers:
+            if self._around.is_learned:
+                self.by_hand = self._around.profile.by_hand.get(self._key, False)
+            self.optimizers.append(optimizer)
         for parameter in parameters:
-            if id(parameter) not in self.identities and not torch.nn.parameter.is_lazy(parameter):
+            if id(parameter) not in self.identities:
                 self.identities.add(id(parameter))
                 self.parameters.append(parameter)
-                self._sketcher = None
+                if self._masters is not None:
+                    self.use_masters([*self._masters, Part(parameter, parameter, 0)])
+                self._sketchers, self.buffers = {}, None
+
+    def use_masters(self, parts: list[Part]) -> None:
+        self._masters, self.sources = parts, [part.weight for part in parts]
+        self.identities.update(map(id, self.sources))
+        self._sketchers = {}
+        self._around.profile.precisions[self._key] = precision_of(weight.dtype for weight in self.sources)
+
+    def sketcher(self, tensors: list[torch.Tensor]) -> summaries.Sketcher:
+        """For `parameters` or `sources`."""
+        if id(tensors) not in self._sketchers:
+            self._sketchers[id(tensors)] = summaries.Sketcher(tensors)
+        return self._sketchers[id(tensors)]
 
     @property
-    def sketcher(self) -> summaries.Sketcher:
-        if self._sketcher is None:
-            self._sketcher = summaries.Sketcher(self.parameters)
-        return self._sketcher
+    def name(self) -> str | None:
+        return type(self.optimizers[-1]).__name__ if self.optimizers else None
+
+    @property
+    def precision(self) -> str:
+        return self._around.profile.precisions.get(self._key) or precision_of(each.dtype for each in self.parameters)
 
     @property
     def lr(self) -> float:
@@ -75,11 +124,55 @@ class TrackedOptimizer:
         return self._window is not None
 
     def gradient(self) -> Summary:
-        return self.sketcher.of(parameter.grad for parameter in self.parameters)
+        """What the backward passes have left."""
+        return self.sketcher(self.sources).of([source.grad for source in self.sources])
+
+    def gradient_among(self, tensors: Sequence[torch.Tensor]) -> Summary:
+        """The masters' or the model's, whichever `tensors` are."""
+        given = set(map(id, tensors)) if self._masters else ()
+        if not any(id(part.master) in given and part.master is not part.weight for part in self._masters or ()):
+            return self.gradient()
+        return self.sketcher(self.sources).of([part.gradient_of_master() for part in self._masters or ()])
+
+    def is_weight(self, tensor: torch.Tensor) -> bool:
+        if self._addresses is None:
+            self._addresses = set(map(address_of, self.parameters)) - {0}
+        return address_of(tensor) in self._addresses
+
+    def backward_begins(self, before: Summary) -> None:
+        self._addresses = None
+        buffered = self._around.profile.buffered
+        if self.buffers is not None and self.buffers.took_gradient and self._waiting and before["norm"] == 0:
+            buffered[self._key] = True
+        # PyTorch's optimizers read nothing but `.grad`, and a script shows its ways in its first updates.
+        is_stock = not self.by_hand and all(map(is_pytorchs_own, self.optimizers))
+        is_open = not (is_stock or self._around.is_learned or self._masters) and self.progress < _UPDATES_TO_SHOW
+        if not (buffered.get(self._key) or is_open):
+            self.buffers = None
+            return
+        self.buffers = self.buffers or Buffers(self.sources)
+        self.buffers.backward_begins()
+
+    def gradient_changed(self, batch: int) -> None:
+        """After a backward pass or a clip."""
+        self.last_batch = batch
+        self._waiting = self.gradient() if self.by_hand or self.buffers else None
+
+    def step_is_called(self) -> None:
+        if self.by_hand:
+            self.changed_its_mind |= self._around.profile.by_hand.pop(self._key, False)
+            self.by_hand = False
+
+    def notice_unseen_step(self) -> None:
+        """A kernel of the script's own, or NumPy, changes the weights with no operation of PyTorch's."""
+        if self.by_hand and self._waiting and self._weights and not self.stepping:
+            digest = summaries.digest(enumerate(self.parameters))
+            if f"{digest:016x}" != self._weights[-1]["digest"]:
+                self.begin_step(held=self._waiting)
 
     def bytes(self) -> int:
         tensors = [*self.parameters, *(p for p in self.parameters if p.requires_grad)]
-        return sum(t.numel() * t.element_size() for t in tensors + [tensor for _, tensor in self._optimizer_state()])
+        return sum(t.numel() * t.element_size() for t in tensors + [tensor for _, tensor in self._optimizer_state()[0]])
 
     def hyperparameters(self) -> dict[str, Any]:
         """Those of the first parameter group that the checker can use to predict an update."""
@@ -91,30 +184,61 @@ class TrackedOptimizer:
         return {**found, "nesterov": bool(group["nesterov"])} if "nesterov" in group else found
 
     def state(self) -> dict[str, Any]:
-        held = self._optimizer_state()
+        held, numbers = self._optimizer_state()
+        weights = self._summary_of(self.parameters)
+        weights["nonfinite"] += sum(map(summaries.count_nonfinite, self.local.values()))
+        self._weights[1:] = [weights]
         state = {
-            "weights": self._summary_of(self.parameters),
-            "optimizer": summaries.without_sketch(held, self._optimizer_numbers()),
-            "buffers": self._buffers(),
-            "scale": number(self._scalers.scale_for(self.index)),
+            "weights": weights,
+            "optimizer": summaries.without_sketch(held, numbers),
+            "buffers": self._around.model_buffers(),
+            "scale": number(self._around.scalers.scale_for(self.index)),
         }
-        averages = self._averages and self._averages.of(self.parameters, (tensor for _, tensor in held))
+        averages = self._around.averages.of(self.parameters, (tensor for _, tensor in held))
         return {**state, "ema": self._summary_of(averages)} if averages else state
 
     def _summary_of(self, tensors: list[torch.Tensor]) -> Summary:
-        return {**self.sketcher.of(tensors), "digest": f"{summaries.digest(enumerate(tensors)):016x}"}
+        sketch = self.sketcher(self.parameters).of(tensors)
+        return {**sketch, "digest": f"{summaries.digest(enumerate(tensors)):016x}"}
 
-    def begin_step(self, multiplier: float = 1, refused: bool = False, by: torch.optim.Optimizer | None = None) -> None:
+    def _buffered_gradient(self, in_grad: Summary, by: torch.optim.Optimizer | None) -> Summary | None:
+        buffers = self.buffers
+        if buffers is None or buffers.gave_back or (by is not None and is_pytorchs_own(by)):
+            return None
+        if buffers.took_gradient and in_grad["norm"] == 0:
+            self._around.profile.buffered[self._key] = True
+        if not self._around.profile.buffered.get(self._key):
+            return None
+        held = self.sketcher(self.sources).of(buffers.tensors)
+        return None if held["norm"] == 0 else held
+
+    def begin_step(
+        self,
+        multiplier: float = 1,
+        refused: bool = False,
+        by: torch.optim.Optimizer | None = None,
+        held: Summary | None = None,
+    ) -> None:
         """The gradient is final. `refused`: the scaler has found it bad, and the step may not be called at all."""
-        held = self.gradient()
-        scaler = self._scalers.keys_for(self.index)
-        which = self.optimizers.index(by) if by is not None and by in self.optimizers else None
-        self._channel.send("gradient", lane=self.index, held=held, source=sites.here(), optimizer=which, **scaler)
+        source = None if held else sites.here()
+        held = held or self.gradient_among(self.parameters)
+        buffered = self._buffered_gradient(held, by)
+        held, self._waiting = buffered or held, None
+        if by is None:
+            self._around.profile.by_hand[self._key] = True
+        keys = self._around.scalers.keys_for(self.index)
+        keys["optimizer"] = self.optimizers.index(by) if by is not None and by in self.optimizers else None
+        self._around.channel.send(
+            "gradient", lane=self.index, held=held, source=source, buffered=buffered and True, **keys
+        )
         self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
         self.updates += 1
         self._bad_updates += bool(refused or held["nonfinite"])
+        is_poisoned = bool(self._weights) and self._weights[-1]["nonfinite"] > self._weights[0]["nonfinite"]
+        if not refused and (is_poisoned or not held["nonfinite"]):
+            self.told_at = self.last_batch
         # Only where a step must do nothing is it worth a look right before and after it.
-        doubtful = refused or held["nonfinite"] or held["norm"] == 0
+        doubtful = source is not None and (refused or held["nonfinite"] or held["norm"] == 0)
         self._digest_before = self._digests() if doubtful else None
 
     def end_step(self) -> None:
@@ -127,33 +251,35 @@ class TrackedOptimizer:
         self.end_step()
         if self._window is not None:
             keys, self._window = self._window, None
-            self._channel.send(
+            self._around.channel.send(
                 "window", lane=self.index, **keys, peak_bytes=peak_bytes, host_syncs=0, state=self.state()
             )
 
     def _digests(self) -> tuple[int, int]:
-        optimizer = summaries.digest(self._optimizer_state(), self._optimizer_numbers())
-        return summaries.digest(enumerate(self.parameters)), optimizer
+        return summaries.digest(enumerate(self.parameters)), summaries.digest(*self._optimizer_state())
 
-    def _optimizer_state(self) -> list[tuple[int, torch.Tensor]]:
-        return [(index, value) for index, value in self._optimizer_entries() if isinstance(value, torch.Tensor)]
-
-    def _optimizer_numbers(self) -> list[tuple[int, float]]:
-        """Optimizers from outside PyTorch count their steps in plain numbers, for each parameter or each group."""
+    def _optimizer_state(self) -> tuple[list[tuple[int, torch.Tensor]], list[tuple[int, float]]]:
+        """Its tensors, and its plain numbers, in which optimizers from outside PyTorch count their steps."""
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        steps = [(-1 - index, group.get("step")) for index, group in enumerate(groups)]
-        return [(i, value) for i, value in (*self._optimizer_entries(), *steps) if isinstance(value, (int, float))]
-
-    def _optimizer_entries(self) -> Iterator[tuple[int, Any]]:
+        entries = [(-1 - index, group.get("step")) for index, group in enumerate(groups)]
+        numbers = [entry for entry in entries if isinstance(entry[1], (int, float))]
+        tensors = []
         for optimizer in self.optimizers:
+            states = {id(parameter): state for parameter, state in optimizer.state.items()}
             for index, parameter in enumerate(self.parameters):
-                for slot, (_, value) in enumerate(sorted(optimizer.state.get(parameter, {}).items(), key=_name)):
-                    yield _SLOTS_PER_PARAMETER * index + slot, value
+                state = states.get(id(parameter), {})
+                for slot, name in enumerate(_in_order(tuple(state)), _SLOTS_PER_PARAMETER * index):
+                    if isinstance(value := state[name], torch.Tensor):
+                        tensors.append((slot, value))
+                    elif isinstance(value, (int, float)):
+                        numbers.append((slot, value))
+        return tensors, numbers  # type: ignore[return-value]
 
 
 def _is_number(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float))
 
 
-def _name(item: tuple[Any, Any]) -> str:
-    return str(item[0])
+@functools.lru_cache(maxsize=64)
+def _in_order(names: tuple[Any, ...]) -> list[Any]:
+    return sorted(names, key=str)

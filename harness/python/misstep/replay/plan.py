@@ -31,6 +31,8 @@ class Trial:
     size: int = 0
     #: Runs the lines that prepare the batch, and not the model.
     preparation: bool = False
+    #: Goes on through the rest of the window, over which the gradient may have grown.
+    whole_window: bool = False
     #: The operation at which to start the debugger, and what to say there.
     stop_at: int | None = None
     banner: str = ""
@@ -91,23 +93,27 @@ class Plan:
             for batch in range(len(rank["batches"]))[-rank["suspects"] :]
         ]
         # Most scripts do the same on every rank, and then one start of the script serves them all.
-        return trials + [replace(trial, host=trial.part) for trial in trials if trial.part > 0]
+        trials += [replace(trial, host=trial.part) for trial in trials if trial.part > 0]
+        accumulates = self.summary["trigger"] == "gradient" and len(self.ranks[0]["batches"]) > 1
+        return trials + [Trial(0, 0, whole_window=True)] * accumulates
 
     def _trials(self) -> Generator[Trial, Result, Result]:
-        results = []
+        alone = []
         for trial in self._suspects():
-            results.append((yield trial))
-            if results[-1].get("bad"):
+            found = yield trial
+            if found.get("bad"):
                 break
+            # A whole window may be longer than the script's first epoch, so its failure says nothing.
+            alone += [] if trial.whole_window else [found]
         else:
-            errors = [result["error"] for result in results if "error" in result]
-            if not results:
+            errors = [result["error"] for result in alone if "error" in result]
+            if not alone:
                 errors.append("the script called no `nn.Module` before that backward pass, so no batch was saved")
-            return {"reproduced": False, "error": errors[0]} if errors else {"reproduced": False, **results[-1]}
+            return {"reproduced": False, "error": errors[0]} if errors else {"reproduced": False, **alone[-1]}
 
-        found = results[-1]
         rank = self.ranks[trial.part]
-        answer = {**found, "reproduced": True, "rank": rank["rank"], "batch": rank["batches"][trial.batch]["number"]}
+        batch = rank["batches"][found["reached"]]
+        answer = {**found, "reproduced": True, "rank": rank["rank"], "batch": batch["number"]}
         if found.get("inherited") and rank["spoiled_weight"]:
             # No batch is to blame, and the step that was is past.
             module = rank["spoiled_weight"].rpartition(".")[0] or None
@@ -118,13 +124,16 @@ class Plan:
                 same = precision == self.summary["precision"]
                 survived = False if same else _survived((yield replace(trial, precision=precision)))
                 answer["survives"][precision] = survived
-            if found.get("batch_size", 0) > 1 and found.get("phase") != "update":
+            is_of_batch = found.get("phase") != "update" and not trial.whole_window
+            if found.get("batch_size", 0) > 1 and is_of_batch:
                 answer.update((yield from self._find_samples(replace(trial, size=found["batch_size"]), found)))
-            if found.get("inherited") and not rank["batches"][trial.batch]["anchor"]["framework"]:
+            if len(indices := batch.get("indices") or ()) == found.get("batch_size") and is_of_batch:
+                answer["data_indices"] = [indices[sample] for sample in answer.get("samples", range(len(indices)))]
+            if found.get("inherited") and not batch["anchor"]["framework"]:
                 earlier = yield replace(trial, preparation=True)
                 if earlier.get("op"):
                     # The other precisions were tried on data that was already bad.
-                    answer.update({key: earlier[key] for key in ORIGIN_KEYS}, code=earlier["code"], survives={})
+                    answer.update({key: earlier[key] for key in (*ORIGIN_KEYS, "code", "library_code")}, survives={})
                     found, trial = earlier, replace(trial, preparation=True)
         if self._debug and "ordinal" in found:
             when = "whose backward pass makes" if found["phase"] == "backward" else "that makes"

@@ -2,7 +2,7 @@
 
 The capsule holds the script's variables as they were after such lines. So those lines run again, from the script's own
 file, on those variables and on what the data loader gave. A value counts only if it is non-finite in the very elements
-in which the model's input was.
+in which the model's input was, or a variable that the loss may use.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from misstep.attach.loop import Call
-from misstep.capsule.snapshot import script_frames, tensors_in
+from misstep.capsule.snapshot import script_frames, snapshot_names, tensors_in
 from misstep.trace import Tracer
-from misstep.trace.values import kinds_in
+from misstep.trace.values import MINUS, kinds_in
 
 _BEGINS_ANEW = (ast.For, ast.While, ast.FunctionDef)
 _ASSIGNS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
@@ -92,9 +92,11 @@ def _values_on_the_way(frame: FrameType, fetched: Any, is_innermost: bool) -> It
 
 def remake_bad_input(call: Call, fetched: Any, tracer: Tracer) -> list[torch.Tensor]:
     """A list of the tensor that was made again, with the tracer's mark on it, or an empty one."""
-    patterns = [
-        tensor.isfinite().flatten().cpu() for tensor in tensors_in([call.args, call.kwargs]) if kinds_in(tensor)
-    ]
+    held = [snapshot_names(frame.f_locals) for _, frame in zip(range(2), script_frames(call.caller))]
+    bad = [tensor for tensor in tensors_in([call.args, call.kwargs]) if kinds_in(tensor)]
+    # Minus infinity alone may be a mask.
+    bad = bad or [tensor for tensor in tensors_in(held) if kinds_in(tensor) & ~MINUS]
+    patterns = [tensor.isfinite().flatten().cpu() for tensor in bad]
     for depth, frame in zip(range(2), script_frames(call.caller)):
         for value in _values_on_the_way(frame, fetched, depth == 0):
             for tensor in tensors_in(value):

@@ -40,7 +40,11 @@ def _is_at(call: Call, anchor: dict[str, Any]) -> bool:
     frame = next(script_frames(call.caller), None)
     lines = linecache.getlines(frame.f_code.co_filename) if frame else []
     # If that very line has been edited, any call of the model in the same function has to do.
-    return bool(here["line"] == anchor["line"]) or anchor["line"] not in map(str.strip, lines)
+    return anchor["line"] in ("", here["line"]) or anchor["line"] not in map(str.strip, lines)
+
+
+def _code_at(line: tuple[str, int] | None) -> str | None:
+    return None if line is None else linecache.getline(*line).strip()
 
 
 def _flush() -> None:
@@ -62,6 +66,22 @@ class _Run:
         self.tracer = Tracer(details=True, before_operation=before_operation)
         self.loss: float | None = None
         self.is_scaled = False
+        self.reached = trial.batch
+        self.last = len(self.rank["batches"]) - 1 if trial.whole_window else trial.batch
+        self.sound_at: int | None = None  # The tracer's count when the gradient was last seen to be finite.
+
+    @property
+    def is_through(self) -> bool:
+        return self.passes_left <= 0 and self.reached == self.last
+
+    def go_on_at(self, call: Call) -> None:
+        """Begins the window's next batch, if this call is its first."""
+        if self.passes_left > 0 or self.reached == self.last:
+            return
+        batch = self.rank["batches"][self.reached + 1]
+        if _is_at(call, batch["anchor"]):
+            self.reached, self.passes_left = self.reached + 1, batch["backward_passes"]
+            self.restorer.go_on(batch, call)
 
 
 class Replayer:
@@ -76,6 +96,9 @@ class Replayer:
 
     def on_call(self, call: Call) -> None:
         if self._run is not None:
+            if self._run.passes_left <= 0:
+                self._judge_gradients(self._run, False)
+            self._run.go_on_at(call)
             self._run.restorer.on_call(call.model)
         elif _is_at(call, self._plan.ranks[self._trial.part]["batches"][self._trial.batch]["anchor"]):
             # A process that has used CUDA cannot fork. It runs one trial itself, and starts again for the next.
@@ -143,7 +166,12 @@ class Replayer:
     def _judge(self, run: _Run, spoiled: list[torch.Tensor], phase: str) -> NoReturn:
         for tensor in spoiled:
             run.tracer.blame(tensor)
-        result: Result = {"bad": bool(spoiled), "loss": run.loss, "torch": str(torch.__version__)}
+        result: Result = {
+            "bad": bool(spoiled),
+            "loss": run.loss,
+            "reached": run.reached,
+            "torch": str(torch.__version__),
+        }
         result["script_changed"] = self._digest != self._plan.summary["script_sha256"]
         result["device"] = "cuda" if any(weight.is_cuda for weight in run.restorer.weights) else "cpu"
         origin = run.tracer.first
@@ -152,7 +180,11 @@ class Replayer:
         if spoiled and origin is not None:
             for key in ORIGIN_KEYS:
                 result[key] = getattr(origin, key)
-            result["code"] = linecache.getline(*origin.place.line).strip() if origin.place.line else None
+            line, caller = origin.place.line, origin.place.caller
+            result["code"], result["library_code"] = _code_at(caller or line), _code_at(caller and line)
+            if origin.phase == "forward" and run.sound_at is not None and run.passes_left <= 0:
+                # The script has edited a gradient that the backward pass had left finite.
+                result["phase"] = "update" if origin.ordinal > run.sound_at else "forward"
             result["guesses"] = run.samples.guesses(origin.output["shape"], origin.indices)
         if phase == "update":
             result.update(source=run.rank["update"]["source"], code=None)
@@ -202,8 +234,10 @@ class Replayer:
             return
         run.passes_left -= 1
         stage = run.rank["stage"]
-        self._judge_gradients(run, run.passes_left <= 0 and stage not in ("step", "update"))
-        if stage == "update" and run.passes_left <= 0:
+        run.sound_at = None
+        self._judge_gradients(run, run.is_through and stage not in ("step", "update") and not self._trial.whole_window)
+        run.sound_at = run.tracer.operations
+        if stage == "update" and run.is_through:
             optimizer = run.restorer.prepare_update()
             self.listening = False
             try:
@@ -213,14 +247,15 @@ class Replayer:
             self._judge(run, [weight for weight in run.restorer.weights if kinds_in(weight)], "update")
 
     def before_step(self, optimizer: torch.optim.Optimizer, caller: FrameType) -> None:
-        if self._run is not None and self._run.passes_left <= 0:
+        if self._run is not None and self._run.is_through:
             self._judge_gradients(self._run, True)
 
-    def on_fetch(self, batch: Any) -> None:
+    def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
         pass
 
     def before_scale_update(self, scaler: Any) -> None:
-        pass
+        if self._run is not None and self._run.is_through and self._trial.whole_window:
+            self._judge_gradients(self._run, True)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         pass

@@ -59,6 +59,15 @@ class Restorer:
                     self.weights.append(parameter)
 
         self._decoder.edit = samples.edit
+        self._restore_batch(call)
+
+    def go_on(self, batch: dict[str, Any], call: Call) -> None:
+        """To the window's next batch, with the weights and the gradient as they are."""
+        self._batch = batch
+        self._decoder.restores_weights = False
+        self._restore_batch(call)
+
+    def _restore_batch(self, call: Call) -> None:
         arguments = self._decoder.merge(self._batch["arguments"], {"args": call.args, "kwargs": call.kwargs})
         call.args, call.kwargs = tuple(arguments["args"]), arguments["kwargs"]
         self._restore_variables(call)

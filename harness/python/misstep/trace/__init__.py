@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
-from misstep.trace.places import Place, called_by_optimizer, current_place, in_update, module_name, source_text
+from misstep.trace.places import Place, called_by_optimizer, current_place, in_update, module_name
 from misstep.trace.values import MINUS, NAN, bad_indices, dense, describe, flatten, kinds_in
 
 _UNINITIALISED = ("empty", "new_empty", "resize_", "set_", "_resize_output")
@@ -61,7 +61,7 @@ class Origin:
 
     @property
     def source(self) -> str | None:
-        return source_text(*self.place.line) if self.place.line else None
+        return self.place.source
 
 
 class _Mark(NamedTuple):
@@ -138,6 +138,11 @@ class Tracer(TorchDispatchMode):
     @first.setter
     def first(self, origin: Origin | None) -> None:
         self._certain, self._likely = origin, None
+
+    @property
+    def operations(self) -> int:
+        """How many it has seen, as `Origin.ordinal` counts them."""
+        return self._ordinal
 
     def start(self) -> None:
         if not self._hooks:
@@ -303,5 +308,5 @@ class Tracer(TorchDispatchMode):
         if place.line is None:
             place, ordinal = forward, forward_ordinal
         elif place.module is None:
-            place = Place(place.line, forward.module)
+            place = place._replace(module=forward.module)
         return Origin("backward", operation.name, node.name().rpartition("::")[2], place, ordinal, kinds)

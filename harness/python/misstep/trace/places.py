@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from misstep import sites
+
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
@@ -38,6 +40,14 @@ def source_text(file: str, line: int) -> str:
 class Place(NamedTuple):
     line: tuple[str, int] | None
     module: torch.nn.Module | None
+    #: The user's line that led there, if `line` is an installed library's.
+    caller: tuple[str, int] | None = None
+
+    @property
+    def source(self) -> str | None:
+        if self.line is not None and self.caller is not None:
+            return sites.source((self.caller, self.line))
+        return source_text(*self.line) if self.line else None
 
 
 def _starts_backward(frame: FrameType) -> bool:
@@ -57,7 +67,11 @@ def current_place() -> Place:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not _MODULE_CALL:
         frame = None if _starts_backward(frame) else frame.f_back
-    return Place((user.f_code.co_filename, user.f_lineno) if user else None, frame.f_locals["self"] if frame else None)
+    caller = user
+    while caller is not None and not sites.is_users(caller.f_code.co_filename):
+        caller = None if _starts_backward(caller) else caller.f_back
+    line, calling = ((each.f_code.co_filename, each.f_lineno) if each else None for each in (user, caller))
+    return Place(line, frame.f_locals["self"] if frame else None, None if caller is user else calling)
 
 
 def called_by_optimizer() -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import linecache
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -28,11 +28,13 @@ from misstep.capsule.snapshot import (
     tensors_in,
     variables_of,
 )
+from misstep.watch.fetches import Fetches
 from misstep.watch.generators import Generators
 from misstep.watch.graph import Graph
 from misstep.watch.models import ModelState, state_of
 
 _MAX_CANDIDATES = 8
+_MAX_GIVEN_UP = 4096  # Inference without `no_grad` gives up every call.
 _MAX_WINDOW = 64
 _MAX_WINDOW_BYTES = 64 << 20
 
@@ -62,10 +64,6 @@ def models_among(variables: dict[Any, Any]) -> Iterator[torch.nn.Module]:
             yield from models_among(value)
 
 
-def _bytes_in(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
-
-
 @dataclass(eq=False)
 class Batch:
     site: Site
@@ -76,6 +74,8 @@ class Batch:
     random: dict[str, Any]
     #: What a data loader gave last, before the loop worked on it.
     fetched: Any
+    #: How many batches had been fetched by then.
+    fetches: int
     #: Each model that it called, in order, as it was at that time.
     models: dict[int, ModelState] = field(default_factory=dict)
     number: int = 0
@@ -97,13 +97,14 @@ class Batches:
         self.constants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.begun = 0
         self.fetched: Any = None
+        self.fetches = Fetches()
         #: Whether the script has read a tensor since the last candidate, as it does before it gives a batch up.
         self.was_read = False
         self._generators = Generators()
         self._beginnings: set[Site] = set()
         self._continuations: set[Site] = set()
         self._in_framework_step = False
-        self._given_up: list[Site] = []
+        self._given_up: deque[Site] = deque(maxlen=_MAX_GIVEN_UP)
         self._round: list[Site] = []
         self._followers: set[Site] | None = None
 
@@ -144,7 +145,8 @@ class Batches:
             self.candidates.clear()
         elif len(self.candidates) == _MAX_CANDIDATES:
             self._given_up.append(self.candidates.pop(1).site)
-        self.candidates.append(Batch(site, first_node, arguments, variables, self._generators.capture(), self.fetched))
+        random = self._generators.capture()
+        self.candidates.append(Batch(site, first_node, arguments, variables, random, self.fetched, self.fetches.count))
         self._in_framework_step = call.counters is not None
         self.was_read = False
         self.fetched = None
@@ -171,13 +173,22 @@ class Batches:
         self._generators.compare(batch.random)
         self.window.append(batch)
         # The script may have let these batches go, and its memory may count on that.
-        while len(self.window) > 1 and len(self.window) * _bytes_in(batch.arguments) > _MAX_WINDOW_BYTES:
+        own_bytes = self._own_bytes(batch) if len(self.window) > 1 else 0
+        while len(self.window) > 1 and len(self.window) * own_bytes > _MAX_WINDOW_BYTES:
             self.window.popleft()
         self.candidates.clear()
         self._given_up.clear()
         return batch
 
-    def _count(self, sites: list[Site]) -> None:
+    def _own_bytes(self, batch: Batch) -> int:
+        """Of the tensors that the batch before it does not hold too."""
+        own, before = (
+            {id(each): each for each in tensors_in([one.arguments, one.variables, one.fetched])}
+            for one in (batch, self.window[-2])
+        )
+        return sum(each.numel() * each.element_size() for key, each in own.items() if key not in before)
+
+    def _count(self, sites: Iterable[Site]) -> None:
         """A loop with two backward passes, such as a GAN's, still takes one batch each time round."""
         for site in sites:
             if site not in self._beginnings:

@@ -11,6 +11,7 @@ import torch
 
 from misstep.capsule.encoder import Encoder, Node
 from misstep.capsule.snapshot import SKIPPED, Fields, snapshot, tensors_in
+from misstep.secrets import Secrets
 from misstep.trace.values import kinds_in
 from misstep.watch.batches import Batch, Batches, models_among
 from misstep.watch.generators import all_states
@@ -82,13 +83,14 @@ def _holds_nonfinite(batch: Batch) -> bool:
 
 
 class Contents:
-    def __init__(self, incident: Incident, batches: Batches, rank: int) -> None:
+    def __init__(self, incident: Incident, batches: Batches, rank: int, secrets: Secrets) -> None:
+        self._secrets = secrets
         self._incident = incident
         self._batches = batches
         self._rank = rank
         self._models = _models_of(incident)
         constants: ChainMap[int, Any] = ChainMap(batches.constants, *(state_of(m).constants for m in self._models))
-        self._encoder = Encoder(constants, self._models)
+        self._encoder = Encoder(constants, self._models, secrets)
         self.tensors = self._encoder.tensors
         #: The names of the tensors that all ranks share.
         self.weights: set[str] = set()
@@ -154,7 +156,8 @@ class Contents:
         return {
             "number": batch.number,
             "backward_passes": batch.backward_passes,
-            "anchor": visit.anchor,
+            "anchor": {**visit.anchor, "line": "" if self._secrets.are_in(line := visit.anchor["line"]) else line},
+            "indices": self._batches.fetches.indices_of(batch.fetches, batch.arguments, batch.variables),
             "arguments": self._encoder.encode(batch.arguments, f"{prefix}/input", always=True),
             "variables": self._encoder.encode(batch.variables, f"{prefix}/variable", visit.variables),
             "fetched": self._encoder.encode(batch.fetched, f"{prefix}/fetched") if _holds_nonfinite(batch) else None,

@@ -15,6 +15,8 @@ from misstep.watch.graph import Extent
 #: Gradients of up to so many elements in all are always read whole.
 _SMALL_MODEL = 1 << 19
 _SMALL_TENSOR = 1 << 13
+_TINY_TENSOR = 1 << 10
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 #: The share of the run's time that may go into reading larger ones whole.
 _TIME_SHARE = 0.001
 
@@ -34,6 +36,7 @@ class GradientCheck:
         self.models: list[int] = []
         # Weakly, since the script may delete a model to make room for the next.
         self._devices: list[list[tuple[weakref.ref[torch.Tensor], Extent]]] = []
+        self._tiny: list[list[weakref.ref[torch.Tensor]]] = []  # By device and type.
         self.is_small = True
         self._next_whole = 0.0
 
@@ -42,12 +45,23 @@ class GradientCheck:
         trained = {id(parameter): parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self.is_small = sum(parameter.numel() for parameter in trained.values()) <= _SMALL_MODEL
         devices: dict[torch.device, list[tuple[weakref.ref[torch.Tensor], Extent]]] = {}
+        tiny: dict[tuple[torch.device, torch.dtype], list[weakref.ref[torch.Tensor]]] = {}
         for parameter in trained.values():
+            if type(parameter) in _PLAIN and parameter.numel() <= _TINY_TENSOR and parameter.is_floating_point():
+                tiny.setdefault((parameter.device, parameter.dtype), []).append(weakref.ref(parameter))
+                continue
             extent = extents.get(id(parameter), Extent.WHOLE) if parameter.dim() > 1 else Extent.WHOLE
             devices.setdefault(parameter.device, []).append((weakref.ref(parameter), extent))
         self._devices = list(devices.values())
+        self._tiny = list(tiny.values())
 
     def _gradients(self) -> Iterator[list[tuple[torch.Tensor, Extent]]]:
+        # A model may have thousands of tiny tensors, and a call for each would cost more than their elements do.
+        for references in self._tiny:
+            tiny = [each for reference in references if (each := getattr(reference(), "grad", None)) is not None]
+            if any(each.is_sparse for each in tiny):
+                tiny = [each._values() if each.is_sparse else each for each in tiny]
+            yield [(torch._C._nn.flatten_dense_tensors(tiny), Extent.WHOLE)] if tiny else []
         for parameters in self._devices:
             found = [(getattr(parameter(), "grad", None), extent) for parameter, extent in parameters]
             ordinary = [

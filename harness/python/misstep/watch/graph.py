@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator
 from enum import IntEnum
@@ -50,22 +51,21 @@ class Graph:
 
     def leaves(self) -> Iterator[tuple[torch.Tensor, Extent]]:
         """Each tensor that gets a gradient, and how much of that gradient has to be read."""
-
-        def extent(node: Any) -> Extent:
-            extents = []
-            for user in self._users[node]:
-                name = type(user).__name__
-                if name in _PASSES_ON:
-                    extents.append(extent(user))
-                elif name in _PRODUCTS:
-                    extents.append(Extent.ROW if _is_linear_with_bias(user, node) else Extent.CROSS)
-                else:
-                    return Extent.WHOLE
-            return max(extents, default=Extent.WHOLE)
-
         for node in self._users:
             if type(node).__name__ == "AccumulateGrad":
-                yield node.variable, extent(node)
+                yield node.variable, self._extent(node)
+
+    def _extent(self, node: Any) -> Extent:
+        extents = []
+        for user in self._users[node]:
+            name = type(user).__name__
+            if name in _PASSES_ON:
+                extents.append(self._extent(user))
+            elif name in _PRODUCTS:
+                extents.append(Extent.ROW if _is_linear_with_bias(user, node) else Extent.CROSS)
+            else:
+                return Extent.WHOLE
+        return max(extents, default=Extent.WHOLE)
 
     def precision(self) -> str:
         types = {entry.dtype for node in self._users for entry in getattr(node, "_input_metadata", ())}
@@ -95,6 +95,19 @@ def computed_along(traceback: TracebackType | None) -> list[torch.Tensor]:
         tensors += _computed(variables_of(traceback.tb_frame))
         traceback = traceback.tb_next
     return tensors
+
+
+def before_scaling(tensor: torch.Tensor, computed: list[torch.Tensor]) -> torch.Tensor:
+    """The finite loss among `computed` that a scale kept by hand has made overflow fp16. Otherwise `tensor` itself."""
+    if tensor.dtype is not torch.float16 or tensor.numel() != 1 or not math.isinf(tensor.item()):
+        return tensor
+    node: Any = tensor.grad_fn
+    while node is not None and node.name().startswith(("MulBackward", "DivBackward")):
+        node = next((source for source, _ in node.next_functions if source is not None), None)
+        loss = next((each for each in computed if each.grad_fn is node and each.numel() == 1), None)
+        if loss is not None and not is_spoiled(loss):
+            return loss
+    return tensor
 
 
 def is_spoiled(tensor: torch.Tensor) -> bool:

@@ -12,6 +12,8 @@ import os
 import re
 import sys
 
+from misstep.secrets import Secrets
+
 _PARENT = "MISSTEP_WATCH_LAUNCH"
 _MOST_VARIABLE_BYTES = 100_000  # Linux starts no program with a variable of more than 128 KiB.
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CRED|AUTH|COOKIE|PROXY|URL|URI|DSN", re.IGNORECASE)
@@ -58,6 +60,9 @@ class Launch:
     def note_script(self) -> None:
         self.script, self.digest = script_digest()
 
+    def secrets(self) -> Secrets:
+        return Secrets(self._environment)
+
     def _variables(self) -> dict[str, str]:
         """Those that the script's own files name, and the search paths. None that looks like a secret."""
         files = {vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)}
@@ -67,8 +72,14 @@ class Launch:
             with contextlib.suppress(OSError, TypeError), open(path, errors="replace") as file:
                 names.update(re.findall(r"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""", file.read()))
         kept = {name: self._environment[name] for name in names & self._environment.keys() if not _SECRET.search(name)}
-        kept["PYTHONPATH"] = kept.get("PYTHONPATH", "").partition(":")[2]
-        left_out = ("MISSTEP_", "MASTER_", "TORCHELASTIC_", *RANK_VARIABLES)
+        secrets, boot = self.secrets(), self._environment.get("MISSTEP_FIRST_IN_PYTHONPATH")
+        kept = {
+            name: value
+            for name, value in kept.items()
+            if name in _PATHS or os.path.exists(value) or not secrets.are_in(value)
+        }
+        kept["PYTHONPATH"] = ":".join(folder for folder in kept.get("PYTHONPATH", "").split(":") if folder != boot)
+        left_out = ("MISSTEP_", "MASTER_", "TORCHELASTIC_", "LD_PRELOAD", *RANK_VARIABLES)
         return {name: value for name, value in kept.items() if value and not name.startswith(left_out)}
 
     def record(self) -> str | None:

@@ -71,18 +71,25 @@ def _metadata(incident: Incident, contents: Contents, ranks: list[dict[str, Any]
     return {"summary": capsule.strict_json(summary), "ranks": json.dumps(ranks)}
 
 
-def save(folder: str, incident: Incident, batches: Batches, launch: Launch) -> str | None:
-    """Returns the capsule's path, or None if another rank has written it."""
+def is_alone() -> bool:
+    return _rank_and_count()[1] == 1
+
+
+def save(folder: str, incident: Incident, batches: Batches, launch: Launch, replaced: str | None) -> str | None:
+    """Returns the capsule's path, or None if another rank has written it. It takes the place of `replaced`."""
     rank, count = _rank_and_count()
     # The ranks of a job share the run's name. Other processes of one command, as in a sweep, get a capsule each.
     name = os.environ.get("MISSTEP_WATCH_RUN", "run") if count > 1 else time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}")
     path = os.path.join(folder, f"capsule-{name}.safetensors")
     claim = os.path.join(folder, f".capsule-{name}.claim")
     shared = count > 1 and incident.trigger == "gradient"
-    if os.path.exists(path):
+    if os.path.exists(path) and replaced is None:
         return None
     os.makedirs(folder, exist_ok=True)
-    contents = Contents(incident, batches, rank)
+    contents = Contents(incident, batches, rank, launch.secrets())
+    if replaced is not None:
+        capsule.write(replaced, _metadata(incident, contents, [contents.describe()], launch), contents.tensors)
+        return replaced
     try:
         os.close(os.open(claim, os.O_CREAT | os.O_EXCL, 0o600))
     except FileExistsError:

@@ -21,9 +21,9 @@ from misstep.trace.values import kinds_in
 from misstep.watch.batches import Batch, Batches, Site
 from misstep.watch.contents import Incident, UpdateCopy
 from misstep.watch.gradients import GradientCheck
-from misstep.watch.graph import Graph, computed_along, computed_in, is_spoiled
+from misstep.watch.graph import Graph, before_scaling, computed_along, computed_in, is_spoiled
 from misstep.watch.launch import Launch
-from misstep.watch.saving import save
+from misstep.watch.saving import is_alone, save
 
 _RECENT = 200
 _REPLAN_EVERY = 256
@@ -31,6 +31,7 @@ _READS_LOOKED_AT = 16
 # A scale that served a moment ago and is now 256 times too large has met no ordinary overflow.
 _BACKOFFS_FROM_A_GOOD_SCALE = 8
 _BACKOFFS_FROM_THE_START = 64
+_BAD_LOSSES_IN_A_ROW = 8
 _COPIED_BYTES = 64 << 20
 
 
@@ -65,6 +66,11 @@ class Watcher:
         self._doubtful = False
         self._in_step = False
         self._before_update: UpdateCopy | None = None
+        # Under a GradScaler a run may get over what a capsule was saved for. A worse incident then replaces that.
+        self._saved: str | None = None
+        self._is_patient = False
+        self._has_scaler = False
+        self._bad_losses = 0
 
     def on_error(self, error: Exception) -> None:
         self.listening = False
@@ -81,8 +87,9 @@ class Watcher:
         if not self._batches.was_read:
             self._reads = 0
 
-    def on_fetch(self, batch: Any) -> None:
+    def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
         self._batches.fetched = snapshot(batch)
+        self._batches.fetches.add(self._batches.fetched, indices, dataset)
 
     def on_read(self, caller: FrameType, is_test: bool) -> None:
         if not self._batches.candidates or self._reads >= _READS_LOOKED_AT:
@@ -92,20 +99,27 @@ class Watcher:
         computed = computed_in(caller)
         for tensor in computed:
             # An infinity that is only read may be a perplexity for the log.
-            if tensor.numel() == 1 and is_spoiled(tensor) and (is_test or math.isnan(tensor.item())):
+            is_bad = tensor.numel() == 1 and is_spoiled(tensor) and (is_test or math.isnan(tensor.item()))
+            if is_bad and before_scaling(tensor, computed) is tensor and not self._is_patient:
                 return self._found_loss([tensor], tensor.item(), "test")
         # The rest counts, and is worth a pass, only if the script then gives the batch up.
-        self._tested = [tensor.detach() for tensor in computed] or self._tested
+        self._tested = [each.detach() for each in computed if before_scaling(each, computed) is each] or self._tested
 
     def _found_tested_nan(self) -> bool:
         tested, self._tested = self._tested, []
         spoiled = min(filter(is_spoiled, tested), key=torch.numel, default=None)
-        if spoiled is not None:
-            self._found_loss([], spoiled.max().item(), "test")
-        return spoiled is not None
+        if spoiled is None or self._bears_with_it():
+            return False
+        self._found_loss([], spoiled.max().item(), "test")
+        return True
+
+    def _bears_with_it(self) -> bool:
+        """Counts a bad loss. A run that has got over one is taken to be in trouble again only if they go on."""
+        self._bad_losses += 1
+        return self._is_patient and self._bad_losses < _BAD_LOSSES_IN_A_ROW
 
     def on_scale(self, scaler: Any, loss: Any) -> None:
-        self._scaler = scaler
+        self._scaler, self._has_scaler = scaler, True
         self._unscaled = loss.detach() if isinstance(loss, torch.Tensor) else None
 
     def before_backward(self, losses: list[torch.Tensor], caller: FrameType) -> None:
@@ -115,7 +129,9 @@ class Watcher:
         # Given a gradient, a pass may start from any tensor, in which minus infinity may be a mask.
         scalars = [unscaled] if unscaled is not None else losses
         value = sum(loss.item() for loss in scalars if loss.numel() == 1 and loss.is_floating_point())
-        if not math.isfinite(value):
+        if math.isinf(value) and len(scalars) == 1:
+            value = before_scaling(scalars[0], computed_in(caller)).item()
+        if not math.isfinite(value) and not self._bears_with_it():
             return self._found_loss(losses, value, "backward")
         self._losses.append(value)
         self._batch = self._batches.settle(losses)
@@ -164,10 +180,11 @@ class Watcher:
         if any(flag.item() for devices in flags for flag in devices.values()):
             self._backoffs += 1
             limit = _BACKOFFS_FROM_A_GOOD_SCALE if self._had_good_window else _BACKOFFS_FROM_THE_START
-            if self._backoffs >= limit or scaler.get_scale() <= 1:
-                return self._found("gradient", "scaler")
+            if self._backoffs >= limit or (scaler.get_scale() <= 1 and not self._is_patient):
+                self._found("gradient", "scaler")
         else:
-            self._backoffs, self._had_good_window = 0, True
+            self._backoffs, self._bad_losses, self._had_good_window = 0, 0, True
+            self._is_patient = self._saved is not None
         self._scaler = None
         self._end_window()
 
@@ -181,7 +198,7 @@ class Watcher:
             if self._doubtful and not self._check.is_finite():
                 return self._found("gradient", "scaler")
             # The script may have changed the gradients since, if only by clipping them.
-            if self._check.is_small and not self._check.looks_finite() and not self._check.is_finite():
+            if not self._check.looks_finite() and not self._check.is_finite():
                 return self._found("gradient", "step")
         self._doubtful = False
         # An update can spoil finite weights with finite gradients, as Adam does in fp16, where its epsilon is zero.
@@ -205,6 +222,8 @@ class Watcher:
         self._window_ended = True
 
     def on_exit(self, traceback: TracebackType | None) -> None:
+        if traceback is not None:
+            self._bad_losses = _BAD_LOSSES_IN_A_ROW
         if self._batches.candidates and not self._found_tested_nan():
             # Such as the error that `Categorical` or a binary cross-entropy raises for a NaN.
             spoiled = [tensor for tensor in computed_along(traceback) if is_spoiled(tensor)]
@@ -215,6 +234,8 @@ class Watcher:
         return float(self._scaler.get_scale()) if self._scaler is not None else 1.0
 
     def _found_loss(self, losses: list[torch.Tensor], value: float, stage: str) -> None:
+        if self._saved is not None and not self._is_patient:
+            return
         self._losses.append(value)
         self._batch = self._batches.settle(losses)
         if losses:
@@ -222,7 +243,9 @@ class Watcher:
         self._found("loss", stage)
 
     def _found(self, trigger: str, stage: str, update: UpdateCopy | None = None) -> None:
-        self.listening = False
+        if self._saved is not None and not self._is_patient:
+            return  # It has not got over the last one.
+        self.listening = self._is_patient = False
         window = list(self._batches.window) if self._batch else []
         incident = Incident(
             trigger=trigger,
@@ -243,10 +266,13 @@ class Watcher:
         news = f"{what} batch {incident.batch} is not finite"
         try:
             with torch.no_grad():
-                path = save(self._folder, incident, self._batches, self._launch)
+                path = save(self._folder, incident, self._batches, self._launch, self._saved)
             if path is not None:
+                news += "" if self._saved is None else ", and its capsule replaces the one that the run got over"
+                self._saved, self.listening = path, self._has_scaler and is_alone()
                 say(f"{news}. To find out why:\n  misstep replay {shlex.quote(path)}")
         except Exception as error:
             cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
             say(f"{news}, but no capsule could be saved in {self._folder}: {cause}. The run goes on.")
-        self._batches, self._batch = Batches(), None
+        if not self.listening:
+            self._batches, self._batch = Batches(), None

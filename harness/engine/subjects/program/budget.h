@@ -1,0 +1,21 @@
+#pragma once
+
+// How far a scenario's run goes.
+
+#include "harness/checker/policy/clean_run.h"
+#include "harness/engine/subjects/program/plan.h"
+
+namespace misstep::engine::program {
+
+/// What a scenario is run as.
+enum class RunAs {
+  standard_case,  ///< It goes a few windows past its faults, and no outcome is expected of it.
+  scenario,       ///< It goes as far as that, and to the program's own end if the clean run got there.
+};
+
+Budget budget_for(const Scenario& scenario, RunAs run_as, const checker::CleanRun& loop);
+
+/// Up to the program's own end, if the clean run got there.
+Budget whole_run(const checker::CleanRun& loop);
+
+}  // namespace misstep::engine::program

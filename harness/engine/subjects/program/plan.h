@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "harness/scenario/scenario.h"
+
+namespace misstep::engine::program {
+
+/// Where the probe ends a run. It counts, and reads no clock: once there have been `updates`, the run ends after
+/// `batches` or, from `least_batches` on, after so much `work`.
+struct Budget {
+  std::int64_t batches = 0;
+  std::int64_t updates = 0;
+  std::int64_t least_batches = 0;
+  std::optional<double> work;  ///< Estimated from the tensors' sizes, in seconds of one core.
+  /// Work does not end it until an update at this batch, or a later one, has shown how the loop fares after its faults.
+  std::optional<std::int64_t> settled_from;
+};
+
+/// What the probe is asked to do, beside the scenario's faults.
+struct Plan {
+  Budget budget;
+  bool pretend = true;  ///< The user's own code is told that CUDA is there.
+  bool fork = true;
+  std::optional<std::string> learned;  ///< The clean run's folder.
+  double scale_factor = 1;
+  std::optional<std::int64_t> trace_batch;
+  std::uint64_t seed = 0;                        ///< For whatever the program does not seed.
+  std::optional<std::filesystem::path> resumes;  ///< The folder of the run whose files it starts from.
+  std::optional<std::int64_t> prepares_up_to;    ///< It stops, before this batch at the latest, for cases to be forked.
+  std::optional<std::filesystem::path> prepared;  ///< The folder of such a run, from which this one is forked.
+};
+
+/// Leaves it in the run's folder, where the probe looks. Throws std::system_error.
+void write_plan(const std::filesystem::path& folder, const Scenario& scenario, const Plan& plan);
+
+}  // namespace misstep::engine::program

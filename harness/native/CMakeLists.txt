@@ -1,0 +1,26 @@
+# misstep_native(NAME file...) is a library that loads into other people's programs, and so needs only the C library.
+function(misstep_native name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE misstep_settings ${CMAKE_DL_LIBS})
+  # Optimised in every build type: the sketch for its speed, and dlopen's wrapper because it must end in a tail call.
+  target_compile_options(${name} PRIVATE -O2 -fno-exceptions -fno-rtti -fno-threadsafe-statics -fno-sanitize=all
+    -U_GLIBCXX_ASSERTIONS)
+  target_link_options(${name} PRIVATE -fno-sanitize=all LINKER:--as-needed LINKER:--no-undefined)
+  set_target_properties(${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/misstep"
+    CXX_VISIBILITY_PRESET hidden
+    VISIBILITY_INLINES_HIDDEN ON
+    SKIP_BUILD_RPATH ON
+    INSTALL_RPATH "")
+  add_dependencies(misstep ${name})
+endfunction()
+
+misstep_native(misstep-guard
+  shadow/libc_attributes.cpp shadow/libc_files.cpp shadow/libc_folders.cpp shadow/libc_programs.cpp
+  shadow/libc_sockets.cpp shadow/operations.cpp shadow/raw_renames.cpp shadow/shadow.cpp shadow/view.cpp)
+target_compile_options(misstep-guard PRIVATE -ftls-model=initial-exec)
+
+misstep_native(misstep-follow follow/follow.cpp)
+
+misstep_native(misstep-fold sketch/sketch.cpp)
+target_compile_options(misstep-fold PRIVATE -O3)

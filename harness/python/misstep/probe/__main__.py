@@ -1,0 +1,3 @@
+from misstep.probe.server import main
+
+main()
