@@ -5,6 +5,7 @@ option(MISSTEP_WITH_TORCH "Build the trainer, the C++ probe and the worker, whic
 option(MISSTEP_BUILD_TESTS "Build the tests and benchmarks, which need LibTorch" ${PROJECT_IS_TOP_LEVEL})
 option(MISSTEP_INSTALL "Have `cmake --install` install misstep" ${PROJECT_IS_TOP_LEVEL})
 option(MISSTEP_FETCH_LIBRARIES "Get the small libraries from conda-forge, with Python's py-rattler" OFF)
+option(MISSTEP_PORTABLE "Build a wheel for auditwheel to repair: no trainer, and no copies of libraries" OFF)
 set(MISSTEP_CUDA AUTO CACHE STRING "Build for GPUs: ON, OFF, or AUTO for as much as nvcc and LibTorch allow")
 set_property(CACHE MISSTEP_CUDA PROPERTY STRINGS AUTO ON OFF)
 if(NOT MISSTEP_CUDA MATCHES "^(AUTO|ON|OFF)$")

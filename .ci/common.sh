@@ -51,6 +51,17 @@ install_dependencies() {
   fi
 }
 
+# add_packages PREFIX PIP_ARGUMENT...: makes a virtual environment that has these beside the packages in .deps/.
+add_packages() {
+  local where='import sysconfig; print(sysconfig.get_path("purelib"))'
+  if [ ! -x "$1/bin/python" ]; then
+    echo "Making the virtual environment $1/."
+    .deps/bin/python -m venv --system-site-packages "$1"
+  fi
+  [ ! -f .deps/pyvenv.cfg ] || .deps/bin/python -c "$where" >"$("$1/bin/python" -c "$where")/deps.pth"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}"
+}
+
 # configure_build FOLDER CMAKE_ARGUMENT...
 # A unity build parses LibTorch's headers once for each library and not once for each file.
 configure_build() {

@@ -20,6 +20,7 @@ set(MISSTEP_PUBLIC_HEADERS
   harness/scenario/defects.h
   harness/scenario/document.h
   harness/scenario/fault.h
+  harness/scenario/fault_index.h
   harness/scenario/inheritance.h
   harness/scenario/loose_json.h
   harness/scenario/most_ranks.h

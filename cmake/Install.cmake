@@ -30,6 +30,10 @@ install(TARGETS misstep-guard misstep-follow misstep-fold LIBRARY DESTINATION li
 install(DIRECTORY scenarios/ DESTINATION share/misstep/scenarios PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY harness/python/ DESTINATION share/misstep/python PATTERN __pycache__ EXCLUDE)
 
+if(MISSTEP_PORTABLE)
+  return()
+endif()
+
 set(bundled_torch OFF)
 if(MISSTEP_WITH_TORCH)
   misstep_lies_in(bundled_torch "${torch_root}" ${passing_trees})

@@ -17,8 +17,10 @@ endif()
 
 # An installed program finds what was copied for it, and other libraries where they were at the build.
 set(MISSTEP_BUNDLE lib/misstep/bundled)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../${MISSTEP_BUNDLE}/lib")
-set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+if(NOT MISSTEP_PORTABLE)
+  set(CMAKE_INSTALL_RPATH "$ORIGIN/../${MISSTEP_BUNDLE}/lib")
+  set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
 
 add_library(misstep_settings INTERFACE)
 target_include_directories(misstep_settings INTERFACE "${PROJECT_SOURCE_DIR}")

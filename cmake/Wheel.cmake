@@ -8,6 +8,10 @@ function(misstep_ask_for_pytorch)
   set(torch_found "${facts}" PARENT_SCOPE)
 endfunction()
 
+if(MISSTEP_PORTABLE)
+  set(MISSTEP_WITH_TORCH OFF)
+endif()
+
 if(MISSTEP_WITH_TORCH AND NOT Torch_DIR)
   # pip hides the installed packages from a build through Python's environment variables, which -E ignores.
   misstep_ask_for_pytorch("${Python_EXECUTABLE}")

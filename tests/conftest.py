@@ -10,6 +10,12 @@ for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
     os.environ.pop(name, None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    """misstep keeps a record of each report that it writes, which must not go among the developer's own."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def misstep(tmp_path):
     return Misstep(tmp_path)
@@ -57,8 +63,17 @@ def digits(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def frameworks_python():
-    """A Python that has Lightning, Accelerate, Transformers and SpeechBrain. `./dev test --full` installs it."""
+    """A Python that has the packages of .ci/frameworks.txt. `./dev test --full` installs it."""
     python = Path(os.environ.get("MISSTEP_FRAMEWORKS_PYTHON", ROOT / ".deps-frameworks/bin/python"))
     if not python.exists():
         pytest.skip("the frameworks are not installed: `./dev test --full` installs them")
+    return python
+
+
+@pytest.fixture(scope="session")
+def fabric_python():
+    """A Python that has Lightning Fabric. `./dev test` installs it."""
+    python = ROOT / ".deps-fabric/bin/python"
+    if not python.exists():
+        pytest.skip("Lightning Fabric is not installed: `./dev test` installs it")
     return python

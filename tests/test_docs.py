@@ -50,6 +50,6 @@ def test_every_cause_is_named(root, reference):
     assert unnamed(causes, reference["properties"]) == []
 
 
-def test_every_key_of_a_history_event_is_named(root, reference):
+def test_every_key_of_a_history_event_is_named(root):
     keys = re.findall(r'field\("(\w+)"', (root / "harness/history/fields.h").read_text())
-    assert unnamed(keys, reference["formats"]) == []
+    assert unnamed(keys, (root / "docs/formats.md").read_text()) == []

@@ -22,7 +22,7 @@ struct Range {
   std::int64_t inf = 0;
 };
 
-/// What a replayed program answers. docs/reference.md has the keys.
+/// What a replayed program answers. docs/formats.md has the keys.
 struct Diagnosis {
   std::optional<std::string> error;     ///< Why it could not be replayed.
   std::string program_output;           ///< Its last lines, if it gave no answer.

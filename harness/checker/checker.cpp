@@ -84,10 +84,11 @@ void judge(const Run& run, std::int64_t optimizer, const RunEnd& end, const Hist
     WindowReader reader(*unbroken, run.end, reading);
     for_each_window(run, reader, show);
   }
+  const FaultIndex faults(run.scenario.faults);
   WindowReader reader(run.history, end, reading);
   for_each_window(run, reader, [&](const Evidence& evidence) {
     if (unbroken == nullptr) show(evidence);
-    if (run.is_main) tally_window(run, evidence.window, result);
+    if (run.is_main) tally_window(run, faults, evidence.window, result);
     describe(evidence);
   });
   for (const auto& check : checks) check->finish();

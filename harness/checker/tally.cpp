@@ -75,20 +75,20 @@ bool reached(const Run& run, const Fault& fault, const RankWindow& rank, const B
   }
 }
 
-void count_faults(const Run& run, const Window& window, const RankWindow& rank, Result& result) {
+void count_faults(const Run& run, const FaultIndex& faults, const Window& window, const RankWindow& rank,
+                  Result& result) {
   std::set<std::pair<std::int64_t, std::int64_t>> fired;
   for (const history::FaultFired& fault : rank.faults) {
     // The trainer's restarts are counted with its launches.
     if (fault.kind == FaultKind::restart && run.known.exhaustive) continue;
     if (fired.emplace(fault.index, fault.batch).second) ++result.faults[fault.index].fired;
   }
-  for (std::int64_t index = 0; index < std::ssize(run.scenario.faults); ++index) {
-    const Fault& fault = run.scenario.faults[index];
-    if (fault.kind == FaultKind::restart) continue;
-    for (const BatchRecord& batch : rank.batches) {
-      const bool due = fault.targets(rank.rank, batch.number()) && reached(run, fault, rank, batch);
-      if (due && std::ranges::count(batch.faults, index, &history::FaultFired::index) == 0 &&
-          !result.faults[index].missed) {
+  for (const BatchRecord& batch : rank.batches) {
+    for (const std::int64_t index : faults.at(batch.number())) {
+      const Fault& fault = run.scenario.faults[index];
+      if (fault.kind == FaultKind::restart || result.faults[index].missed) continue;
+      const bool due = fault.rank.contains(rank.rank) && reached(run, fault, rank, batch);
+      if (due && std::ranges::count(batch.faults, index, &history::FaultFired::index) == 0) {
         result.faults[index].missed = window.at(rank, batch);
       }
     }
@@ -97,22 +97,24 @@ void count_faults(const Run& run, const Window& window, const RankWindow& rank, 
 
 /// A restart that never fired has missed once its batch has run. One that waits for a save is excused if the loop
 /// refused that save, or ended early.
-void note_pending_restarts(const Scenario& scenario, const Window& window, Result& result) {
-  for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
-    const Fault& fault = scenario.faults[index];
-    FaultResult& tally = result.faults[index];
-    if (fault.kind != FaultKind::restart || tally.fired > 0) continue;
-    if (fault.during == During::save && (result.outcome != Outcome::completed || result.checkpoints_refused > 0)) {
-      tally.missed.reset();
-      continue;
-    }
-    for (const RankWindow& rank : window.ranks) {
-      for (const BatchRecord& batch : rank.batches) {
-        if (!tally.missed && fault.batch.contains(batch.number()) && !batch.passes.empty()) {
-          tally.missed = window.at(rank, batch);
-        }
+void note_pending_restarts(const Scenario& scenario, const FaultIndex& faults, const Window& window, Result& result) {
+  const bool excuses_saves = result.outcome != Outcome::completed || result.checkpoints_refused > 0;
+  for (const RankWindow& rank : window.ranks) {
+    for (const BatchRecord& batch : rank.batches) {
+      for (const std::int64_t index : faults.at(batch.number())) {
+        const Fault& fault = scenario.faults[index];
+        FaultResult& tally = result.faults[index];
+        if (fault.kind != FaultKind::restart || tally.fired > 0 || tally.missed || batch.passes.empty()) continue;
+        if (fault.during != During::save || !excuses_saves) tally.missed = window.at(rank, batch);
       }
     }
+  }
+}
+
+void excuse_restarts_in_saves(const Scenario& scenario, Result& result) {
+  for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
+    const Fault& fault = scenario.faults[index];
+    if (fault.kind == FaultKind::restart && fault.during == During::save) result.faults[index].missed.reset();
   }
 }
 
@@ -140,13 +142,14 @@ std::optional<FirstNonFinite> first_nonfinite(const Run& run, const Window& wind
 
 }  // namespace
 
-void tally_window(const Run& run, const Window& window, Result& result) {
+void tally_window(const Run& run, const FaultIndex& faults, const Window& window, Result& result) {
   const RankWindow& first = window.ranks[0];
+  const bool had_refused = result.checkpoints_refused > 0;
   // The window that a run was cut in has no fate.
   if (!run.end.cut || first.closed) add_row(window, result);
   if (!result.first_nonfinite) result.first_nonfinite = first_nonfinite(run, window);
   for (const RankWindow& rank : window.ranks) {
-    count_faults(run, window, rank, result);
+    count_faults(run, faults, window, rank, result);
     for (const Save& save : rank.saves) {
       if (run.known.exhaustive || rank.rank == 0)
         ++(save.checkpoint.saved ? result.checkpoints_saved : result.checkpoints_refused);
@@ -158,7 +161,10 @@ void tally_window(const Run& run, const Window& window, Result& result) {
         result.precision = batch.loss()->precision;
     }
   }
-  if (run.known.exhaustive) note_pending_restarts(run.scenario, window, result);
+  if (run.known.exhaustive) {
+    note_pending_restarts(run.scenario, faults, window, result);
+    if (!had_refused && result.checkpoints_refused > 0) excuse_restarts_in_saves(run.scenario, result);
+  }
   if (first.end) result.host_syncs += first.end->host_syncs;
   if (!first.after().weights.digest.empty() &&
       (run.known.exhaustive || result.restarts.empty() || !result.restarts[0].resumed_at)) {

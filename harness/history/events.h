@@ -1,6 +1,6 @@
 #pragma once
 
-// What a probe records of one rank. docs/reference.md describes each field.
+// What a probe records of one rank. docs/formats.md describes each field.
 
 #include <array>
 #include <cstdint>

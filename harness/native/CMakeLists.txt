@@ -19,6 +19,8 @@ misstep_native(misstep-guard
   shadow/libc_attributes.cpp shadow/libc_files.cpp shadow/libc_folders.cpp shadow/libc_programs.cpp
   shadow/libc_sockets.cpp shadow/operations.cpp shadow/raw_renames.cpp shadow/shadow.cpp shadow/view.cpp)
 target_compile_options(misstep-guard PRIVATE -ftls-model=initial-exec)
+# Before glibc 2.33 its headers would define `stat` inline, and the shadow could not.
+target_compile_definitions(misstep-guard PRIVATE __NO_INLINE__)
 
 misstep_native(misstep-follow follow/follow.cpp)
 

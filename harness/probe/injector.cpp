@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <set>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -22,7 +23,7 @@ constexpr double kOverflowingScale = 0x1p40;
 using enum FaultKind;
 
 Injector::Injector(std::vector<Fault> faults, int rank, Link& link, MemoryMeter& meter)
-    : faults_(std::move(faults)), rank_(rank), link_(link), meter_(meter) {
+    : faults_(std::move(faults)), index_(faults_), rank_(rank), link_(link), meter_(meter) {
   // A restart takes every rank, whichever it names.
   for (Fault& fault : faults_) {
     if (fault.kind == restart) fault.rank = {};
@@ -32,9 +33,9 @@ Injector::Injector(std::vector<Fault> faults, int rank, Link& link, MemoryMeter&
 std::vector<history::FaultFired> Injector::due(FaultKind kind, std::int64_t batch,
                                                const std::function<bool(const Fault&)>& applies) const {
   std::vector<history::FaultFired> events;
-  for (std::int64_t index = 0; index < std::ssize(faults_); ++index) {
+  for (const std::int64_t index : index_.at(batch)) {
     const Fault& fault = faults_[index];
-    if (fault.kind == kind && fault.targets(rank_, batch) && (!applies || applies(fault))) {
+    if (fault.kind == kind && fault.rank.contains(rank_) && (!applies || applies(fault))) {
       events.push_back({index, kind, batch});
     }
   }
@@ -138,10 +139,12 @@ at::Tensor Injector::spoil_loss(std::int64_t batch, at::Tensor loss) {
 
 std::optional<double> Injector::overflow_factor(std::int64_t batch, double scale) {
   std::erase_if(lasting_scales_, [&](const auto& lasting) { return scale < lasting.second; });
+  std::set<std::int64_t> striking;
+  for (const history::FaultFired& event : due(grad_overflow, batch, {})) striking.insert(event.index);
+  for (const auto& [index, since] : lasting_scales_) striking.insert(index);
   std::optional<double> factor;
-  for (std::int64_t index = 0; index < std::ssize(faults_); ++index) {
+  for (const std::int64_t index : striking) {
     const Fault& fault = faults_[index];
-    if (fault.kind != grad_overflow || !(fault.targets(rank_, batch) || lasting_scales_.contains(index))) continue;
     link_.record(history::FaultFired{index, grad_overflow, batch});
     // A loop with no loss scale has nothing to lower, and would never get out.
     if (fault.lasting && scale > 1) lasting_scales_.try_emplace(index, scale);

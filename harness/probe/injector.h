@@ -15,6 +15,7 @@
 #include "harness/history/events.h"
 #include "harness/probe/link.h"
 #include "harness/probe/memory_meter.h"
+#include "harness/scenario/fault_index.h"
 
 namespace misstep::probe {
 
@@ -54,6 +55,7 @@ class Injector {
                                                      const std::function<bool(const Fault&)>& applies) const;
 
   std::vector<Fault> faults_;
+  FaultIndex index_;
   int rank_;
   Link& link_;
   MemoryMeter& meter_;

@@ -19,7 +19,7 @@ struct Table {
   std::int64_t classes = 0;
 };
 
-/// CSV with a label, a number or a word, in the forms that docs/reference.md lists. Throws InputError.
+/// CSV with a label, a number or a word, in the forms that docs/formats.md lists. Throws InputError.
 Table parse_table(std::string_view text, const std::string& source, const TableFormat& format = {});
 Table read_table(const std::filesystem::path& path, const Place& asked_at, const TableFormat& format = {});
 

@@ -1,4 +1,6 @@
-"""The smallest script that accumulates, to make a long history from."""
+"""The smallest script that accumulates, to make a long history from. `careful` skips a bad gradient."""
+
+import sys
 
 import torch
 
@@ -8,5 +10,6 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 while True:
     for _ in range(4):
         (torch.nn.functional.mse_loss(model(torch.randn(2, 4)), torch.randn(2, 1)) / 4).backward()
-    optimizer.step()
+    if "careful" not in sys.argv or model.weight.grad.isfinite().all():
+        optimizer.step()
     optimizer.zero_grad()

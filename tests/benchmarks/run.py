@@ -18,7 +18,7 @@ PYTHON_LOOP = Path(__file__).with_name("python_loop.py")
 ENDLESS_LOOP = Path(__file__).with_name("endless_loop.py")
 ROUNDS = 5
 # Each is a file beside this one, with a function `measure`.
-MODULES = ["scripts", "watch", "native_watch", "explore", "page"]
+MODULES = ["scripts", "watch", "native_watch", "explore", "page", "real_model"]
 
 # Both have 3.2M parameters.
 LM = {"model": "lm", "width": 256, "depth": 4, "length": 64, "batch_size": 8}
@@ -146,6 +146,26 @@ class Benchmarks:
             figures[f"{key}_memory_growth"] = long["peak_mib"] / short["peak_mib"]
         return figures
 
+    def faults(self):
+        """Each fault has an entry and a batch of its own, so that ten times the faults are ten times the batches."""
+
+        def of_trainer(batches):
+            return self.scenario({"width": 4, "depth": 1, "batch_size": 1}, batches, accumulation=4)
+
+        def of_script(batches):
+            return {"command": [sys.executable, str(ENDLESS_LOOP), "careful"], "batches": batches, "timeout": 3000}
+
+        def seconds(scenario_of, count):
+            faults = [{"kind": "nan_loss", "batch": 8 * index + 1} for index in range(count)]
+            return self.run_suite([{**scenario_of(8 * count + 16), "faults": faults}])[1][0]["seconds"]
+
+        figures = {}
+        for key, scenario_of, few in (("faults", of_trainer, 1000), ("script_faults", of_script, 300)):
+            short, long = (min(seconds(scenario_of, count) for _ in range(2)) for count in (few, 10 * few))
+            figures[f"{key}_time_growth"] = long / short
+            figures[f"{key}_seconds"] = {few: short, 10 * few: long}
+        return figures
+
     def cost_of_checking(self, scenario):
         _, (entry,) = self.run_suite([{**scenario, "device": "cpu"}], "--history", self.scratch)
         command = (self.misstep, "check", entry["history"], "--report", self.scratch / "checked.json")
@@ -174,7 +194,7 @@ def show(figures, prefix=""):
 
 
 def main():
-    names = ["update", "overhead", "step", "rate", "checker", *MODULES]
+    names = ["update", "overhead", "step", "rate", "checker", "faults", *MODULES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

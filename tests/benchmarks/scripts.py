@@ -62,7 +62,12 @@ def standard_set(misstep, *options):
 def measure(build):
     misstep = build / "bin/misstep"
     figures = {}
-    for key, model, accumulation in (("", "lm", 4), ("_lm_every_batch", "lm", 1), ("_mlp", "mlp", 4)):
+    for key, model, accumulation in (
+        ("", "lm", 4),
+        ("_lm_every_batch", "lm", 1),
+        ("_mlp", "mlp", 4),
+        ("_small_tensors", "small", 1),
+    ):
         figures["probe_overhead" + key] = overhead(misstep, model, accumulation)
     forked, cases = standard_set(misstep)
     fresh, _ = standard_set(misstep, "--fresh")

@@ -1,6 +1,6 @@
-"""Trains a model of 3.2M parameters, and takes turns through a socket: a byte starts a window, and its seconds go back.
+"""Trains a model, and takes turns through a socket: a byte starts a window, and its seconds go back.
 
-usage: python timed_script.py lm|mlp ACCUMULATION SOCKET
+usage: python timed_script.py lm|mlp|small ACCUMULATION SOCKET
 """
 
 import socket
@@ -9,6 +9,7 @@ import time
 
 import torch
 from python_loop import LanguageModel
+from small_tensors import SmallTensors
 from torch import nn
 
 name, accumulation, address = sys.argv[1], int(sys.argv[2]), sys.argv[3]
@@ -16,6 +17,8 @@ torch.set_num_threads(1)
 torch.manual_seed(0)
 if name == "lm":
     model, x, y = LanguageModel(256, 4, 64), torch.randint(64, (8, 64)), torch.randint(64, (8 * 64,))
+elif name == "small":
+    model, x, y = SmallTensors(), torch.randn(8, 16), torch.randint(16, (8,))
 else:
     layers = [layer for i in range(4) for layer in (nn.Linear(1024 if i else 16, 1024), nn.ReLU())]
     model, x, y = nn.Sequential(*layers, nn.Linear(1024, 4)), torch.randn(64, 16), torch.randint(4, (64,))

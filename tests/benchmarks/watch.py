@@ -1,4 +1,4 @@
-"""What `misstep watch` and the tracer cost on 3M parameters, and whether a late NaN is slower to replay."""
+"""What `misstep watch` and the tracer cost, and whether a late NaN is slower to replay."""
 
 import json
 import os
@@ -81,6 +81,7 @@ def measure(build: Path) -> dict:
     return {
         "mlp": overheads(build, "mlp", 12),
         "transformer": overheads(build, "transformer", 4),
+        "small_tensors": overheads(build, "small", 2),
         "replay_seconds": {f"batch_{batch}": replay_seconds(build, batch) for batch in (4, 40_000)},
     }
 

@@ -1,4 +1,4 @@
-"""A loop on 3M parameters. It trains for as many steps as each line of its input says, and answers with the time."""
+"""A loop that trains for as many steps as each line of its input says, and answers with the time."""
 
 import contextlib
 import sys
@@ -6,6 +6,7 @@ import time
 
 import torch
 import torch.nn.functional as F
+from small_tensors import SmallTensors
 from torch import nn
 
 
@@ -20,6 +21,10 @@ def transformer():
     return model, lambda: (torch.randint(256, (8, 32)), torch.randint(256, (8 * 32,)))
 
 
+def small():
+    return SmallTensors(), lambda: (torch.randn(8, 16), torch.randint(16, (8,)))
+
+
 @contextlib.contextmanager
 def tracing():
     from misstep.trace import Tracer
@@ -32,7 +37,7 @@ def tracing():
 
 torch.manual_seed(0)
 torch.set_num_threads(1)
-net, draw = {"mlp": mlp, "transformer": transformer}[sys.argv[1]]()
+net, draw = {"mlp": mlp, "transformer": transformer, "small": small}[sys.argv[1]]()
 optimizer = torch.optim.AdamW(net.parameters(), 1e-4)
 MODES = {"plain": contextlib.nullcontext, "anomaly": lambda: torch.autograd.set_detect_anomaly(True), "trace": tracing}
 print(sum(parameter.numel() for parameter in net.parameters()), flush=True)

@@ -193,7 +193,7 @@ Json history_schema(std::index_sequence<Index...> /*events*/) {
   Json schema = Json::parse(R"({
     "$schema": "https://json-schema.org/draft/2020-12/schema",
     "title": "A line of a misstep history",
-    "description": "The first line is the header, and each other line an event. docs/reference.md describes each key.",
+    "description": "The first line is the header, and each other line an event. docs/formats.md describes each key.",
     "type": "object",
     "required": ["type"],
     "properties": {"type": {"type": "string"}},

@@ -1,8 +1,10 @@
 #include <gmock/gmock.h>
+#include <rapidcheck/gtest.h>
 
 #include <fstream>
 
 #include "harness/scenario/data_file.h"
+#include "harness/scenario/fault_index.h"
 #include "harness/scenario/suite.h"
 #include "harness/support/temporary_folder.h"
 #include "harness/support/text.h"
@@ -128,6 +130,25 @@ TEST_F(ScenarioFiles, TextIsCutSoThatEveryByteAfterALinesFirstIsALabelOnce) {
 TEST(Text, StaysText) {
   EXPECT_EQ(shell_word("a b'$(c)"), R"('a b'\''$(c)')");
   EXPECT_EQ(printable("é\x1b[2J\xff\n"), R"(é\x1b[2J\xff\x0a)");
+}
+
+RC_GTEST_PROP(FaultIndex, FindsWhatALookAtEveryFaultFinds, ()) {
+  constexpr std::int64_t kBatches = 200;
+  const auto number = rc::gen::resize(100, rc::gen::inRange<std::int64_t>(0, kBatches));
+  std::vector<Fault> faults(*rc::gen::inRange(0, 8));
+  for (Fault& fault : faults) {
+    fault.batch.from = *number;
+    if (*rc::gen::arbitrary<bool>()) fault.batch.to = *number;
+    if (*rc::gen::arbitrary<bool>()) fault.batch.listed = *rc::gen::container<std::vector<std::int64_t>>(number);
+  }
+  const FaultIndex index(faults);
+  for (std::int64_t batch = 0; batch <= kBatches; ++batch) {
+    std::vector<std::int64_t> naming;
+    for (std::int64_t place = 0; place < std::ssize(faults); ++place) {
+      if (faults[place].batch.contains(batch)) naming.push_back(place);
+    }
+    RC_ASSERT(index.at(batch) == naming);
+  }
 }
 
 }  // namespace

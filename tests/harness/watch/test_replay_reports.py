@@ -1,6 +1,8 @@
 """`misstep replay REPORT` runs a report's failures again."""
 
+import os
 import shutil
+import subprocess
 
 import pytest
 
@@ -79,3 +81,25 @@ def test_a_report_with_nothing_to_run_is_explained(misstep, text, code, cause):
     result = misstep("replay", misstep.write("stored.json", text))
     assert result.code == code
     assert cause in result.err
+
+
+def on_terminal(misstep, answer, *arguments):
+    typist, terminal = os.openpty()
+    os.write(typist, answer)
+    try:
+        command = [misstep.program, *arguments]
+        return subprocess.run(command, cwd=misstep.folder, stdin=terminal, capture_output=True, text=True, timeout=300)
+    finally:
+        os.close(typist)
+        os.close(terminal)
+
+
+def test_the_commands_are_shown_and_a_terminal_is_asked_about_anothers_report(misstep, stored, monkeypatch):
+    (command,) = (entry["replay"] for entry in stored["scenarios"] if entry["status"] == "failed")
+    own = on_terminal(misstep, b"", "replay", "stored.json")
+    assert (own.returncode, own.stderr) == (1, "") and own.stdout.startswith(f"Running:\n  {command}\n")
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(misstep.folder / "another user"))
+    declined = on_terminal(misstep, b"\n", "replay", "stored.json")
+    assert declined.returncode == 3 and declined.stdout.endswith(f"  {command}\n") and "[y/N]" in declined.stderr
+    assert on_terminal(misstep, b"y\n", "replay", "stored.json").returncode == 1

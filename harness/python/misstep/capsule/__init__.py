@@ -1,4 +1,4 @@
-"""The capsule: one safetensors file with a checksum. docs/reference.md has the format."""
+"""The capsule: one safetensors file with a checksum. docs/formats.md has the format."""
 
 from __future__ import annotations
 

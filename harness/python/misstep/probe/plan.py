@@ -47,7 +47,7 @@ class Plan:
         with open(os.path.join(folder, "plan.json"), encoding="utf-8") as file:
             keys = json.load(file)
         scenario = keys["scenario"]
-        keys.update({name: scenario[name] for name in ("faults", "redirect", "loss", "local")})
+        keys.update({name: scenario[name] for name in ("faults", "redirect", "loss", "local") if name in scenario})
         keys.update(folder=folder, declares_ema=(scenario.get("trainer") or {}).get("ema") is not None)
         return Plan(**{field.name: keys[field.name] for field in fields(Plan) if field.name in keys})
 

@@ -1,0 +1,46 @@
+"""A sound script and a broken one on each of the real packages."""
+
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).with_name("packages")
+# The error of the broken one, which is at the line that says so, and the library that has the line beside it.
+BROKEN = {
+    "fabric": ("accumulation-exact", "clip-before-unscale", None),
+    "trl": ("state-finite", "weights", "accelerate"),
+    "peft": ("memory-released", "held", "transformers"),
+    "timm": ("batch-used-once", "lost", None),
+    "diffusers": ("state-finite", "weights", "accelerate"),
+    "distilgpt2": ("state-finite", "weights", "accelerate"),
+}
+PACKAGES = [pytest.param(name, marks=() if name == "fabric" else pytest.mark.full) for name in BROKEN]
+
+
+@pytest.fixture
+def test_on(misstep, request):
+    def run(package, *arguments):
+        python = request.getfixturevalue("fabric_python" if package == "fabric" else "frameworks_python")
+        # `./dev bench` gives the real model all of its cases.
+        cases = ("--case", "nan_grad@5") if package == "distilgpt2" else ()
+        return misstep("test", *cases, "--", python, SCRIPTS / f"with_{package}.py", *arguments)
+
+    return run
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_sound_script_passes(test_on, package):
+    done = test_on(package)
+    assert done.code == 0, done.out
+    assert {finding["cause"] for finding in done.report["findings"]} <= {"never-stops"}, done.out
+    assert any(case["properties"]["accumulation-exact"] == "held" for case in done.scenarios.values())
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_broken_script_fails_at_its_line(test_on, package):
+    done = test_on(package, "broken")
+    (error,) = (finding for finding in done.report["findings"] if finding["severity"] == "error")
+    library = error["library"] and error["library"].partition("/")[0]
+    assert (done.code, error["property"], error["cause"], library) == (1, *BROKEN[package]), done.out
+    file, _, line = error["source"].rpartition(":")
+    assert Path(file).read_text().splitlines()[int(line) - 1].endswith("# Here.")
