@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
+import itertools
 import linecache
 import os
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 
 Stack = tuple[tuple[str, int], ...]  # Files and lines, outermost first.
 
@@ -59,6 +60,20 @@ def current() -> Stack:
 def key(stack: Stack, operation: str = "") -> str:
     """Names a place alike in every run. The whole stack counts, so evaluation is not taken for training."""
     return hashlib.sha256(repr((stack, operation)).encode()).hexdigest()[:12]
+
+
+def key_of_expression(stack: Stack, operation: str) -> str:
+    """For the current stack. It also tells apart two expressions on one of the user's lines."""
+    places = [_in_line(frame.f_code, frame.f_lasti) for frame in frames() if is_users(frame.f_code.co_filename)]
+    return key(stack, f"{operation}{places}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_line(code: CodeType, offset: int) -> object:
+    # From 3.11 on, one call has several offsets, as the interpreter specialises it.
+    if sys.version_info >= (3, 11):
+        return next(itertools.islice(code.co_positions(), offset // 2, None))
+    return offset
 
 
 def lines_to_show(stack: Stack) -> Stack:

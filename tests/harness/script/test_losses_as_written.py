@@ -66,6 +66,20 @@ def test_terms_in_a_vector_are_no_summed_loss(misstep, python, script):
     assert done.scenarios["clean"]["windows"][0]["batches"][0]["weight"] == 1
 
 
+def test_two_terms_on_one_line_are_two_terms(misstep, python, script):
+    name = script("""
+        for i in range(24):
+            guess = model(draw()[0])
+            (((guess - 1).square().mean() + i / 24 * guess.abs().mean()) / 4).backward()
+            if i % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+    """)
+    done = misstep("test", "--case", "clean", "--", python, name)
+    assert (done.code, done.report["findings"]) == (0, []), done.out
+    assert {batch["weight"] for window in done.only["windows"] for batch in window["batches"]} == {0.25}
+
+
 LOADERS = """
     import itertools
     def loader(batches): return torch.utils.data.DataLoader(torch.randn(4 * batches, 8), 4)

@@ -166,7 +166,7 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor, 
         weighted = _total_weight(first, factors) if factors else None
     stack = sites.current()
     kinds = is_sum, is_loss_function, _is_of_loss_function(first.grad_fn)
-    return Term(stack, sites.key(stack, name), float(result.detach()), samples, units, *kinds, weighted)
+    return Term(stack, sites.key_of_expression(stack, name), float(result.detach()), samples, units, *kinds, weighted)
 
 
 def combines(name: str, result: torch.Tensor, place: str) -> Term | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -28,8 +28,8 @@ class Plan:
     faults: list[dict[str, Any]]
     redirect: bool
     declares_ema: bool
-    loss: str | None  # The FILE:LINE that the user has named.
-    local: list[str]  # Patterns for the parameters that are a rank's own.
+    loss: str | None = None  # The FILE:LINE that the user has named.
+    local: Sequence[str] = ()  # Patterns for the parameters that are a rank's own.
     pretend: bool = True  # The script's own code is told that CUDA is there.
     learned: str | None = None  # The folder of the clean run.
     scale_factor: float = 1
