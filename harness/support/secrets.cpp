@@ -1,6 +1,7 @@
 #include "harness/support/secrets.h"
 
 #include <fmt/format.h>
+#include <secret_patterns.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,8 +12,6 @@
 #include <optional>
 #include <regex>
 #include <sstream>
-
-#include "secret_patterns.h"
 
 namespace misstep {
 namespace {

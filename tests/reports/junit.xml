@@ -1,6 +1,6 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<testsuites name="misstep" tests="1" failures="1" errors="0" skipped="0" time="0">
-  <testsuite name="misstep" tests="1" failures="1" errors="0" skipped="0" time="0">
+<testsuites name="misstep" tests="1" failures="1" errors="0" time="0">
+  <testsuite name="misstep" tests="1" failures="1" errors="0" time="0" skipped="0">
     <testcase classname="misstep" name="sample" time="0">
       <failure type="failed" message="memory-released was violated">  about:   A stored history of format 1, with an event of every type.
   error[memory-released]: batch 1's graph was still alive when batch 2 began: 12 saved tensors of

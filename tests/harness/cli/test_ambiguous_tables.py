@@ -22,9 +22,9 @@ AMBIGUOUS = {
     "label-first-unnamed": (table(row[3:] + row[:3] for row in ROWS), {"label": 1}, ROWS),
     "numbers-as-header": (table([["2019", "2020", "2021", "2022"], *ROWS]), {"header": 1}, ROWS),
     "counting-header": (table([["0", "1", "2"], *WHOLE]), {"header": 1}, WHOLE),
-    "total": (table([HEADER, *ROWS, [*TOTALS, "all"]]), {"footer": 1}, ROWS),
+    "total": (table([HEADER, *ROWS, [*TOTALS, "12"]]), {"footer": 1}, ROWS),
     "thousands": (table([list(map(in_german, row)) for row in WHOLE], ";"), {"decimal": "comma"}, WHOLE),
-    "spreadsheet-error": (table([HEADER, *ROWS[:5], ["#N/A", "1", "2", "1"], *ROWS[5:]]), {"comments": True}, ROWS),
+    "spreadsheet-error": (table([HEADER, *ROWS[:5], ["#NV", "1", "2", "1"], *ROWS[5:]]), {"comments": True}, ROWS),
 }
 
 
@@ -51,5 +51,5 @@ def test_a_key_that_names_nothing_is_refused(misstep, keys, cause):
 
 
 def test_a_row_that_is_declared_data_is_kept(misstep):
-    kept = read(misstep, AMBIGUOUS["total"][0], footer=0, batch_size=1)
+    kept = read(misstep, table([HEADER, *ROWS, [*TOTALS, "3"]]), footer=0, batch_size=1)
     assert kept.only["batches_run"] == len(ROWS) + 1

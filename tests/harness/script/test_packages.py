@@ -14,6 +14,8 @@ BROKEN = {
     "diffusers": ("state-finite", "weights", "accelerate"),
     "distilgpt2": ("state-finite", "weights", "accelerate"),
 }
+# For GPT-2 the Trainer counts each row's first label, which is never predicted, so the weights add up to less than 1.
+ODDITIES = {"distilgpt2": ["unexplained"]}
 PACKAGES = [pytest.param(name, marks=() if name == "fabric" else pytest.mark.full) for name in BROKEN]
 
 
@@ -32,7 +34,9 @@ def test_on(misstep, request):
 def test_the_sound_script_passes(test_on, package):
     done = test_on(package)
     assert done.code == 0, done.out
-    assert {finding["cause"] for finding in done.report["findings"]} <= {"never-stops"}, done.out
+    assert {finding["cause"] for finding in done.report["findings"]} <= {"never-stops", *ODDITIES.get(package, ())}, (
+        done.out
+    )
     assert any(case["properties"]["accumulation-exact"] == "held" for case in done.scenarios.values())
 
 

@@ -61,6 +61,11 @@ def test_forked_cases_share_one_start_and_equal_fresh_ones(misstep, python, scri
     assert (starts, fresh_starts) == (3, 6)
 
 
+def test_no_case_waits_for_the_threads_of_openmp(misstep, python, script):
+    setup = "torch.set_num_threads(2); model.register_forward_hook(lambda *_: torch.ones(1 << 20).sum() and None)"
+    assert run(misstep, python, script(COUNTED), setup, "--jobs", "1")[1] <= 6
+
+
 def test_a_script_that_is_never_safe_to_fork_starts_for_each_case(misstep, python, script):
     name = script(COUNTED)
     misstep.write(name, "import os\npipe = os.pipe()\n" + (misstep.folder / name).read_text())

@@ -75,7 +75,8 @@ def test_no_command_is_taken_from_a_capsule(misstep, sample, launch):
 def test_a_record_that_others_can_write_is_not_used(misstep, sample):
     record = {"format": 1, "command": [sys.executable, "-c", "print('it ran')"], "folder": str(misstep.folder)}
     path = misstep.folder / misstep.write("state/misstep/launches/abc.json", record)
-    (misstep.folder / "c.safetensors").write_bytes(rewritten(sample, summary='{"launch": "abc", "ranks": 1}'))
+    summary = '{"launch": "abc", "ranks": 1, "trigger": "loss"}'
+    (misstep.folder / "c.safetensors").write_bytes(rewritten(sample, summary=summary))
     path.parent.chmod(0o700)
     for mode, runs in ((0o600, True), (0o666, False)):
         path.chmod(mode)

@@ -13,6 +13,7 @@ from types import ModuleType
 
 from misstep.attach import trackers
 from misstep.imports import after_import
+from misstep.probe import descriptors as descriptors  # It notes which files are open before the script runs.
 from misstep.probe import ending, launchers
 from misstep.probe.plan import Plan, seed_of_rank
 

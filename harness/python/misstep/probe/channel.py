@@ -37,6 +37,9 @@ class Channel:
     def opened(self) -> bool:
         return self._socket is not None or (bool(self._held) and self._plan.prepares_up_to is None)
 
+    def has(self, descriptor: int) -> bool:
+        return self._socket is not None and self._socket.fileno() == descriptor
+
     def send(self, kind: str, /, **keys: Any) -> None:
         if self.closed:
             return

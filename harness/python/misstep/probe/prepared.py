@@ -6,43 +6,27 @@ to share. The clean run notes at which moments that holds, and the prepared run 
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import json
 import os
 import random
 import re
 import socket
-import stat
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
 
 from misstep import sites
 from misstep.attach import hub
-from misstep.probe import forking
+from misstep.probe import descriptors, forking, spawning
+from misstep.probe.channel import Channel
 from misstep.probe.plan import Plan
 
 _MOMENTS = "safe-to-fork"
 _MOST_MOMENTS = 32  # Of each kind, before the first batch and from it on. A look takes some milliseconds.
 # tqdm's lock is a semaphore, and OpenMP only notes there that it has been loaded.
 _SHARED_MEMORY = re.compile(rb" rw.s (?![^\n]*/dev/shm/(sem\.|__KMP_))")
-
-
-def _descriptors() -> Iterator[tuple[int, os.stat_result]]:
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # The listing's own is closed by now.
-            if number > 2:
-                yield number, os.fstat(number)
-
-
-def _can_be_copied(number: int, status: os.stat_result) -> bool:
-    if stat.S_ISREG(status.st_mode):
-        return status.st_nlink > 0 or fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
-    return not (stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode))
 
 
 def _has_children() -> bool:
@@ -53,30 +37,18 @@ def _has_children() -> bool:
     return True
 
 
-def is_safe_to_fork() -> bool:
+def is_safe_to_fork(channel: Channel) -> bool:
     # tqdm's thread only redraws a bar that has stalled.
     threads = [thread for thread in threading.enumerate() if not type(thread).__module__.startswith("tqdm.")]
     has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
     if threads != [threading.main_thread()] or has_peers or torch.cuda.is_initialized() or _has_children():  # type: ignore[no-untyped-call]
         return False
+    if torch.get_num_threads() > 1 and not spawning.can_stop_openmp():
+        return False
     hub.close_connections()
     with open("/proc/self/maps", "rb") as maps:
         shares_memory = _SHARED_MEMORY.search(maps.read()) is not None
-    return not shares_memory and all(_can_be_copied(*each) for each in _descriptors())
-
-
-def _reopen_files() -> None:
-    """Copies of a descriptor share its position, and one that writes must go to this case's own copy of the file."""
-    for number, status in list(_descriptors()):
-        if not stat.S_ISREG(status.st_mode):
-            continue
-        link, flags = f"/proc/self/fd/{number}", fcntl.fcntl(number, fcntl.F_GETFL)
-        own = os.open(os.readlink(link) if status.st_nlink else link, flags)
-        if not flags & os.O_PATH:
-            os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(own, number, inheritable=os.get_inheritable(number))
-        os.close(own)
-    os.chdir(os.getcwd())
+    return not shares_memory and descriptors.can_be_copied(channel.has)
 
 
 def _keep_own_variables(request: dict[str, Any]) -> None:
@@ -86,8 +58,9 @@ def _keep_own_variables(request: dict[str, Any]) -> None:
 
 
 class Moments:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, channel: Channel) -> None:
         self._plan = plan
+        self._channel = channel
         self._visits: Counter[str] = Counter()
         self._looks: Counter[bool] = Counter()
         self._safe: list[tuple[str, int]] = []
@@ -115,10 +88,10 @@ class Moments:
     def _reach(self, name: str, batch: int, is_batch: bool) -> None:
         if self._plan.prepares_up_to is None:
             self._looks[is_batch] += 1
-            if not self._plan.faults and self._looks[is_batch] <= _MOST_MOMENTS and is_safe_to_fork():
+            if not self._plan.faults and self._looks[is_batch] <= _MOST_MOMENTS and is_safe_to_fork(self._channel):
                 self._safe.append((name, batch))
         elif name == self._chosen:
-            self._become_case() if is_safe_to_fork() else self._decline()
+            self._become_case() if is_safe_to_fork(self._channel) else self._decline()
 
     def _decline(self) -> NoReturn:
         self._plan.mark("declined")
@@ -135,5 +108,5 @@ class Moments:
         forking.serve(listener, before_fork=_keep_own_variables)
         random.setstate(state)
         torch.set_num_threads(threads)
-        _reopen_files()
+        descriptors.reopen()
         vars(self._plan).update(vars(Plan.load(os.environ["MISSTEP_RUN"])))

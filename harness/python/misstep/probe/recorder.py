@@ -53,7 +53,7 @@ class Recorder:
         is_learned = plan.learned is not None
         around = Surroundings(self.channel, self.scalers, profile, is_learned, self.models.buffers, self.averages)
         self.optimizers = Optimizers(plan, self.channel, self.models, lambda index: TrackedOptimizer(index, around))
-        self.moments = Moments(plan)
+        self.moments = Moments(plan, self.channel)
         self.products = losses.Products()
         self.followed: list[Buffers] = []
         self.cleared_at: str | None = None

@@ -9,6 +9,7 @@ import multiprocessing.spawn
 import os
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from misstep.attach import pytorch
@@ -16,13 +17,24 @@ from misstep.attach.points import Function, arguments_of
 from misstep.probe.plan import seed_of_rank
 
 
-def prepare_to_fork() -> None:
-    """After a tensor operation GNU OpenMP has threads, and would wait for them in the child for ever."""
+def _gnu_openmp() -> Iterator[ctypes.CDLL]:
     with open("/proc/self/maps", encoding="utf-8", errors="replace") as maps:
         libraries = {line.split(maxsplit=5)[-1].strip() for line in maps if "libgomp" in line}
     for library in libraries:
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(library).omp_pause_resource_all(1)
+        with contextlib.suppress(OSError):
+            yield ctypes.CDLL(library)
+
+
+def can_stop_openmp() -> bool:
+    """The one in pip's PyTorch 2.6 cannot."""
+    return all(hasattr(library, "omp_pause_resource_all") for library in _gnu_openmp())
+
+
+def prepare_to_fork() -> None:
+    """After a tensor operation GNU OpenMP has threads, and would wait for them in the child for ever."""
+    for library in _gnu_openmp():
+        with contextlib.suppress(AttributeError):
+            library.omp_pause_resource_all(1)
 
 
 def fork_instead(seed: int) -> None:
