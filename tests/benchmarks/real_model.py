@@ -43,15 +43,16 @@ def cost_of(folder, *command):
 
 
 def batches_in(folder):
-    """Of every run in every history. The clean run, which each history repeats, counts once."""
-    count = 0
+    """A batch counts once, however many histories have it after the same events, so none counts that a fork saved."""
+    seen = set()
     for path in Path(folder).rglob("*.jsonl"):
-        is_repeated = False
-        for event in map(json.loads, path.read_text().splitlines()):
-            if event.get("type") == "run":
-                is_repeated = event["role"] == "clean"
-            count += event.get("type") == "batch" and not is_repeated
-    return count
+        past = "clean"
+        for line in path.read_text().splitlines()[1:]:
+            event = json.loads(line)
+            past = event["role"] if event["type"] == "run" else hash((past, line))
+            if event["type"] == "batch":
+                seen.add(past)
+    return len(seen)
 
 
 def measure(build):

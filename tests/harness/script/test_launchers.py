@@ -22,7 +22,7 @@ HYDRA = """
 import hydra, torch
 @hydra.main(version_base=None, config_path=".", config_name="config")
 def main(config):
-    import os
+    import os; torch.manual_seed(0)
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), config.lr)
     for i in range(8):

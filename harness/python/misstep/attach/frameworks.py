@@ -18,3 +18,4 @@ def install_cuda_on_cpu() -> None:
     cuda_on_cpu.install()
     lightning.follow_cuda_on_cpu()
     accelerate.follow_cuda_on_cpu()
+    transformers.follow_cuda_on_cpu()

@@ -6,9 +6,7 @@ from datasets import Dataset
 from text import StopOnBadGradient, make_model, make_texts, make_tokenizer
 from trl import SFTConfig, SFTTrainer
 
-options = SFTConfig(
-    "out", per_device_train_batch_size=2, gradient_accumulation_steps=4, num_train_epochs=2, bf16=False, use_cpu=True
-)
+options = SFTConfig("out", per_device_train_batch_size=2, gradient_accumulation_steps=4, num_train_epochs=2, tf32=True)
 trainer = SFTTrainer(
     make_model(),
     options,
