@@ -80,6 +80,19 @@ def test_two_terms_on_one_line_are_two_terms(misstep, python, script):
     assert {batch["weight"] for window in done.only["windows"] for batch in window["batches"]} == {0.25}
 
 
+def test_the_precision_shows_through_activation_checkpointing(misstep, python, script):
+    name = script("""
+        from torch.utils.checkpoint import checkpoint
+        for _ in range(4):
+            with torch.autocast("cpu", torch.bfloat16):
+                guess = checkpoint(model, draw()[0], use_reentrant=False)
+            guess.float().square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """)
+    assert misstep("test", "--case", "clean", "--", python, name).only["precision"] == "bf16"
+
+
 LOADERS = """
     import itertools
     def loader(batches): return torch.utils.data.DataLoader(torch.randn(4 * batches, 8), 4)

@@ -37,6 +37,9 @@ class BackwardPass:
         with unobserved():
             terms = losses.terms_under(roots)
             self._term = recorder.backward_begins(terms, roots)
+            if recorder.batch is not None and recorder.batch.number == 0:
+                # Activation checkpointing hides the saved tensors, which otherwise show the precision.
+                recorder.graphs.types |= losses.types_under(roots)
             self._gradients = [
                 (tracked, tracked.gradient(), tracked.sketcher(tracked.sources).begin())
                 for tracked in recorder.optimizers.tracked

@@ -211,6 +211,11 @@ def leaves_under(roots: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
+def types_under(roots: Iterable[torch.Tensor]) -> set[torch.dtype]:
+    nodes = _walk([root.grad_fn for root in roots], stop_at_terms=False)
+    return {each.dtype for node in nodes for each in getattr(node, "_input_metadata", ())}
+
+
 def principal(terms: list[tuple[Term, Any]], roots: list[torch.Tensor]) -> Term:
     """The term that stands for the loss: a loss function before a formula, and the data's loss before a penalty."""
     firsts = sorted(
