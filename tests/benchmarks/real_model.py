@@ -31,6 +31,7 @@ def cost_of(folder, *command):
     """Its seconds, and the most memory that it and its descendants had."""
     start, peak = time.perf_counter(), 0
     environment = os.environ | {"OMP_NUM_THREADS": "1", "XDG_STATE_HOME": folder, "PYTHONDONTWRITEBYTECODE": "1"}
+    environment |= {"MISSTEP_UNGUARDED": f"{folder}/counted", "COUNT_BATCHES_IN": f"{folder}/counted/batches"}
     with subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, stdout=sys.stderr) as process:
         while process.poll() is None:
             try:
@@ -42,29 +43,18 @@ def cost_of(folder, *command):
     return time.perf_counter() - start, peak
 
 
-def batches_in(folder):
-    """A batch counts once, however many histories have it after the same events, so none counts that a fork saved."""
-    seen = set()
-    for path in Path(folder).rglob("*.jsonl"):
-        past = "clean"
-        for line in path.read_text().splitlines()[1:]:
-            event = json.loads(line)
-            past = event["role"] if event["type"] == "run" else hash((past, line))
-            if event["type"] == "batch":
-                seen.add(past)
-    return len(seen)
-
-
 def measure(build):
     with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "counted").mkdir()
         cost_of(folder, PYTHON, SCRIPT, 2)  # Downloads the model, and brings the packages into memory.
         few, _ = cost_of(folder, PYTHON, SCRIPT, 2 * FEW_BATCHES)
         more, plain_peak = cost_of(folder, PYTHON, SCRIPT, 2 * MORE_BATCHES)
         batch = (more - few) / (MORE_BATCHES - FEW_BATCHES)
         start = few - FEW_BATCHES * batch
-        options = ("--jobs", 1, "--history", "kept", "--report", "report.json")
+        Path(folder, "counted/batches").unlink()
+        options = ("--jobs", 1, "--report", "report.json")
         seconds, peak = cost_of(folder, build / "bin/misstep", "test", *options, "--", PYTHON, SCRIPT)
-        batches = batches_in(Path(folder, "kept"))
+        batches = Path(folder, "counted/batches").stat().st_size
         cases = len(json.loads(Path(folder, "report.json").read_text())["scenarios"])
     return {
         "real_model": {

@@ -41,6 +41,27 @@ def test_sketches_agree(both_ways, scale):
     assert math.dist(native["sketch"], plain["sketch"]) < 2e-6 * norm
 
 
+def test_a_kept_reader_follows_tensors_that_change_move_or_are_replaced(both_ways):
+    def digests(summaries):
+        reader, tensors, found = summaries.SmallReader(), [torch.ones(3, 3), torch.ones(5)], []
+        for change in (
+            lambda: None,
+            lambda: tensors[0][0, 1].add_(1),
+            lambda: tensors[0].t_(),
+            lambda: tensors[0].t_(),
+            lambda: tensors[1].resize_(2),
+            lambda: tensors[1].set_(torch.full((2,), 7.0)),
+            lambda: tensors.reverse(),
+            lambda: tensors.append(torch.ones(1)),
+        ):
+            change()
+            found.append(summaries.digest(enumerate(tensors), (), reader))
+        return found
+
+    native, plain = both_ways(digests)
+    assert native == plain and len(set(native)) == 7
+
+
 def test_digests_are_the_same(both_ways):
     given = list(enumerate([*tensors(), torch.arange(6), torch.ones(3, dtype=torch.bool)]))
     native, plain = both_ways(lambda summaries: summaries.without_sketch(given))

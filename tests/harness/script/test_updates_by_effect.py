@@ -115,6 +115,27 @@ def causes_in(done):
     return {(finding["property"], finding["cause"]) for finding in done.report["findings"]}
 
 
+@pytest.mark.parametrize("hook", ["", "weight.register_post_accumulate_grad_hook(halve)"], ids=["plain", "halving"])
+def test_hundreds_of_parameters_are_weighed_as_a_few_are(misstep, python, script, hook):
+    name = script("""
+        model = nn.ModuleList(nn.Linear(8, 4) for _ in range(int(sys.argv[1])))
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+        def halve(weight):
+            weight.grad /= 2
+        for weight in model.parameters():
+            exec(sys.argv[2])
+        for i in range(12):
+            x, y = draw()
+            (nn.functional.cross_entropy(sum(layer(x) for layer in model), y) / 2).backward()
+            if i % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    """)
+    few, many = (misstep("test", "--case", "clean", "--", python, name, layers, hook).only for layers in (2, 150))
+    weights = [[batch["weight"] for each in run["windows"] for batch in each["batches"]] for run in (few, many)]
+    assert weights[1] == pytest.approx(weights[0], rel=1e-4) and many["properties"] == few["properties"]
+
+
 @pytest.mark.parametrize("style", STYLES)
 def test_a_sound_update_is_verified(misstep, python, script, style):
     cases = ("--case", "clean", "--case", "nan_grad@5", "--case", "nan_loss@7")

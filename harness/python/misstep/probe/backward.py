@@ -20,6 +20,9 @@ from misstep.probe.summaries import Sum
 from misstep.probe.tracked_optimizer import TrackedOptimizer
 from misstep.probe.unobserved import unobserved
 
+_MANY_PARAMETERS = 256  # From so many on, a hook for each costs a good part of the pass.
+_PASSES_BETWEEN_TRIALS = 32
+
 
 def _drain_engine() -> None:
     """A failed pass leaves its tasks, and so its graph, in the engine's queue. That is not the script's doing."""
@@ -34,6 +37,7 @@ class BackwardPass:
     def __init__(self, recorder: Recorder, roots: list[torch.Tensor]) -> None:
         self._recorder = recorder
         self._arrived = 0
+        self._on_trial: list[TrackedOptimizer] = []
         with unobserved():
             terms = losses.terms_under(roots)
             self._term = recorder.backward_begins(terms, roots)
@@ -48,6 +52,9 @@ class BackwardPass:
             self._hooks = GradientHooks()
             for tracked, before, added in self._gradients:
                 tracked.backward_begins(before)
+                if self._needs_no_hooks(tracked):
+                    self._hooks.read_afterwards(tracked.sources, added)
+                    continue
                 at_once = functools.partial(self._gradient_arrives, tracked, added)
                 self._hooks.add(tracked.sources, added, at_once, all_at_once=recorder.injector.has_due)
         self._source = sites.here()
@@ -61,6 +68,18 @@ class BackwardPass:
             node.register_prehook(functools.partial(self._seed_arrives, index))
             for index, (_, node) in enumerate(self._parts)
         ]
+
+    def _needs_no_hooks(self, tracked: TrackedOptimizer) -> bool:
+        """A hook of the script's may change `.grad` within the pass. A pass with ours shows whether one does."""
+        recorder = self._recorder
+        is_special = recorder.injector.has_due or recorder.channel.ranks > 1 or tracked.buffers is not None
+        if is_special or len(tracked.sources) < _MANY_PARAMETERS or any(p.grad is not None for p in tracked.sources):
+            return False
+        if tracked.passes_on_trust == 0:
+            self._on_trial.append(tracked)
+            return False
+        tracked.passes_on_trust -= 1
+        return True
 
     def run(self, backward: Callable[[], None]) -> None:
         recorder = self._recorder
@@ -132,6 +151,8 @@ class BackwardPass:
             tracked.batches_with_gradient.add(batch.number)
             tracked.gradient_changed(batch.number)
             own = added.summary()
+            if tracked in self._on_trial and own["digest"] and own == tracked.gradient():
+                tracked.passes_on_trust = _PASSES_BETWEEN_TRIALS
             recorder.channel.send(
                 "backward",
                 lane=tracked.index,

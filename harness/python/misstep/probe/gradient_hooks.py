@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,11 @@ class GradientHooks:
     def __init__(self) -> None:
         self._tables: list[dict[Any, Any]] = []
         self._waiting: list[tuple[Sum, list[list[torch.Tensor | None]]]] = []
+        self._unhooked: list[tuple[Sum, Sequence[torch.Tensor]]] = []
+
+    def read_afterwards(self, parameters: Sequence[torch.Tensor], total: Sum) -> None:
+        """For parameters that have no gradient yet, so that what the pass leaves is its own."""
+        self._unhooked.append((total, parameters))
 
     def add(
         self, parameters: Sequence[torch.Tensor], total: Sum, at_once: Callable[..., Any], all_at_once: bool
@@ -40,5 +46,8 @@ class GradientHooks:
         for table in self._tables:
             table.pop(_KEY, None)
         for total, arrived in self._waiting:
-            total.add_all([(index, each) for index, some in enumerate(arrived) for each in some if each is not None])
-        self._waiting = []
+            for gradients in itertools.zip_longest(*arrived):
+                total.add_all(gradients)
+        for total, parameters in self._unhooked:
+            total.add_all([parameter.grad for parameter in parameters])
+        self._waiting, self._unhooked = [], []

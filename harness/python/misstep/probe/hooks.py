@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from misstep import sites
 from misstep.attach import cuda_on_cpu, frameworks, python, pytorch
@@ -22,6 +23,8 @@ from misstep.probe.tracked_optimizer import is_pytorchs_own
 from misstep.probe.unobserved import unobserved
 
 # How deep tensors are looked for in lists and dictionaries.
+_STOCK_LAYERS = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
+_HOOKS_OF_ALL_MODULES = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _INPUT_DEPTH = 4  # Arguments, a batch, its fields, and a list in each.
 _CHECKPOINT_DEPTH = 5  # One more, for the optimizers' state.
 
@@ -94,6 +97,13 @@ def _follow_setup() -> None:
         return original(*args, **kwargs)
 
 
+def _is_stock_layer(module: torch.nn.Module) -> bool:
+    """Its call runs nothing of the script's, and makes no loss."""
+    own = vars(module)
+    has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] if type(module) in _STOCK_LAYERS else True
+    return not (has_hooks or "forward" in own or any(_HOOKS_OF_ALL_MODULES))
+
+
 def _follow_modules() -> None:
     @_hook(*pytorch.MODULE_BUILT)
     def build(run: Run, original: Function, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
@@ -138,9 +148,14 @@ def _follow_modules() -> None:
 
         def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # Most calls are of inner modules, which matter only while a fault waits for one.
-            if _run is None or (_run.module_depth and not _run.recorder.injector.awaits_modules):
+            if _run is not None and (not _run.module_depth or _run.recorder.injector.awaits_modules):
+                return followed(original, module, *args, **kwargs)
+            if _run is None or not _is_stock_layer(module) or not _run.step_aside():
                 return original(module, *args, **kwargs)
-            return followed(original, module, *args, **kwargs)
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                _run.come_back()
 
         return call_module
 

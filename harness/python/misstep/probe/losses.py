@@ -31,6 +31,7 @@ _GATHERS = re.compile(
     r"|AsStrided|Expand|Fill|Index|IndexPut|Add|Mul|Div)Backward)"
 )
 _LOSS_NODES = re.compile(r"Loss|Entropy")
+_MOST_NODES_AFTER_LOSS = 32
 _order = itertools.count()
 
 
@@ -126,8 +127,9 @@ def _gathers_terms(node: Any) -> bool:
 
 
 def _is_of_loss_function(node: Any) -> bool:
-    while node is not None and _GATHERS.match(node.name()):
-        node = next((following for following, _ in node.next_functions if following is not None), None)
+    for _ in range(_MOST_NODES_AFTER_LOSS):
+        if node is not None and _GATHERS.match(node.name()):
+            node = next((following for following, _ in node.next_functions if following is not None), None)
     return node is not None and _LOSS_NODES.search(node.name()) is not None
 
 

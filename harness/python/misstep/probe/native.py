@@ -6,7 +6,7 @@ import ctypes
 import operator
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ ROW_MULTIPLIER = 6364136223846793005  # Knuth's, for MMIX. A row's key is a powe
 COLUMN_KEYS = [ctypes.c_int32(pow(ROW_MULTIPLIER, column + 1, 1 << 64) >> 32 | 1).value for column in range(WIDTH)]
 # It runs on one thread. With more than these, PyTorch's two passes are the quicker.
 _MOST_THREADS = 2
+_BYTES = operator.attrgetter("nbytes")
 _READABLE = {(kind, torch.float32, True, torch.strided) for kind in (torch.Tensor, torch.nn.Parameter)}
 
 
@@ -72,13 +73,14 @@ def rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.Tensor
 class Many:
     """Small tensors in fp32, for one call to read. A call for each would cost more than their elements do."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor], starts: array[int], numbers: Sequence[int]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], starts: array[int], numbers: Iterable[int]) -> None:
         self._tensors = tensors  # Their memory must last.
-        self._arrays = [starts, array("Q", map(operator.attrgetter("nbytes"), tensors)), array("Q", numbers)]
+        self.sizes = array("Q", map(_BYTES, tensors))
+        self._arrays = [starts, self.sizes, array("Q", numbers)]
         self._arguments = [*(each.buffer_info()[0] for each in self._arrays), len(tensors)]
 
     @staticmethod
-    def of(tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> Many | None:
+    def of(tensors: Sequence[torch.Tensor], numbers: Iterable[int]) -> Many | None:
         """Nothing unless the library can read every one."""
         kinds = set(map(operator.attrgetter("__class__", "dtype", "is_cpu", "layout"), tensors))
         if _library is None or not tensors or not kinds <= _READABLE or any(map(torch.Tensor.is_neg, tensors)):
@@ -90,6 +92,16 @@ class Many:
         except RuntimeError:
             return None  # It is wrapped by a transform of torch.func.
         return None if 0 in starts else Many(tensors, starts, numbers)
+
+    def still_reads(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Whether they are the ones that it was made of, and lie where they lay."""
+        return (
+            len(tensors) == len(self._tensors)
+            and all(map(operator.is_, tensors, self._tensors))
+            and array("Q", map(torch.Tensor.data_ptr, tensors)) == self._arrays[0]
+            and array("Q", map(_BYTES, tensors)) == self.sizes
+            and all(map(torch.Tensor.is_contiguous, tensors))
+        )
 
     def measure(self) -> tuple[float, int]:
         """The sum of their squares, and their digest, to which each adds by its number."""

@@ -76,18 +76,25 @@ class Run(TorchFunctionMode):
                     buffers.operation(func, name, args, kwargs, result)
         return result if name == "__get__" else self.made(name, args, kwargs, result)
 
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """For PyTorch's own passes over the parameters, in which there is nothing to see."""
+    def step_aside(self) -> bool:
+        """For PyTorch's own work, in which there is nothing to see. If it could, `come_back` must follow."""
         modes = torch._C._len_torch_function_stack()
         if modes == 0 or torch._C._get_function_stack_at(modes - 1) is not self:
-            yield
-            return
+            return False
         torch._C._pop_torch_function_stack()
+        return True
+
+    def come_back(self) -> None:
+        torch._C._push_on_torch_function_stack(self)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        has_left = self.step_aside()
         try:
             yield
         finally:
-            torch._C._push_on_torch_function_stack(self)
+            if has_left:
+                self.come_back()
 
     def made(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         is_scalar = isinstance(result, torch.Tensor) and result.requires_grad and result.numel() == 1

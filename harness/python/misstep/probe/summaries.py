@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 import struct
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -49,12 +51,16 @@ def count_nonfinite(tensor: torch.Tensor) -> int:
     return flat.numel() - int(flat.isfinite().sum())
 
 
-def digest(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> int:
+def digest(
+    tensors: Iterable[tuple[int, torch.Tensor]],
+    numbers: Iterable[tuple[int, float]] = (),
+    reader: SmallReader | None = None,
+) -> int:
     """Changes with any bit of the numbered tensors and numbers, and when elements swap places.
 
     Zeros add nothing, so state that is merely created changes none.
     """
-    (_, total), rest = _measure_small(list(tensors))
+    (_, total), rest = (reader or SmallReader()).measure(list(tensors))
     total += sum(_mixed(index, _words(_plain(tensor))) for index, tensor in rest)
     for index, value in numbers:
         low, high = struct.unpack("<ii", struct.pack("<d", value))
@@ -62,14 +68,26 @@ def digest(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[
     return total & _MASK
 
 
-def _measure_small(tensors: Numbered) -> tuple[tuple[float, int], Numbered]:
-    """The sum of the squares and the digest of those that one call can read, and then the others."""
-    are_small = [tensor.dtype is torch.float32 and tensor.numel() < _SMALL for _, tensor in tensors]
-    small = list(itertools.compress(tensors, are_small))
-    many = native.Many.of([tensor for _, tensor in small], [index for index, _ in small])
-    if many is None:
-        return (0.0, 0), tensors
-    return many.measure(), [each for each, is_small in zip(tensors, are_small) if not is_small]
+class SmallReader:
+    """Reads the small tensors of a set in one call. Kept for a set that lasts, it sorts them out only once."""
+
+    def __init__(self) -> None:
+        self._numbers: tuple[int, ...] = ()
+        self._are_small: list[bool] = []
+        self._many: native.Many | None = None
+
+    def measure(self, numbered: Numbered) -> tuple[tuple[float, int], Numbered]:
+        """The sum of the squares and the digest of those that it could read, and then the others."""
+        numbers, tensors = tuple(map(operator.itemgetter(0), numbered)), list(map(operator.itemgetter(1), numbered))
+        small = list(itertools.compress(tensors, self._are_small))
+        if self._many is None or numbers != self._numbers or not self._many.still_reads(small):
+            self._numbers = numbers
+            self._are_small = [tensor.dtype is torch.float32 and tensor.numel() < _SMALL for tensor in tensors]
+            small = list(itertools.compress(tensors, self._are_small))
+            self._many = native.Many.of(small, itertools.compress(numbers, self._are_small))
+        if self._many is None:
+            return (0.0, 0), numbered
+        return self._many.measure(), list(itertools.compress(numbered, map(operator.not_, self._are_small)))
 
 
 def _mixed(index: int, words: int) -> int:
@@ -124,10 +142,14 @@ def combine(measures: Iterable[tuple[int, Measure]], total: int = 0, squares: fl
     return {"norm": number(math.sqrt(squares)), "nonfinite": nonfinite, "digest": f"{total & _MASK:016x}"}
 
 
-def without_sketch(tensors: Iterable[tuple[int, torch.Tensor]], numbers: Iterable[tuple[int, float]] = ()) -> Summary:
+def without_sketch(
+    tensors: Iterable[tuple[int, torch.Tensor]],
+    numbers: Iterable[tuple[int, float]] = (),
+    reader: SmallReader | None = None,
+) -> Summary:
     """The numbers count in the digest alone."""
     every = list(tensors)
-    (squares, total), rest = _measure_small(every)
+    (squares, total), rest = (reader or SmallReader()).measure(every)
     if not math.isfinite(squares):
         squares, total, rest = 0, 0, every
     return combine(((index, measure(tensor)) for index, tensor in rest), total + digest((), numbers), squares)
@@ -159,7 +181,8 @@ class Sketcher:
             else:
                 rows += -(-size // _WIDTH)
         self._are_small = [is_small for is_small, _ in self._places]
-        self._sizes = [parameter.numel() for parameter in parameters]
+        self._starts = [start for _, start in self._places]
+        self._bytes = [parameter.numel() * _WORD_BYTES for parameter in parameters]
         self._small_row = rows
         small_rows = -(-self._small_size // _WIDTH)
         self._small_size = small_rows * _WIDTH
@@ -176,7 +199,7 @@ class Sketcher:
 
     def of(self, tensors: Iterable[torch.Tensor | None]) -> Summary:
         total = self.begin()
-        total.add_all([(index, tensor) for index, tensor in enumerate(tensors) if tensor is not None])
+        total.add_all(list(tensors))
         return total.summary()
 
 
@@ -192,16 +215,18 @@ class Sum:
         self.are_small = sketcher._are_small
         self.count = 0
 
-    def add_all(self, tensors: Numbered) -> None:
-        places, sizes = self._sketcher._places, self._sketcher._sizes
-        small = [each for each in tensors if places[each[0]][0]]
-        fits = self._sketcher._device.type == "cpu" and all(tensor.numel() == sizes[index] for index, tensor in small)
-        many = native.Many.of([tensor for _, tensor in small], [places[i][1] for i, _ in small]) if fits else None
-        if many is not None:
+    def add_all(self, tensors: Sequence[Any]) -> None:
+        """A tensor, or None, for each parameter."""
+        sketcher, compress = self._sketcher, itertools.compress
+        left = list(map(operator.is_not, tensors, itertools.repeat(None)))
+        small = list(map(operator.and_, left, self.are_small))
+        many = native.Many.of(list(compress(tensors, small)), compress(sketcher._starts, small))
+        if many and sketcher._device.type == "cpu" and many.sizes == array("Q", compress(sketcher._bytes, small)):
             many.add_to(self._gathered())
-            self.count += len(small)
-        for index, tensor in tensors if many is None else (each for each in tensors if not places[each[0]][0]):
-            self.add(index, tensor)
+            self.count += len(many.sizes)
+            left = list(map(operator.xor, left, small))
+        for index in compress(itertools.count(), left):
+            self.add(index, tensors[index])
 
     def _gathered(self) -> torch.Tensor:
         if self._small is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,13 +16,13 @@ from misstep.probe.elementwise import address_of
 from misstep.probe.ema import Averages
 from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.masters import Part
+from misstep.probe.optimizer_state import OptimizerState
 from misstep.probe.scalers import Scalers
 from misstep.probe.summaries import Summary
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _BAD_UPDATES_PER_GOOD = 10  # They count a little, so that a run in which every update is bad ends too.
 _UPDATES_TO_SHOW = 2
-_SLOTS_PER_PARAMETER = 16  # More entries than an optimizer keeps for one, so that each has a number of its own.
 
 
 def precision_of(types: Iterable[torch.dtype]) -> str:
@@ -60,6 +59,9 @@ class TrackedOptimizer:
         # Held, because the last window is closed after the script's `main` has let go of them.
         self.optimizers: list[torch.optim.Optimizer] = []
         self.by_hand = True  # The script moves these weights itself, as far as is known.
+        self._state = OptimizerState()
+        self._state_reader, self._weights_reader = summaries.SmallReader(), summaries.SmallReader()
+        self.passes_on_trust = 0  # So many more backward passes may be taken to leave `.grad` as they made it.
         self.updates = 0
         self.batches_with_gradient: set[int] = set()
         self.last_batch = -1  # That gave it a gradient.
@@ -185,21 +187,21 @@ class TrackedOptimizer:
 
     def state(self) -> dict[str, Any]:
         held, numbers = self._optimizer_state()
-        weights = self._summary_of(self.parameters)
+        weights = self._summary_of(self.parameters, self._weights_reader)
         weights["nonfinite"] += sum(map(summaries.count_nonfinite, self.local.values()))
         self._weights[1:] = [weights]
         state = {
             "weights": weights,
-            "optimizer": summaries.without_sketch(held, numbers),
+            "optimizer": summaries.without_sketch(held, numbers, self._state_reader),
             "buffers": self._around.model_buffers(),
             "scale": number(self._around.scalers.scale_for(self.index)),
         }
         averages = self._around.averages.of(self.parameters, (tensor for _, tensor in held))
         return {**state, "ema": self._summary_of(averages)} if averages else state
 
-    def _summary_of(self, tensors: list[torch.Tensor]) -> Summary:
+    def _summary_of(self, tensors: list[torch.Tensor], reader: summaries.SmallReader | None = None) -> Summary:
         sketch = self.sketcher(self.parameters).of(tensors)
-        return {**sketch, "digest": f"{summaries.digest(enumerate(tensors)):016x}"}
+        return {**sketch, "digest": f"{summaries.digest(enumerate(tensors), (), reader):016x}"}
 
     def _buffered_gradient(self, in_grad: Summary, by: torch.optim.Optimizer | None) -> Summary | None:
         buffers = self.buffers
@@ -259,27 +261,8 @@ class TrackedOptimizer:
         return summaries.digest(enumerate(self.parameters)), summaries.digest(*self._optimizer_state())
 
     def _optimizer_state(self) -> tuple[list[tuple[int, torch.Tensor]], list[tuple[int, float]]]:
-        """Its tensors, and its plain numbers, in which optimizers from outside PyTorch count their steps."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        entries = [(-1 - index, group.get("step")) for index, group in enumerate(groups)]
-        numbers = [entry for entry in entries if isinstance(entry[1], (int, float))]
-        tensors = []
-        for optimizer in self.optimizers:
-            states = {id(parameter): state for parameter, state in optimizer.state.items()}
-            for index, parameter in enumerate(self.parameters):
-                state = states.get(id(parameter), {})
-                for slot, name in enumerate(_in_order(tuple(state)), _SLOTS_PER_PARAMETER * index):
-                    if isinstance(value := state[name], torch.Tensor):
-                        tensors.append((slot, value))
-                    elif isinstance(value, (int, float)):
-                        numbers.append((slot, value))
-        return tensors, numbers  # type: ignore[return-value]
+        return self._state.read(self.optimizers, self.parameters)
 
 
 def _is_number(value: Any) -> bool:
     return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, (int, float))
-
-
-@functools.lru_cache(maxsize=64)
-def _in_order(names: tuple[Any, ...]) -> list[Any]:
-    return sorted(names, key=str)

@@ -28,6 +28,17 @@ def _square_sum(gradient: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(gradient.abs().float()).square()  # type: ignore[no-any-return]
 
 
+def _joined(parameters: list[weakref.ref[torch.Tensor]]) -> list[torch.Tensor]:
+    """The gradients of parameters that had one shape, in as few tensors as can be."""
+    gradients = [each for parameter in parameters if (each := getattr(parameter(), "grad", None)) is not None]
+    if any(each.is_sparse for each in gradients):
+        return [each._values() if each.is_sparse else each for each in gradients]
+    try:
+        return [torch.cat(gradients)] if len(gradients) > 1 else gradients
+    except RuntimeError:  # They are scalars, or one has been resized since.
+        return gradients
+
+
 class GradientCheck:
     """Reads of each gradient the part that would show a non-finite value, and all of it as often as time allows."""
 
@@ -36,7 +47,7 @@ class GradientCheck:
         self.models: list[int] = []
         # Weakly, since the script may delete a model to make room for the next.
         self._devices: list[list[tuple[weakref.ref[torch.Tensor], Extent]]] = []
-        self._tiny: list[list[weakref.ref[torch.Tensor]]] = []  # By device and type.
+        self._tiny: list[list[list[weakref.ref[torch.Tensor]]]] = []  # By device and type, and then by shape.
         self.is_small = True
         self._next_whole = 0.0
 
@@ -45,23 +56,22 @@ class GradientCheck:
         trained = {id(parameter): parameter for parameter in parameters if not torch.nn.parameter.is_lazy(parameter)}
         self.is_small = sum(parameter.numel() for parameter in trained.values()) <= _SMALL_MODEL
         devices: dict[torch.device, list[tuple[weakref.ref[torch.Tensor], Extent]]] = {}
-        tiny: dict[tuple[torch.device, torch.dtype], list[weakref.ref[torch.Tensor]]] = {}
+        tiny: dict[tuple[torch.device, torch.dtype], dict[torch.Size, list[weakref.ref[torch.Tensor]]]] = {}
         for parameter in trained.values():
             if type(parameter) in _PLAIN and parameter.numel() <= _TINY_TENSOR and parameter.is_floating_point():
-                tiny.setdefault((parameter.device, parameter.dtype), []).append(weakref.ref(parameter))
+                shapes = tiny.setdefault((parameter.device, parameter.dtype), {})
+                shapes.setdefault(parameter.shape, []).append(weakref.ref(parameter))
                 continue
             extent = extents.get(id(parameter), Extent.WHOLE) if parameter.dim() > 1 else Extent.WHOLE
             devices.setdefault(parameter.device, []).append((weakref.ref(parameter), extent))
         self._devices = list(devices.values())
-        self._tiny = list(tiny.values())
+        self._tiny = [list(shapes.values()) for shapes in tiny.values()]
 
     def _gradients(self) -> Iterator[list[tuple[torch.Tensor, Extent]]]:
         # A model may have thousands of tiny tensors, and a call for each would cost more than their elements do.
-        for references in self._tiny:
-            tiny = [each for reference in references if (each := getattr(reference(), "grad", None)) is not None]
-            if any(each.is_sparse for each in tiny):
-                tiny = [each._values() if each.is_sparse else each for each in tiny]
-            yield [(torch._C._nn.flatten_dense_tensors(tiny), Extent.WHOLE)] if tiny else []
+        for shapes in self._tiny:
+            joined = [each for references in shapes for each in _joined(references)]
+            yield [(torch._C._nn.flatten_dense_tensors(joined), Extent.WHOLE)] if joined else []
         for parameters in self._devices:
             found = [(getattr(parameter(), "grad", None), extent) for parameter, extent in parameters]
             ordinary = [

@@ -1,5 +1,6 @@
 """The Trainer on a pretrained model. `broken` leaves it as it comes. A number is how many rows it trains on."""
 
+import os
 import sys
 
 from text import StopOnBadGradient
@@ -22,4 +23,12 @@ trainer = Trainer(
     train_dataset=[{"input_ids": row, "labels": row} for row in rows],
     callbacks=[] if "broken" in sys.argv else [StopOnBadGradient()],
 )
+
+
+@trainer.model.register_forward_pre_hook
+def count_batch(*_):
+    with open(os.environ.get("COUNT_BATCHES_IN", os.devnull), "a") as file:
+        file.write(".")
+
+
 trainer.train()  # Here.
