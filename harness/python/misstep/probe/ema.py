@@ -59,6 +59,10 @@ class Averages:
         if not self.is_sought:
             return None
         self._updates_left -= 1
+        self._parameters.update(zip(map(id, parameters), parameters))
+        self._by_address = dict(zip(map(address_of, self._parameters.values()), self._parameters))
+        if not self._derived and not self._averages:
+            return None
         taken = {address_of(tensor) for tensor in excluded}
         candidates: dict[int, list[_Derived]] = {id(parameter): [] for parameter in parameters}
         for address, derived in reversed(list(self._derived.items())):
@@ -69,8 +73,6 @@ class Averages:
                 candidates[derived.parameter].append(derived)
             else:
                 del self._derived[address]
-        self._parameters.update((id(parameter), parameter) for parameter in parameters)
-        self._by_address = {address_of(parameter): identity for identity, parameter in self._parameters.items()}
         found = [self._average_of(parameter, candidates[id(parameter)]) for parameter in parameters]
         # A frozen weight is its own average, and scripts leave it out.
         filled = [p if average is None and not p.requires_grad else average for p, average in zip(parameters, found)]
