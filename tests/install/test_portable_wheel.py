@@ -23,7 +23,7 @@ def user(machine, monkeypatch):
     tools = machine.folder / "no-compiler"
     if not tools.exists():
         tools.mkdir()
-        for name in ("python3", "sh", "bash", "env"):
+        for name in ("python3", "sh", "bash", "env", "realpath", "dirname"):
             (tools / name).symlink_to((machine.folder / "bin" / name).resolve())
     folders = {"XDG_STATE_HOME": "state", "PIPX_HOME": "pipx", "PIPX_BIN_DIR": "pipx/bin", "PIPX_MAN_DIR": "pipx/man"}
     for name, folder in {**folders, "UV_CACHE_DIR": "uv", "UV_TOOL_DIR": "uv/tools", "PATH": tools}.items():
@@ -39,8 +39,12 @@ def finds_the_kept_graph(user, *command):
 def test_it_needs_no_libtorch_and_no_folder_of_this_machine(root, wheel, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path)
-    programs = [path for path in tmp_path.rglob("*") if path.is_file() and path.read_bytes().startswith(b"\x7fELF")]
-    needs = subprocess.check_output(["readelf", "--dynamic", *programs], text=True)
+    programs = [
+        path.relative_to(tmp_path)
+        for path in tmp_path.rglob("*")
+        if path.is_file() and path.read_bytes().startswith(b"\x7fELF")
+    ]
+    needs = subprocess.check_output(["readelf", "--dynamic", *programs], text=True, cwd=tmp_path)
     assert len(programs) >= 5 and "torch" not in needs and str(root) not in needs
 
 

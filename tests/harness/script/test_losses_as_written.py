@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.any_torch
-
 # Its argument defines `cost`, which gets the logits, the labels, the tokens' weights and the whole window's batches.
 TOKENS = """
     F = nn.functional
@@ -66,6 +64,7 @@ def test_terms_in_a_vector_are_no_summed_loss(misstep, python, script):
     assert done.scenarios["clean"]["windows"][0]["batches"][0]["weight"] == 1
 
 
+@pytest.mark.any_torch
 def test_two_terms_on_one_line_are_two_terms(misstep, python, script):
     name = script("""
         for i in range(24):
@@ -80,6 +79,7 @@ def test_two_terms_on_one_line_are_two_terms(misstep, python, script):
     assert {batch["weight"] for window in done.only["windows"] for batch in window["batches"]} == {0.25}
 
 
+@pytest.mark.any_torch
 def test_the_precision_shows_through_activation_checkpointing(misstep, python, script):
     name = script("""
         from torch.utils.checkpoint import checkpoint

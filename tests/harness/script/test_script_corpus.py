@@ -31,8 +31,6 @@ ANY_TORCH = {
     "norm_gradient_at_zero",
     "zero_grad_inside_window",
 }
-# The optimizer gets copies of the gradients, which the ledger cannot follow.
-INCONCLUSIVE = {"fp16_master_weights"}
 
 
 def scripts_in(folder):
@@ -63,7 +61,7 @@ def errors_in(done):
 def test_a_sound_loop_gets_no_error(misstep, python, path):
     done = run_on(misstep, python, path)
     assert not errors_in(done), done.out
-    assert done.code == (3 if path.stem in INCONCLUSIVE else 0), done.out
+    assert done.code == 0, done.out
     assert findings_in(done, path) == golden_findings(path), done.out
     assert sum(fault["fired"] > 0 for case in done.report["scenarios"] for fault in case["faults"]) >= 8
 

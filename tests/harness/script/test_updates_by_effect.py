@@ -2,8 +2,6 @@
 
 import pytest
 
-pytestmark = pytest.mark.any_torch
-
 # Each style defines `gather`, for after a backward pass, `update` and `clear`. With `stale`, `clear` misses a part.
 LOOP = """
     weights = list(model.parameters())
@@ -136,6 +134,7 @@ def test_hundreds_of_parameters_are_weighed_as_a_few_are(misstep, python, script
     assert weights[1] == pytest.approx(weights[0], rel=1e-4) and many["properties"] == few["properties"]
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("style", STYLES)
 def test_a_sound_update_is_verified(misstep, python, script, style):
     cases = ("--case", "clean", "--case", "nan_grad@5", "--case", "nan_loss@7")

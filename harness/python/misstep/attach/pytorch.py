@@ -15,6 +15,7 @@ TENSOR_TEST = Point("torch", "Tensor.__bool__")
 TENSOR_READS = tuple(Point("torch", f"Tensor.{name}") for name in ("__float__", "item", "tolist", "numpy"))
 
 BACKWARD = Point("torch.autograd", "backward")
+BACKWARD_ENGINE = Point("torch.autograd", "_engine_run_backward")
 FUNCTION_APPLY = Point("torch.autograd", "Function.apply", is_classmethod=True)
 RECOMPUTE = Point("torch.utils.checkpoint", "_recomputation_hook.__enter__")
 SAVED_TENSOR_HOOKS_DISABLE = Point("torch", "_C._autograd._saved_tensors_hooks_disable")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -12,7 +11,6 @@ import torch
 
 from misstep import sites
 from misstep.probe import linearity, losses
-from misstep.probe.buffers import InBackward
 from misstep.probe.channel import number
 from misstep.probe.gradient_hooks import GradientHooks
 from misstep.probe.recorder import Recorder
@@ -87,8 +85,7 @@ class BackwardPass:
         recorder.followed = [tracked.buffers for tracked, _, _ in self._gradients if tracked.buffers is not None]
         completed = anomaly = False
         try:
-            with InBackward(recorder.followed) if recorder.followed else contextlib.nullcontext():
-                backward()
+            backward()
             completed = True
         except RuntimeError as error:
             anomaly = "returned nan values" in str(error)

@@ -17,6 +17,7 @@ from misstep.attach import cuda_on_cpu, frameworks, python, pytorch
 from misstep.attach.points import Function, Point, arguments_of
 from misstep.probe import collectives, ending, losses, summaries
 from misstep.probe.backward import BackwardPass
+from misstep.probe.buffers import InBackward
 from misstep.probe.plan import Plan
 from misstep.probe.run import Run, builds_graph, can_read_values
 from misstep.probe.tracked_optimizer import is_pytorchs_own
@@ -170,8 +171,18 @@ def _follow_autograd() -> None:
             return
         with unobserved():
             run.steps.end_clamping()
-        BackwardPass(run.recorder, list(losses.tensors_in(tensors))).run(call)
+        with run.aside():
+            BackwardPass(run.recorder, list(losses.tensors_in(tensors))).run(call)
         run.recorder.origin.start_before(run.recorder.batch.number + 1 if run.recorder.batch else 0)
+
+    @_hook(pytorch.BACKWARD_ENGINE)
+    def engine(run: Run, original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Newer versions take every mode off the stack on the way here."""
+        is_seen = any(isinstance(mode, InBackward) for mode in torch.overrides._get_current_function_mode_stack())  # type: ignore[no-untyped-call]
+        if is_seen or not (run.recorder.in_backward and run.recorder.followed):
+            return original(*args, **kwargs)
+        with InBackward(run.recorder.followed):
+            return original(*args, **kwargs)
 
     @_hook(pytorch.RECOMPUTE)
     def recompute(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> None:
