@@ -1,6 +1,5 @@
 """What misstep reports of the real frameworks, with accumulation 4 and epochs of 10 batches."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -98,16 +97,3 @@ def test_skipping_on_one_rank_raises_or_parts_the_ranks(test_on, framework, caus
     (found,) = [finding for finding in done.report["findings"] if finding["cause"] != "light-tail"]
     assert (found["cause"], done.code) == (cause, code), done.out
     assert words in found["message"], done.out
-
-
-def test_a_pretrained_model_is_fine_tuned_with_the_trainer(misstep, frameworks_python):
-    fetch = "import huggingface_hub as h; h.hf_hub_download('distilbert/distilgpt2', 'model.safetensors')"
-    fetched = subprocess.run([frameworks_python, "-c", fetch], capture_output=True, text=True)
-    if fetched.returncode != 0:
-        pytest.skip("distilbert/distilgpt2 cannot be fetched: " + fetched.stderr.strip().splitlines()[-1])
-    done = misstep("test", *only("clean", "nan_loss@3"), "--", frameworks_python, SCRIPTS / "fine_tune_distilgpt2.py")
-    assert done.scenarios["clean"]["status"] == "passed", done.out
-    # The Trainer divides by the labels before they are shifted, or after, depending on the model and its version.
-    total = totals_of(done.scenarios["clean"])[0]
-    assert (total, causes_in(done)) in [(1, {"weights"}), (round(11 / 12, 3), {"weights", "unexplained"})]
-    assert not (misstep.folder / "fine-tuned").exists()

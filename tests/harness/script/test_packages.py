@@ -1,5 +1,6 @@
 """A sound script and a broken one on each of the real packages."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,9 @@ PACKAGES = [pytest.param(name, marks=() if name == "fabric" else pytest.mark.ful
 def test_on(misstep, request):
     def run(package, *arguments):
         python = request.getfixturevalue("fabric_python" if package == "fabric" else "frameworks_python")
+        fetch = "import huggingface_hub as hub; hub.hf_hub_download('distilbert/distilgpt2', 'model.safetensors')"
+        if package == "distilgpt2" and subprocess.run([python, "-c", fetch], capture_output=True).returncode != 0:
+            pytest.skip("distilbert/distilgpt2 cannot be fetched")
         # `./dev bench` gives the real model all of its cases.
         cases = ("--case", "nan_grad@5") if package == "distilgpt2" else ()
         return misstep("test", *cases, "--", python, SCRIPTS / f"with_{package}.py", *arguments)
@@ -31,13 +35,14 @@ def test_on(misstep, request):
 
 
 @pytest.mark.parametrize("package", PACKAGES)
-def test_the_sound_script_passes(test_on, package):
+def test_the_sound_script_passes(misstep, test_on, package):
     done = test_on(package)
     assert done.code == 0, done.out
     assert {finding["cause"] for finding in done.report["findings"]} <= {"never-stops", *ODDITIES.get(package, ())}, (
         done.out
     )
     assert any(case["properties"]["accumulation-exact"] == "held" for case in done.scenarios.values())
+    assert not (misstep.folder / "out").exists()
 
 
 @pytest.mark.parametrize("package", PACKAGES)
