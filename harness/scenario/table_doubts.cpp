@@ -119,6 +119,7 @@ void check_totals(const Reading& reading, const std::vector<std::int64_t>& sizes
   }
   if (sizes[0] == 1 && sums_up(table, 0, rows)) refuse(0, 0);
   std::vector<bool> is_total;
+  is_total.reserve(reading.classes.size());
   for (const Cell& label : reading.classes) is_total.push_back(is_one_of(label.text, kWordsForTotal));
   // Beside other classes of its size, `average` or `total` is a class too.
   for (std::int64_t row = 0; row < rows; ++row) {

@@ -145,7 +145,7 @@ class Unscaling : public Check {
  private:
   void on_end() override {
     if (Dependence dependence = find_dependence(run_); dependence.cause != nullptr)
-      found(*dependence.cause, dependence.where, std::move(dependence.source), std::move(dependence.message));
+      found(*dependence.cause, dependence.where, dependence.source, std::move(dependence.message));
   }
 };
 
