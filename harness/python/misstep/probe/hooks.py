@@ -23,9 +23,9 @@ from misstep.probe.run import Run, builds_graph, can_read_values
 from misstep.probe.tracked_optimizer import is_pytorchs_own
 from misstep.probe.unobserved import unobserved
 
-# How deep tensors are looked for in lists and dictionaries.
 _STOCK_LAYERS = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
 _HOOKS_OF_ALL_MODULES = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+# How deep tensors are looked for in lists and dictionaries.
 _INPUT_DEPTH = 4  # Arguments, a batch, its fields, and a list in each.
 _CHECKPOINT_DEPTH = 5  # One more, for the optimizers' state.
 
@@ -100,9 +100,10 @@ def _follow_setup() -> None:
 
 def _is_stock_layer(module: torch.nn.Module) -> bool:
     """Its call runs nothing of the script's, and makes no loss."""
+    if type(module) not in _STOCK_LAYERS or any(_HOOKS_OF_ALL_MODULES):
+        return False
     own = vars(module)
-    has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] if type(module) in _STOCK_LAYERS else True
-    return not (has_hooks or "forward" in own or any(_HOOKS_OF_ALL_MODULES))
+    return not (own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own)
 
 
 def _follow_modules() -> None:
