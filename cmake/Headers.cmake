@@ -77,6 +77,7 @@ set(MISSTEP_PUBLIC_HEADERS
   trainer/schedule.h
   trainer/state/buffer_snapshot.h
   trainer/state/flat_state.h
+  trainer/state/gradient_sum.h
   trainer/state/update_guard.h
   trainer/storage/atomic_file.h
   trainer/storage/checkpoint.h

@@ -35,7 +35,7 @@ endif()
 find_library(MISSTEP_CUDART NAMES ${cudart_name} cudart HINTS "${torch_root}" ${torch_neighbours} PATH_SUFFIXES lib
   NO_DEFAULT_PATH)
 
-# LibTorch's CUDA classes change between releases: 2.16 has another NCCL process group. That must not cost the CPU build.
+# LibTorch's CUDA classes change between releases. That must not cost the CPU build.
 if(torch_version VERSION_GREATER_EQUAL 2.12 AND NOT MISSTEP_CUDA_FITS STREQUAL torch_version)
   block(PROPAGATE cuda_fits)
     set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
@@ -45,7 +45,7 @@ if(torch_version VERSION_GREATER_EQUAL 2.12 AND NOT MISSTEP_CUDA_FITS STREQUAL t
       NO_CACHE CMAKE_FLAGS "-DINCLUDE_DIRECTORIES=${folders}" COMPILE_DEFINITIONS -DUSE_C10D_NCCL -DUSE_DISTRIBUTED)
   endblock()
   if(NOT cuda_fits)
-    misstep_leave_cuda_out("misstep's CUDA code does not compile with LibTorch ${torch_version}. It does with 2.10 and 2.11")
+    misstep_leave_cuda_out("misstep's CUDA code does not compile with LibTorch ${torch_version}. It does with 2.10, 2.11 and 2.16")
   endif()
   set(MISSTEP_CUDA_FITS "${torch_version}" CACHE INTERNAL "")
 endif()

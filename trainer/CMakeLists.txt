@@ -26,6 +26,7 @@ misstep_library(misstep_trainer
     distributed/gradient_buckets.cpp
     distributed/rank_states.cpp
     state/flat_state.cpp
+    state/gradient_sum.cpp
     state/update_guard.cpp
     storage/checkpoint.cpp
     storage/safetensors.cpp

@@ -6,6 +6,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <typeinfo>
 #include <utility>
 
 #include "trainer/diagnose/replay.h"
@@ -81,11 +82,14 @@ StopReason Trainer::run() {
     options_.communicator->broadcast(flat_.weights, "initial weights")();
     if (flat_.ema.defined() && progress_.window == 0) flat_.ema.copy_(flat_.weights);
   }
-  observer_.on_start();
-  while (progress_.batch < timetable_.batches()) {
-    if (const StopReason stop = run_window(); stop != StopReason::none) return stop;
+  if (options_.fused_accumulation.value_or(options_.observer == nullptr && typeid(*this) == typeid(Trainer))) {
+    buckets_.sum().fuse();
   }
-  return StopReason::none;
+  observer_.on_start();
+  StopReason stop = StopReason::none;
+  while (stop == StopReason::none && progress_.batch < timetable_.batches()) stop = run_window();
+  buckets_.sum().settle(0, model_.parameters.size());
+  return stop;
 }
 
 StopReason Trainer::run_window() {
@@ -99,6 +103,7 @@ StopReason Trainer::run_window() {
 }
 
 StopReason Trainer::close_window() {
+  buckets_.sum().settle(0, model_.parameters.size());
   exchange_gradients();
   try {
     observer_.on_gradients_final();
@@ -154,7 +159,9 @@ void Trainer::exchange_gradients() {
   if (!buckets_.all_sent()) tally_.dropped = 1;
 }
 
-void Trainer::measure_gradients() { guard_.measure(policy_.bad_grads == BadGrads::zero); }
+void Trainer::measure_gradients() {
+  guard_.measure(policy_.bad_grads == BadGrads::zero, buckets_.sum().measured_parts());
+}
 
 void Trainer::vote() {
   const at::Tensor& ballots = guard_.cast_ballot(tally_);
@@ -190,7 +197,12 @@ double Trainer::learning_rate() const {
          schedule_factor(policy_.schedule, schedule_position(), by_epoch ? timetable_.epochs() : timetable_.updates());
 }
 
-void Trainer::update(double lr) { guard_.update(flat_.update(lr, progress_.updates + 1)); }
+void Trainer::update(double lr) {
+  kernels::Update step = flat_.update(lr, progress_.updates + 1);
+  step.keeps_gradients = buckets_.sum().is_fused();
+  guard_.update(step);
+  if (step.keeps_gradients) buckets_.sum().clear();
+}
 
 void Trainer::advance_schedule(bool applied) {
   if (applied || policy_.on_skip.schedule == OnSkipPolicy::Schedule::advance) ++progress_.schedule_step;

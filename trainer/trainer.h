@@ -37,6 +37,10 @@ struct TrainerOptions {
   bool overlap = true;                                 ///< Reduce gradients during the window's last backward pass.
   /// If set, the first window that turns non-finite is saved there as a capsule. MISSTEP_WATCH overrides it.
   std::filesystem::path watch_folder;
+  /// Measures gradients as backward stores them, and replaces them where it would zero them. Code that touches the
+  /// sums must then use `Trainer::gradients` and tensor operations in place. By default it is on unless there is an
+  /// observer or a subclass, which might not.
+  std::optional<bool> fused_accumulation;
 };
 
 using StopReason = kernels::Stop;
@@ -69,6 +73,8 @@ class Trainer {
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const FlatState& state() const { return flat_; }
+  /// The window's sum so far, for each parameter. An undefined one stands for zeros.
+  [[nodiscard]] std::vector<at::Tensor> gradients() const { return buckets_.sum().tensors(); }
   [[nodiscard]] const Progress& progress() const { return progress_; }
   /// Scalar tensors on the device.
   [[nodiscard]] const at::Tensor& loss_scale() const { return guard_.scale(); }

@@ -2,6 +2,10 @@
 
 #include "harness/probe/probe.h"
 
+#include <ATen/ops/zeros.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <cctype>
 #include <utility>
@@ -31,6 +35,10 @@ Probe::Probe(std::vector<Fault> faults, int rank, at::Device device, Link& link)
       device_(device),
       meter_(device.is_cuda() ? cuda_memory_meter(device) : cpu_memory_meter()),
       injector_(std::move(faults), rank, link, meter_) {
+  // A device's own thread would still be freeing a failed pass's graph when the next batch looks for one.
+  c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  had_device_threads_ = autograd.get_multithreading_enabled();
+  autograd.set_multithreading_enabled(false);
   // A limit on the first batch holds from now, so that a model that does not fit fails as it is built.
   injector_.limit_memory(0);
 }
@@ -39,6 +47,7 @@ Probe::~Probe() {
   for (std::size_t i = 0; i < hooks_.size(); ++i) subject_.parameters[i].remove_hook(hooks_[i]);
   meter_.set_limit(std::nullopt);
   meter_.disarm();
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(had_device_threads_);
 }
 
 void Probe::resume(const std::function<std::optional<std::int64_t>()>& load) {
@@ -87,7 +96,7 @@ void Probe::gradients_final() {
     for (const std::int64_t batch : window_batches_) {
       const auto value = target != sums.end() ? injector_.bad_element(batch, /*after_reduce=*/true) : std::nullopt;
       if (!value) continue;
-      target->variable_data().as_strided({}, {}).fill_(*value);
+      target->detach().as_strided({}, {}).fill_(*value);
       if (!window_has_nonfinite_)
         note_nonfinite({.batch = batch, .phase = Phase::update, .op = "aten::fill_", .injected = true});
     }
@@ -138,6 +147,9 @@ void Probe::notice_failure() {
   pass_phase();
   if (backward_) {
     const Aside aside(meter_);
+    // Autograd keeps a failed pass's tasks, and so its graph, until the next pass. That is not the loop's doing.
+    const c10::AutoGradMode with_graph(true);
+    at::zeros({}).requires_grad_().backward();
     backward_->completed = false;
     backward_->added = added_->take();
     link_.record(*std::exchange(backward_, std::nullopt));

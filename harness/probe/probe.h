@@ -45,7 +45,8 @@ struct Subject {
 /// A loop calls the methods below in their order. If a pass throws, the loop just goes on to its next call.
 class Probe {
  public:
-  /// Make it before the model, so that the model's memory is counted.
+  /// Make it before the model, so that the model's memory is counted. While it lives, this thread's backward passes
+  /// run on this thread, on any device.
   Probe(std::vector<Fault> faults, int rank, at::Device device, Link& link);
   ~Probe();
   Probe(const Probe&) = delete;
@@ -114,6 +115,7 @@ class Probe {
   at::Device device_;
   MemoryMeter& meter_;
   Injector injector_;
+  bool had_device_threads_ = true;
   Subject subject_;
   std::vector<std::size_t> positions_;
   std::vector<unsigned> hooks_;

@@ -40,7 +40,7 @@ std::optional<Batch> ProbedData::fetch(const BatchRequest& request) {
 void ProbedLoop::on_start() {
   const FlatState& flat = trainer_->state();
   const Model& model = trainer_->model();
-  probe::Subject subject{.gradients = by_parameter(flat, flat.gradients),
+  probe::Subject subject{.gradients = [this] { return trainer_->gradients(); },
                          .first_moments = by_parameter(flat, flat.first_moment),
                          .ema = by_parameter(flat, flat.ema),
                          .mixes_samples = model.mixes_samples,

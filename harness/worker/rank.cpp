@@ -17,14 +17,14 @@ namespace {
 
 using history::Ending;
 
-at::Device prepare_device(const Scenario& scenario, int rank) {
-  at::set_num_threads(scenario.threads);
-  if (scenario.device == DeviceKind::cpu) return at::kCPU;
+at::Device prepare_device(const RankSetup& setup) {
+  at::set_num_threads(setup.scenario.threads);
+  if (setup.scenario.device == DeviceKind::cpu) return at::kCPU;
   // cuBLAS is deterministic only with a fixed workspace, and reads this when it starts.
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*overwrite=*/0);
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
-  return cuda_device_for(rank);
+  return setup.gpus.device_for(setup.rank);
 }
 
 StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device device, Communicator* peers,
@@ -45,7 +45,9 @@ StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device
                                               .checkpoint_folder = setup.checkpoint_folder,
                                               .communicator = communicator ? &*communicator : nullptr,
                                               .observer = &observer,
-                                              .bucket_bytes = scenario.bucket_bytes.count});
+                                              .bucket_bytes = scenario.bucket_bytes.count,
+                                              // Some defects work on the flat buffer itself.
+                                              .fused_accumulation = !scenario.defect});
   observer.watch(*trainer);
   probe.resume([&] { return trainer->resume_latest() ? std::optional(trainer->progress().window) : std::nullopt; });
   const StopReason stop = trainer->run();
@@ -68,7 +70,7 @@ std::string cause_of(const std::exception& error) {
 
 void run_rank(const RankSetup& setup) {
   const Scenario& scenario = setup.scenario;
-  const at::Device device = prepare_device(scenario, setup.rank);
+  const at::Device device = prepare_device(setup);
   const c10::DeviceGuard on_device(device);
   const workloads::Task task = workloads::make_task(scenario.workload, scenario.seed);
   Communicator* peers = scenario.trainer.ranks > 1 ? &setup.connect(device) : nullptr;

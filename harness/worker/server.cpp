@@ -26,7 +26,6 @@
 #include "harness/support/text.h"
 #include "harness/worker/rank.h"
 #include "harness/worker/tape.h"
-#include "trainer/distributed/backend.h"
 
 namespace misstep::worker {
 namespace {
@@ -41,7 +40,7 @@ constexpr int kTrimThresholdBytes = 1 << 30;
 /// Longer than any scenario may take: the engine decides when a wait is hopeless, and Gloo must not.
 constexpr std::chrono::hours kNoTimeout{24 * 14};
 
-void become_rank(const history::RunFolder& folder, int rank, bool records_tape) {
+void become_rank(const history::RunFolder& folder, int rank, bool records_tape, const Gpus& gpus) {
   const Descriptor log(open(folder.output(rank).c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600), "log");
   dup2(log.number(), STDOUT_FILENO);
   dup2(log.number(), STDERR_FILENO);
@@ -56,10 +55,12 @@ void become_rank(const history::RunFolder& folder, int rank, bool records_tape) 
     if (records_tape) tape.emplace(folder.tape(rank), scenario, rank);
     std::ifstream spent(folder.spent_faults());
     for (std::size_t index = 0; spent >> index;) scenario.faults.at(index).batch = {.listed = {-1}};
-    run_rank({scenario, rank, *link, folder.checkpoints(), [&](at::Device device) -> Communicator& {
+    run_rank({scenario, rank, *link, folder.checkpoints(),
+              [&](at::Device device) -> Communicator& {
                 peers = connect_locally(folder.store(), rank, scenario.trainer.ranks, device, kNoTimeout);
                 return tape ? tape->record(*peers) : *peers;
-              }});
+              },
+              gpus});
   } catch (const std::exception& error) {
     const std::string cause = error.what();
     link->record(history::End{history::Ending::error, cause.substr(0, cause.find('\n'))});
@@ -69,7 +70,7 @@ void become_rank(const history::RunFolder& folder, int rank, bool records_tape) 
 
 class Server {
  public:
-  Server() : engine_(dup(STDIN_FILENO), "standard input") {
+  explicit Server(const Gpus& gpus) : gpus_(gpus), engine_(dup(STDIN_FILENO), "standard input") {
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGCHLD);
@@ -98,7 +99,7 @@ class Server {
     words >> command >> number;
     if (command == "gpus") {
       // Asking initialises CUDA, so a child does.
-      spawn(-1, [] { _exit(built_with_cuda() ? 1 + std::min(cuda_device_count(), kMostGpus) : 0); });
+      spawn(-1, [this] { _exit(gpus_.built_in ? 1 + std::min(gpus_.count(), kMostGpus) : 0); });
     } else if (command == "kill") {
       for (const auto& [pid, rank] : ranks_) {
         if (rank == number) kill(pid, SIGKILL);
@@ -107,7 +108,7 @@ class Server {
       bool records_tape = false;
       std::string folder;
       std::getline(words >> records_tape >> std::ws, folder);
-      for (int rank = 0; rank < number; ++rank) spawn(rank, [&] { become_rank({folder}, rank, records_tape); });
+      for (int rank = 0; rank < number; ++rank) spawn(rank, [&] { become_rank({folder}, rank, records_tape, gpus_); });
     }
   }
 
@@ -144,6 +145,7 @@ class Server {
     }
   }
 
+  Gpus gpus_;
   Descriptor engine_;
   Descriptor deaths_;
   std::map<pid_t, int> ranks_;
@@ -151,11 +153,11 @@ class Server {
 
 }  // namespace
 
-void serve() {
+void serve(const Gpus& gpus) {
   // By default glibc hands each batch's memory back to the kernel, and faults it in again for the next.
   mallopt(M_MMAP_THRESHOLD, kMmapThresholdBytes);
   mallopt(M_TRIM_THRESHOLD, kTrimThresholdBytes);
-  Server().run();
+  Server(gpus).run();
 }
 
 }  // namespace misstep::worker

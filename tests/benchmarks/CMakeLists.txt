@@ -3,7 +3,7 @@ set(CMAKE_UNITY_BUILD OFF)
 
 misstep_program(misstep_update_benchmark benchmarks
   SOURCES update_benchmark.cpp update_contenders.cpp update_device_cpu.cpp
-  LINK misstep_kernels misstep_libtorch fmt::fmt hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  LINK misstep_trainer fmt::fmt hwy::hwy nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 if(TARGET torch_cuda AND TARGET misstep_kernels_cuda)
   target_sources(misstep_update_benchmark PRIVATE bare_pass_cuda.cu update_device_cuda.cpp)

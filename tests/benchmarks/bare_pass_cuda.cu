@@ -20,7 +20,6 @@ __global__ void touch(kernels::Buffers buffers, std::size_t count) {
   const Quad first_moment = FourLanes::load(buffers.first_moment + index);
   const Quad second_moment = FourLanes::load(buffers.second_moment + index);
   FourLanes::store(buffers.weights + index, weight + nothing);
-  FourLanes::store(buffers.gradients + index, zero);
   FourLanes::store(buffers.first_moment + index, first_moment + nothing);
   FourLanes::store(buffers.second_moment + index, second_moment + nothing);
 }

@@ -94,7 +94,10 @@ void run(const std::string& mode, const Scenario& scenario, Laps& laps) {
   workloads::TaskData data(task, scenario.workload.samples);
   if (mode != "trainer") return run_bare(mode, scenario, *network, data, laps);
   Trainer(scenario.trainer, network->model(), data,
-          {.batch_size = scenario.workload.batch_size, .seed = scenario.seed, .observer = &laps})
+          {.batch_size = scenario.workload.batch_size,
+           .seed = scenario.seed,
+           .observer = &laps,
+           .fused_accumulation = true})
       .run();
 }
 

@@ -197,6 +197,7 @@ def main():
     names = ["update", "overhead", "step", "rate", "checker", "faults", *MODULES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--out", type=Path, help="the file to write, in place of BUILD/bench.json")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", choices=names, action="append", help="may be repeated")
     arguments = parser.parse_args()
@@ -204,6 +205,7 @@ def main():
     # The worker tunes malloc so, and what it is compared with must get the same help.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
     figures = {"device": arguments.device}
+    path = arguments.out or arguments.build / "bench.json"
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks = Benchmarks(arguments.build.resolve(), arguments.device, Path(scratch))
         for name in arguments.only or names:
@@ -215,8 +217,7 @@ def main():
             )
             show(found)
             figures |= found
-    path = arguments.build / "bench.json"
-    path.write_text(json.dumps(figures, indent=2) + "\n")
+            path.write_text(json.dumps(figures, indent=2) + "\n")
     print(f"The figures are in {path}.")
 
 

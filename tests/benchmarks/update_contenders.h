@@ -1,73 +1,47 @@
 #pragma once
 
-// One AdamW update with loss scaling and clipping, done our way and PyTorch's way on the same memory.
+// A model for the update benchmark, and PyTorch's ways to make one AdamW update of it with a loss scale and clipping.
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <vector>
 
-#include "trainer/kernels/coefficients.h"
-#include "trainer/kernels/kernels.h"
-
 namespace misstep::benchmarks {
 
-/// Flat buffers, cut into tensors of nearly equal size that each start on a cache line.
-struct Model {
-  Model(std::int64_t parameters, std::int64_t tensor_count, c10::Device device);
+inline constexpr double kLearningRate = 1e-3;
+inline constexpr double kWeightDecay = 0.01;
+inline constexpr double kClipNorm = 0.01;  ///< Below every norm of the run, so that each update clips.
+inline constexpr float kScale = 65536;
 
-  /// Stands in for a backward pass.
-  void refill_gradients() const;
-  [[nodiscard]] kernels::Buffers buffers() const;
+/// Linear layers of nearly equal size, side by side. Each gradient comes from a matrix product, as a real model's does.
+struct Layers {
+  Layers(std::int64_t parameters, std::int64_t width, c10::Device device);
 
-  at::Tensor weights;
-  at::Tensor scaled_gradients;
-  at::Tensor gradients;
-  at::Tensor first_moment;
-  at::Tensor second_moment;
-  std::vector<kernels::Group> tensors;
+  [[nodiscard]] at::Tensor loss() const;
+
+  std::vector<at::Tensor> weights;
+  at::Tensor inputs;
 };
 
-class GuardedUpdate {
- public:
-  GuardedUpdate(const Model& model, const kernels::Kernels& kernels);
-
-  void run();
-  /// The last pass of `run` alone, under its latest decision.
-  void run_main_pass();
-  /// The recorder's pass over the gradients.
-  void summarise();
-  /// Whether the latest `run` stepped and clipped. If not, it did less than PyTorch and its time means nothing.
-  [[nodiscard]] bool did_all_the_work() const;
-
- private:
-  struct Scalars {
-    kernels::GuardState state;
-    kernels::GradientStats stats;
-    kernels::Ballot ballot;
-    kernels::Decision decision;
-    kernels::Summary summary;
-  };
-
-  [[nodiscard]] Scalars* scalars() const { return static_cast<Scalars*>(scalars_.data_ptr()); }
-
-  const kernels::Kernels& kernels_;
-  std::span<float> gradients_;
-  kernels::Update update_;
-  at::Tensor scalars_;
-  at::Tensor scratch_;
-};
-
-/// The ATen calls of GradScaler.unscale_, clip_grad_norm_, a fused AdamW step, GradScaler.update and zero_grad.
 class PyTorchUpdate {
  public:
-  explicit PyTorchUpdate(const Model& model);
+  explicit PyTorchUpdate(const Layers& model);
 
-  void run();
+  /// One norm of the scaled gradients, and a fused step that unscales and clips through `grad_scale`. Then
+  /// `zero_grad()`, which sets the gradients to None.
+  void fastest();
+  /// The ATen calls of GradScaler.unscale_, clip_grad_norm_, a fused step, GradScaler.update and zero_grad.
+  void usual(bool set_to_none);
+
+  void drop_gradients() const;
+  [[nodiscard]] const at::Tensor& scale() const { return scale_; }
 
  private:
+  [[nodiscard]] std::vector<at::Tensor> gradients() const;
+  void step(const std::vector<at::Tensor>& gradients, const std::optional<at::Tensor>& grad_scale);
+
   std::vector<at::Tensor> weights_;
-  std::vector<at::Tensor> gradients_;
   std::vector<at::Tensor> first_moments_;
   std::vector<at::Tensor> second_moments_;
   std::vector<at::Tensor> steps_;

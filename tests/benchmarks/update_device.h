@@ -18,7 +18,7 @@ struct UpdateDevice {
   int threads;
   std::unique_ptr<kernels::Kernels> kernels;
   std::function<void()> synchronise;
-  /// Ways to read and write AdamW's four buffers with next to no arithmetic. The fastest one is the baseline.
+  /// Ways to read AdamW's four buffers and write three, with next to no arithmetic. The fastest one is the baseline.
   std::vector<std::function<void(const kernels::Buffers&, std::size_t count)>> bare_passes;
 };
 

@@ -35,7 +35,6 @@ void touch_lines(const kernels::Buffers buffers, std::size_t begin, std::size_t 
       const auto first_moment = hn::Load(kFloats, buffers.first_moment + index);
       const auto second_moment = hn::Load(kFloats, buffers.second_moment + index);
       hn::Store(weight + nothing, kFloats, buffers.weights + index);
-      hn::Store(zero, kFloats, buffers.gradients + index);
       hn::Store(first_moment + nothing, kFloats, buffers.first_moment + index);
       hn::Store(second_moment + nothing, kFloats, buffers.second_moment + index);
     }

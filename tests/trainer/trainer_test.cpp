@@ -41,6 +41,74 @@ TEST(Trainer, SplittingABatchKeepsTheUpdate) {
   EXPECT_TRUE(at::allclose(whole.state(), split.state(), 0, 1e-6));
 }
 
+/// With a NaN sample, backward passes that fail halfway, and a layer that gets no gradient in every third pass.
+at::Tensor train_eventfully(const Policy& policy, bool fused) {
+  Toy toy;
+  toy.targets[9].fill_(std::nan(""));
+  Model model = toy.model();
+  model.loss = [&toy, passes = 0](const Batch& batch, ForwardPass& /*pass*/) mutable {
+    at::Tensor features = toy.hidden(batch.tensors[0]);
+    if (++passes % 3 == 0) features = features.detach();
+    if (passes % 7 < 2 && features.requires_grad()) {
+      features.register_hook([](const at::Tensor& /*gradient*/) { TORCH_CHECK_WITH(OutOfMemoryError, false, "full"); });
+    }
+    return at::mse_loss(toy.second(features), batch.tensors[1]);
+  };
+  TensorData data = toy.data();
+  Trainer trainer(policy, model, data, {.batch_size = 4, .epochs = 3, .fused_accumulation = fused});
+  trainer.run();
+  EXPECT_GT(trainer.progress().updates, 3);
+  EXPECT_FALSE(trainer.state().gradients.any().item<bool>());
+  return toy.state();
+}
+
+TEST(Trainer, FusedAccumulationChangesNoBit) {
+  for (const std::int64_t accumulation : {1, 2, 3}) {
+    for (const BadGrads bad_grads : {BadGrads::skip, BadGrads::zero}) {
+      const Policy policy{.accumulation = accumulation, .bad_loss = BadLoss::backward, .bad_grads = bad_grads};
+      EXPECT_TRUE(at::equal(train_eventfully(policy, true), train_eventfully(policy, false))) << accumulation;
+    }
+  }
+}
+
+TEST(Trainer, NoticesAnObserverThatEditsTheGradient) {
+  struct Spoiler : WindowCollector {
+    void on_gradients_final() override {
+      if (windows.size() == 1) edit();
+    }
+    std::function<void()> edit;
+  };
+  for (const bool through_pointer : {false, true}) {
+    Toy toy;
+    Spoiler seen;
+    TensorData data = toy.data();
+    const auto fused = through_pointer ? std::nullopt : std::optional(true);
+    Trainer trainer({}, toy.model(), data, {.batch_size = 16, .observer = &seen, .fused_accumulation = fused});
+    seen.edit = [&] {
+      if (through_pointer) *trainer.state().gradients.data_ptr<float>() = std::nanf("");
+      if (!through_pointer) trainer.gradients().back().fill_(std::nan(""));
+    };
+    trainer.run();
+    EXPECT_EQ(trainer.progress().updates, 2);
+    EXPECT_FALSE(seen.windows.at(1).applied);
+  }
+}
+
+TEST(Trainer, FusesTheAccumulationOfAModelWithSparseGradients) {
+  const auto norm_of_last_window = [](bool fused) {
+    const at::Tensor table = at::ones({8, 3}).requires_grad_();
+    const Model model{.parameters = {{"table", table}}, .loss = [&](const Batch& batch, ForwardPass& /*pass*/) {
+                        return at::embedding(table, batch.tensors[0], -1, false, /*sparse=*/true).square().mean();
+                      }};
+    TensorData data({{at::arange(8)}});
+    WindowCollector seen;
+    Trainer({}, model, data, {.batch_size = 2, .observer = &seen, .fused_accumulation = fused}).run();
+    return seen.windows.back().gradient_norm;
+  };
+  EXPECT_GT(norm_of_last_window(false), 0);
+  EXPECT_EQ(norm_of_last_window(true), norm_of_last_window(false));
+}
+
 TEST(Trainer, HonoursParameterGroups) {
   Toy toy;
   const at::Tensor first = toy.first->weight.detach().clone();

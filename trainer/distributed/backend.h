@@ -24,12 +24,17 @@ int cuda_device_count();
 bool built_with_cuda();
 
 /// Kernels that launch on the device's current stream.
-std::unique_ptr<kernels::Kernels> kernels_on_cuda(c10::Device device);
+std::unique_ptr<kernels::FusedKernels> kernels_on_cuda(c10::Device device);
 
+/// On the current GPU.
 c10::intrusive_ptr<c10d::Backend> nccl_backend(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                                std::chrono::milliseconds timeout);
 
 /// The kernels for any device, on as many threads as LibTorch uses.
-std::unique_ptr<kernels::Kernels> kernels_for(c10::Device device);
+std::unique_ptr<kernels::FusedKernels> kernels_for(c10::Device device);
+
+/// Gives `kernels_for` those of the device that an extension has added to LibTorch as PrivateUse1.
+using KernelFactory = std::unique_ptr<kernels::FusedKernels> (*)();
+void set_extension_kernels(KernelFactory factory);
 
 }  // namespace misstep

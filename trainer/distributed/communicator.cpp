@@ -1,5 +1,7 @@
 #include "trainer/distributed/communicator.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <charconv>
 #include <cstdlib>
 #include <exception>
@@ -33,15 +35,22 @@ class C10dCommunicator : public Communicator {
   [[nodiscard]] int size() const override { return backend_->getSize(); }
 
   Pending all_reduce(const at::Tensor& tensor, const std::string& /*purpose*/) override {
-    std::vector<at::Tensor> tensors{tensor};
-    return [work = backend_->allreduce(tensors)] { work->wait(); };
+    return start(tensor, [this](auto& tensors) { return backend_->allreduce(tensors); });
   }
   Pending broadcast(const at::Tensor& tensor, const std::string& /*purpose*/) override {
-    std::vector<at::Tensor> tensors{tensor};
-    return [work = backend_->broadcast(tensors)] { work->wait(); };
+    return start(tensor, [this](auto& tensors) { return backend_->broadcast(tensors); });
   }
 
  private:
+  /// Gloo knows only the CPU and CUDA, so an extension's tensors go through the host.
+  static Pending start(const at::Tensor& tensor, const auto& collective) {
+    std::vector<at::Tensor> tensors{tensor.is_privateuseone() ? tensor.cpu() : tensor};
+    return [work = collective(tensors), tensor, sent = tensors[0]] {
+      work->wait();
+      if (!sent.is_same(tensor)) tensor.copy_(sent);
+    };
+  }
+
   c10::intrusive_ptr<c10d::Backend> backend_;
   bool is_gloo_;
 };
@@ -61,6 +70,7 @@ std::unique_ptr<Communicator> connect(const c10::intrusive_ptr<c10d::Store>& sto
                                       const std::function<std::shared_ptr<gloo::transport::Device>()>& transport) {
   store->setTimeout(timeout);
   if (each_has_a_gpu(*store, place, device)) {
+    const c10::DeviceGuard on_device(device);
     return std::make_unique<C10dCommunicator>(nccl_backend(store, place.rank, place.size, timeout), false);
   }
   const auto options = Gloo::Options::create(timeout);

@@ -35,7 +35,7 @@ GradientBuckets::GradientBuckets(const std::vector<Parameter>& parameters, const
     : parameters_(parameters),
       communicator_(communicator),
       observer_(observer),
-      sums_(flat.views(flat.gradients)),
+      sum_(flat),
       idle_leaf_(at::zeros({}).requires_grad_()),
       idle_seed_(at::zeros({})) {
   idle_leaf_.mutable_grad() = at::zeros({});
@@ -75,9 +75,7 @@ void GradientBuckets::backward(const at::Tensor& loss, const at::Tensor& seed, M
 
 void GradientBuckets::abandon_backward() {
   for (const Parameter& parameter : parameters_) parameter.tensor.mutable_grad().reset();
-  if (sum_is_empty_ && !any_sent()) {
-    for (const at::Tensor& sum : sums_) sum.zero_();
-  }
+  if (sum_is_empty_ && !any_sent()) sum_.clear();
   // The autograd engine leaves a failed pass's tasks in its queue, where they keep the graph alive until the next
   // pass discards them. This pass allocates nothing.
   idle_leaf_.backward(idle_seed_);
@@ -107,13 +105,15 @@ void GradientBuckets::on_gradient(std::size_t parameter) {
 void GradientBuckets::accumulate(std::size_t first, std::size_t end) {
   for (std::size_t i = first; i < end; ++i) {
     at::Tensor& gradient = parameters_[i].tensor.mutable_grad();
-    if (gradient.defined()) sums_[i].add_(gradient);
+    if (gradient.defined()) sum_.add(i, gradient);
     gradient.reset();
   }
 }
 
 void GradientBuckets::send_next() {
   const Bucket& bucket = buckets_[sent_];
+  sum_.settle(bucket.first, bucket.end);
+  sum_.note_edit();
   observer_.on_bucket(bucket.first, bucket.end);
   pending_.push_back(communicator_->all_reduce(
       bucket.gradients, "gradient bucket " + std::to_string(sent_) + " of window " + std::to_string(window_)));

@@ -8,6 +8,7 @@
 #include "trainer/distributed/communicator.h"
 #include "trainer/observer.h"
 #include "trainer/state/flat_state.h"
+#include "trainer/state/gradient_sum.h"
 
 namespace misstep {
 
@@ -26,6 +27,9 @@ class GradientBuckets {
   ~GradientBuckets();
   GradientBuckets(const GradientBuckets&) = delete;
   GradientBuckets& operator=(const GradientBuckets&) = delete;
+
+  [[nodiscard]] GradientSum& sum() { return sum_; }
+  [[nodiscard]] const GradientSum& sum() const { return sum_; }
 
   void open_window(std::int64_t index);
 
@@ -57,7 +61,7 @@ class GradientBuckets {
   const std::vector<Parameter>& parameters_;
   Communicator* communicator_;
   Observer& observer_;
-  std::vector<at::Tensor> sums_;
+  GradientSum sum_;
   std::vector<Bucket> buckets_;  ///< None on a single rank.
   std::vector<bool> arrived_;
   std::vector<Communicator::Pending> pending_;

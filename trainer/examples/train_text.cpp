@@ -102,7 +102,8 @@ int train(const std::string& path, const std::map<std::string, std::string>& fla
                             .checkpoint_folder = folder,
                             .communicator = peers.get(),
                             .observer = place.rank == 0 ? &log : nullptr,
-                            .watch_folder = flags.at("--watch")});
+                            .watch_folder = flags.at("--watch"),
+                            .fused_accumulation = true});
   trainer.resume_latest();
   const misstep::StopReason stop = trainer.run();
 

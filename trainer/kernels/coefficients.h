@@ -15,6 +15,7 @@ struct Buffers {
   float* first_moment;
   float* second_moment;
   float* ema;
+  bool keeps_gradients = false;
 };
 
 struct AdamWCoefficients {
@@ -52,7 +53,8 @@ inline Buffers buffers_of(const Update& update) {
           .gradients = update.gradients,
           .first_moment = adamw || update.momentum != 0 ? update.first_moment : nullptr,
           .second_moment = adamw ? update.second_moment : nullptr,
-          .ema = update.ema};
+          .ema = update.ema,
+          .keeps_gradients = update.keeps_gradients};
 }
 
 class Coefficients {

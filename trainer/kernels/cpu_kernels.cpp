@@ -13,11 +13,24 @@ namespace {
 /// Less than a block of work would not pay for waking a thread.
 constexpr std::size_t kBlockSize = 64 * kTileSize;
 
+/// One parameter's gradient is often less than a block for each thread, so it is shared out in smaller pieces.
+constexpr std::size_t kPartSize = 16 * kTileSize;
+/// Where ATen's own `add_` starts to use threads, which the backward pass keeps awake.
+constexpr std::size_t kPartsPerThread = 2;
+
 constexpr std::size_t block_count(std::size_t count) { return (count + kBlockSize - 1) / kBlockSize; }
 
 std::span<const float> block_of(std::span<const float> values, std::size_t block) {
   const std::size_t begin = block * kBlockSize;
   return values.subspan(begin, std::min(kBlockSize, values.size() - begin));
+}
+
+template <class Work>
+void on_threads(std::size_t threads, const Work& work) {
+  // Ranks are forked, and GNU OpenMP hangs in the child of a process that has entered a parallel region.
+  if (threads == 1) return work(0);
+#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  for (std::size_t thread = 0; thread < threads; ++thread) work(thread);
 }
 
 class CpuKernels final : public HostKernels {
@@ -26,6 +39,20 @@ class CpuKernels final : public HostKernels {
 
   [[nodiscard]] std::size_t scratch_bytes(std::size_t count) const override {
     return std::max<std::size_t>(block_count(count), 1) * sizeof(Summary);
+  }
+
+  [[nodiscard]] std::size_t part_count(std::size_t count) const override { return (count + kPartSize - 1) / kPartSize; }
+
+  void accumulate(std::span<const float> gradient, Store store, float* sum, GradientStats* parts) const override {
+    const std::size_t count = part_count(gradient.size());
+    const std::size_t threads = std::clamp<std::size_t>(count / kPartsPerThread, 1, threads_);
+    on_threads(threads, [&](std::size_t thread) {
+      for (std::size_t part = count * thread / threads; part < count * (thread + 1) / threads; ++part) {
+        const std::size_t begin = part * kPartSize;
+        const auto piece = gradient.subspan(begin, std::min(kPartSize, gradient.size() - begin));
+        parts[part] = simd::accumulate(piece, store, sum + begin);
+      }
+    });
   }
 
   void measure(std::span<const float> gradients, void* scratch, GradientStats* stats) const override {
@@ -55,7 +82,7 @@ class CpuKernels final : public HostKernels {
         if (begin >= end) continue;
         if (decision->apply != 0) {
           simd::update(buffers, coefficients.step(), coefficients.of(group), decision->factor, begin, end);
-        } else {
+        } else if (!buffers.keeps_gradients) {
           std::fill(buffers.gradients + begin, buffers.gradients + end, 0.0F);
         }
       }
@@ -78,13 +105,10 @@ class CpuKernels final : public HostKernels {
   template <class Work>
   void share(std::size_t count, const Work& work) const {
     const std::size_t threads = threads_for(count);
-    // Ranks are forked, and GNU OpenMP hangs in the child of a process that has entered a parallel region.
-    if (threads == 1) return work(0, count);
     const std::size_t blocks = block_count(count);
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
-    for (std::size_t thread = 0; thread < threads; ++thread) {
+    on_threads(threads, [&](std::size_t thread) {
       work(blocks * thread / threads * kBlockSize, std::min(blocks * (thread + 1) / threads * kBlockSize, count));
-    }
+    });
   }
 
   template <class Part, class SumBlock, class Combine>
@@ -105,6 +129,6 @@ class CpuKernels final : public HostKernels {
 
 }  // namespace
 
-std::unique_ptr<Kernels> cpu_kernels(int threads) { return std::make_unique<CpuKernels>(threads); }
+std::unique_ptr<FusedKernels> cpu_kernels(int threads) { return std::make_unique<CpuKernels>(threads); }
 
 }  // namespace misstep::kernels

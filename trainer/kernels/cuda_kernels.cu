@@ -18,7 +18,7 @@ __global__ void run_decide(GuardRules rules, const Ballot* ballots, const Gradie
   decide(rules, ballots, *stats, *state, *decision);
 }
 
-class CudaKernels final : public Kernels {
+class CudaKernels final : public FusedKernels {
  public:
   explicit CudaKernels(void* (*current_stream)()) : current_stream_(current_stream) {}
 
@@ -26,6 +26,16 @@ class CudaKernels final : public Kernels {
 
   void measure(std::span<const float> gradients, void* scratch, GradientStats* stats) const override {
     cuda::measure(gradients, scratch, stats, stream());
+  }
+
+  [[nodiscard]] std::size_t part_count(std::size_t count) const override { return cuda::part_count(count); }
+
+  void accumulate(std::span<const float> gradient, Store store, float* sum, GradientStats* parts) const override {
+    cuda::accumulate(gradient, store, sum, parts, stream());
+  }
+
+  void add_up(std::span<const GradientStats> parts, GradientStats* stats) const override {
+    cuda::add_up(parts, stats, stream());
   }
 
   void clear_if_nonfinite(std::span<float> gradients, const GradientStats* stats) const override {
@@ -63,7 +73,7 @@ class CudaKernels final : public Kernels {
 
 }  // namespace
 
-std::unique_ptr<Kernels> cuda_kernels(void* (*current_stream)()) {
+std::unique_ptr<FusedKernels> cuda_kernels(void* (*current_stream)()) {
   return std::make_unique<CudaKernels>(current_stream);
 }
 

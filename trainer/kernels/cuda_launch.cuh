@@ -35,8 +35,12 @@ void launch(const char* name, void (*kernel)(Parameters...), const Grid& grid, c
   if (grid.blocks == 0) return;
   cudaError_t error = cudaErrorInvalidConfiguration;
   if (grid.blocks <= INT_MAX) {
-    kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, 0, grid.stream>>>(arguments...);
-    error = cudaGetLastError();
+    // A function and not <<<>>>, so that the tests can compile these files with a C++ compiler too.
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+    config.blockDim = dim3(grid.threads);
+    config.stream = grid.stream;
+    error = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
   if (error != cudaSuccess) {
     throw std::runtime_error(std::string("cannot launch the CUDA kernel '") + name + "': " + cudaGetErrorString(error));

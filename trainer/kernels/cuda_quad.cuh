@@ -68,4 +68,12 @@ MISSTEP_INLINE Quad load_padded(const float* from, std::size_t available) {
   return value;
 }
 
+/// Stores to any address, and no more than the `available` elements.
+MISSTEP_INLINE void store_available(float* to, std::size_t available, const Quad& value) {
+  if (available >= kQuadSize && is_quad_aligned(to)) return FourLanes::store(to, value);
+  for (std::size_t lane = 0; lane < kQuadSize; ++lane) {
+    if (lane < available) to[lane] = value.lanes[lane];
+  }
+}
+
 }  // namespace misstep::kernels::cuda

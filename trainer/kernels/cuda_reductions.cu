@@ -18,10 +18,6 @@ static_assert(kBlockThreads * kQuadSize == kTileSize, "a thread keeps its offset
 constexpr std::size_t kMaxBlocks = 1024;
 constexpr std::size_t kMinTilesPerBlock = 4;
 
-std::size_t blocks_for(std::size_t count) {
-  return std::min(divide_up(count, kMinTilesPerBlock * kTileSize), kMaxBlocks);
-}
-
 /// A `Summary` without its sketch.
 struct Totals {
   GradientStats stats;
@@ -52,6 +48,21 @@ __global__ void measure_parts(const float* values, std::size_t count, GradientSt
   for (std::size_t index = thread_in_grid() * kQuadSize; index < count; index += threads_in_grid() * kQuadSize) {
     const Quad quad = load_padded(values + index, count - index);
     for (const float value : quad.lanes) add_element(stats, value);
+  }
+  stats = sum_over_block(stats);
+  if (threadIdx.x == 0) parts[blockIdx.x] = stats;
+}
+
+__global__ void accumulate_parts(const float* gradient, std::size_t count, Store store, float* sum,
+                                 GradientStats* parts) {
+  GradientStats stats{};
+  for (std::size_t index = thread_in_grid() * kQuadSize; index < count; index += threads_in_grid() * kQuadSize) {
+    const Quad added = load_padded(gradient + index, count - index);
+    Quad total = store == Store::add ? load_padded(sum + index, count - index) : Quad{};
+    for (std::size_t lane = 0; lane < kQuadSize; ++lane) {
+      accumulate_element(stats, added.lanes[lane], store, total.lanes[lane]);
+    }
+    store_available(sum + index, count - index, total);
   }
   stats = sum_over_block(stats);
   if (threadIdx.x == 0) parts[blockIdx.x] = stats;
@@ -125,19 +136,32 @@ __global__ void combine_summaries(const Summary* parts, std::size_t count, Summa
 
 }  // namespace
 
-std::size_t scratch_bytes(std::size_t count) { return std::max<std::size_t>(blocks_for(count), 1) * sizeof(Summary); }
+std::size_t part_count(std::size_t count) {
+  return std::min(divide_up(count, kMinTilesPerBlock * kTileSize), kMaxBlocks);
+}
+
+std::size_t scratch_bytes(std::size_t count) { return std::max<std::size_t>(part_count(count), 1) * sizeof(Summary); }
+
+void add_up(std::span<const GradientStats> parts, GradientStats* stats, cudaStream_t stream) {
+  launch("combine stats", combine_stats, {1, kBlockThreads, stream}, parts.data(), parts.size(), stats);
+}
 
 void measure(std::span<const float> values, void* scratch, GradientStats* stats, cudaStream_t stream) {
-  const std::size_t blocks = blocks_for(values.size());
+  const std::size_t blocks = part_count(values.size());
   auto* const parts = static_cast<GradientStats*>(scratch);
   launch("measure", measure_parts, {blocks, kBlockThreads, stream}, values.data(), values.size(), parts);
-  launch("combine stats", combine_stats, {1, kBlockThreads, stream}, parts, blocks, stats);
+  add_up({parts, blocks}, stats, stream);
+}
+
+void accumulate(std::span<const float> gradient, Store store, float* sum, GradientStats* parts, cudaStream_t stream) {
+  launch("accumulate", accumulate_parts, {part_count(gradient.size()), kBlockThreads, stream}, gradient.data(),
+         gradient.size(), store, sum, parts);
 }
 
 void summarise(std::span<const float> values, std::size_t position, void* scratch, Summary* summary,
                cudaStream_t stream) {
   if (values.empty()) return;
-  const std::size_t blocks = blocks_for(values.size());
+  const std::size_t blocks = part_count(values.size());
   auto* const parts = static_cast<Summary*>(scratch);
   launch("summarise", summarise_parts, {blocks, kBlockThreads, stream}, values.data(), values.size(), position, parts);
   launch("combine summaries", combine_summaries, {kSketchSize + 1, kBlockThreads, stream}, parts, blocks, summary);

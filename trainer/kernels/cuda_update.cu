@@ -61,6 +61,7 @@ __global__ void update_groups(const __grid_constant__ GroupTable table, Buffers 
   const float factor = decision->factor;
 
   if (decision->apply == 0) {
+    if (buffers.keeps_gradients) return;
     if (whole) {
       FourLanes::store(buffers.gradients + quad, FourLanes::splat(0));
     } else {

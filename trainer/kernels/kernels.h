@@ -36,6 +36,7 @@ struct Update {
   double dampening = 0;
   bool nesterov = false;
   double ema_decay = 0;
+  bool keeps_gradients = false;  ///< They are only read, for a caller whose next write replaces them.
 };
 
 inline constexpr std::size_t kSketchSize = 32;
@@ -67,7 +68,7 @@ class Kernels {
   virtual void clear_if_nonfinite(std::span<float> gradients, const GradientStats* stats) const = 0;
 
   /// If `decision->apply`, steps on the gradients times `decision->factor` and moves the EMA toward the new weights.
-  /// Zeroes the gradients either way.
+  /// Zeroes the gradients either way, unless `update` keeps them.
   virtual void update(const Update& update, const Decision* decision) const = 0;
 
   /// Adds `values`, which start at `position` (a multiple of 32), to `summary`. All four fields are sums, so the
@@ -83,13 +84,32 @@ class Kernels {
                       Decision* decision) const = 0;
 };
 
+/// How a gradient enters its sum.
+enum class Store : std::int32_t {
+  add,
+  replace,          ///< Gives the bits of adding to zeros, and does not read the sum.
+  replace_uncached  ///< The same, for a sum that would leave the cache before its next use.
+};
+
+/// Also measures gradients as they are accumulated, while they are in the cache, which saves the pass of `measure`.
+class FusedKernels : public Kernels {
+ public:
+  /// How many `parts` `accumulate` writes for `count` elements.
+  [[nodiscard]] virtual std::size_t part_count(std::size_t count) const = 0;
+
+  /// Stores `gradient` into as many elements of `sum`. The `parts` then add up to the stats of those elements.
+  virtual void accumulate(std::span<const float> gradient, Store store, float* sum, GradientStats* parts) const = 0;
+
+  virtual void add_up(std::span<const GradientStats> parts, GradientStats* stats) const = 0;
+};
+
 /// Plain loops: the definition that the other back ends are tested against.
-std::unique_ptr<Kernels> reference_kernels();
+std::unique_ptr<FusedKernels> reference_kernels();
 
 /// Vectorised for the processor that runs it, on up to `threads` threads.
-std::unique_ptr<Kernels> cpu_kernels(int threads);
+std::unique_ptr<FusedKernels> cpu_kernels(int threads);
 
 /// Launches on the cudaStream_t that `current_stream` returns at each call. Linked from `misstep_kernels_cuda`.
-std::unique_ptr<Kernels> cuda_kernels(void* (*current_stream)());
+std::unique_ptr<FusedKernels> cuda_kernels(void* (*current_stream)());
 
 }  // namespace misstep::kernels

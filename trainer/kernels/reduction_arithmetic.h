@@ -65,6 +65,12 @@ MISSTEP_INLINE void add_element(GradientStats& stats, float value) {
   stats.nonfinite += is_finite(value) ? 0 : 1;
 }
 
+/// Adding to zero turns -0 into +0, so a sum has the same bits whether it was zeroed or is replaced.
+MISSTEP_INLINE void accumulate_element(GradientStats& stats, float gradient, Store store, float& sum) {
+  sum = (store == Store::add ? sum : 0.0F) + gradient;
+  add_element(stats, sum);
+}
+
 MISSTEP_INLINE void add_stats(GradientStats& total, const GradientStats& part) {
   total.sum_squares += part.sum_squares;
   total.nonfinite += part.nonfinite;

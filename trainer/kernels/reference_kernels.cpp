@@ -27,10 +27,10 @@ class ReferenceKernels final : public HostKernels {
     for (const Group& group : update.groups) {
       const GroupCoefficients rates = coefficients.of(group);
       for (std::size_t index = group.begin; index < group.end; ++index) {
-        if (decision->apply == 0) {
-          buffers.gradients[index] = 0;
-        } else {
+        if (decision->apply != 0) {
           update_element(buffers, step, rates, decision->factor, index);
+        } else if (!buffers.keeps_gradients) {
+          buffers.gradients[index] = 0;
         }
       }
     }
@@ -55,6 +55,6 @@ class ReferenceKernels final : public HostKernels {
 
 }  // namespace
 
-std::unique_ptr<Kernels> reference_kernels() { return std::make_unique<ReferenceKernels>(); }
+std::unique_ptr<FusedKernels> reference_kernels() { return std::make_unique<ReferenceKernels>(); }
 
 }  // namespace misstep::kernels

@@ -1,4 +1,7 @@
+#include <hwy/cache_control.h>
+
 #include <cmath>
+#include <cstdint>
 
 #include "trainer/kernels/prefetch.h"
 #include "trainer/kernels/reduction_arithmetic.h"
@@ -63,6 +66,56 @@ GradientStats measure_block(std::span<const float> values) {
   return stats;
 }
 
+/// `gradient` holds whole lines. Returns the sum of the squares, whose arithmetic hides behind the stores.
+template <Store kStore>
+double accumulate_lines(std::span<const float> gradient, float* sum) {
+  constexpr hn::ScalableTag<float> kFloats;
+  constexpr hn::ScalableTag<double> kDoubles;
+  constexpr hn::Rebind<float, decltype(kDoubles)> kNarrow;
+  constexpr std::size_t kLanes = hn::MaxLanes(kDoubles);
+  constexpr std::size_t kPrefetchDistance = 256;
+
+  hn::Vec<decltype(kDoubles)> squares[kLineSize / kLanes];
+#pragma GCC unroll 8
+  for (auto& square : squares) square = hn::Zero(kDoubles);
+  const float* stored = kStore == Store::add ? sum : gradient.data();
+  for (std::size_t line = 0; line < gradient.size(); line += kLineSize) {
+    if constexpr (kStore != Store::replace_uncached) prefetch<kLineSize>(sum + line, kPrefetchDistance);
+#pragma GCC unroll 4
+    for (std::size_t lane = 0; lane < kLineSize; lane += hn::MaxLanes(kFloats)) {
+      float* const place = sum + line + lane;
+      const auto before = kStore == Store::add ? hn::LoadU(kFloats, place) : hn::Zero(kFloats);
+      const auto after = before + hn::LoadU(kFloats, &gradient[line + lane]);
+      kStore == Store::replace_uncached ? hn::Stream(after, kFloats, place) : hn::StoreU(after, kFloats, place);
+    }
+#pragma GCC unroll 8
+    for (std::size_t lane = 0; lane < kLineSize; lane += kLanes) {
+      const auto wide = hn::PromoteTo(kDoubles, hn::LoadU(kNarrow, stored + line + lane));
+      squares[lane / kLanes] = hn::MulAdd(wide, wide, squares[lane / kLanes]);
+    }
+  }
+  if constexpr (kStore == Store::replace_uncached) hwy::FlushStream();
+  auto total = hn::Zero(kDoubles);
+#pragma GCC unroll 8
+  for (const auto& square : squares) total = total + square;
+  return hn::ReduceSum(kDoubles, total);
+}
+
+GradientStats accumulate_block(std::span<const float> gradient, Store store, float* sum) {
+  const std::span<const float> lines = gradient.first(gradient.size() / kLineSize * kLineSize);
+  const bool streams =
+      store == Store::replace_uncached && reinterpret_cast<std::uintptr_t>(sum) % (kLineSize * sizeof(float)) == 0;
+  GradientStats stats{store == Store::add ? accumulate_lines<Store::add>(lines, sum)
+                      : streams           ? accumulate_lines<Store::replace_uncached>(lines, sum)
+                                          : accumulate_lines<Store::replace>(lines, sum),
+                      0};
+  if (!std::isfinite(stats.sum_squares)) stats.nonfinite = count_nonfinite({sum, lines.size()});
+  for (std::size_t index = lines.size(); index < gradient.size(); ++index) {
+    accumulate_element(stats, gradient[index], store, sum[index]);
+  }
+  return stats;
+}
+
 }  // namespace
 }  // namespace misstep::kernels::simd::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -71,6 +124,11 @@ HWY_AFTER_NAMESPACE();
 namespace misstep::kernels::simd {
 
 HWY_EXPORT(measure_block);
+HWY_EXPORT(accumulate_block);
+
+GradientStats accumulate(std::span<const float> gradient, Store store, float* sum) {
+  return HWY_DYNAMIC_DISPATCH(accumulate_block)(gradient, store, sum);
+}
 
 GradientStats measure(std::span<const float> values) { return HWY_DYNAMIC_DISPATCH(measure_block)(values); }
 

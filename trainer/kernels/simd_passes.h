@@ -12,6 +12,9 @@ namespace misstep::kernels::simd {
 
 GradientStats measure(std::span<const float> values);
 
+/// Returns the stats of what it leaves in `sum`.
+GradientStats accumulate(std::span<const float> gradient, Store store, float* sum);
+
 /// `position` is a multiple of 32.
 Summary summarise(std::span<const float> values, std::size_t position);
 

@@ -46,7 +46,7 @@ MISSTEP_INLINE void step_sgd(const SgdCoefficients& sgd, const GroupCoefficients
   element.weight = element.weight - Lanes::splat(group.step_size) * direction;
 }
 
-/// Steps the elements from `index`, as many as `Lanes` holds, and zeroes their gradients.
+/// Steps the elements from `index`, as many as `Lanes` holds, and zeroes their gradients unless those are kept.
 template <class Lanes, Optimizer kOptimizer>
 MISSTEP_INLINE void update_lanes(const Buffers& buffers, const StepCoefficients& step, const GroupCoefficients& group,
                                  float factor, std::size_t index) {
@@ -67,7 +67,7 @@ MISSTEP_INLINE void update_lanes(const Buffers& buffers, const StepCoefficients&
   }
 
   Lanes::store(buffers.weights + index, element.weight);
-  Lanes::store(buffers.gradients + index, zero);
+  if (!buffers.keeps_gradients) Lanes::store(buffers.gradients + index, zero);
   if (has_first_moment) Lanes::store(buffers.first_moment + index, element.first_moment);
   if constexpr (kAdamW) Lanes::store(buffers.second_moment + index, element.second_moment);
   if (buffers.ema != nullptr) {

@@ -36,7 +36,7 @@ MISSTEP_INLINE void update_element(const Buffers& buffers, const StepCoefficient
   if (endangers_padding(step, factor) && is_zero_at(buffers.weights, index) && is_zero_at(buffers.gradients, index) &&
       is_zero_at(buffers.first_moment, index) && is_zero_at(buffers.second_moment, index) &&
       is_zero_at(buffers.ema, index)) {
-    buffers.gradients[index] = 0;
+    if (!buffers.keeps_gradients) buffers.gradients[index] = 0;
   } else if (step.optimizer == Optimizer::adamw) {
     portable::update_lanes<OneLane, Optimizer::adamw>(buffers, step, group, factor, index);
   } else {

@@ -18,7 +18,8 @@ inline std::span<float> floats_of(const at::Tensor& flat) {
 
 /// Parameters, accumulated gradients and optimizer state, each in one contiguous buffer with one layout.
 ///
-/// A parameter's `.grad` holds only the backward pass in flight. The window's sum is in `gradients`.
+/// A parameter's `.grad` holds only the backward pass in flight. The window's sum is in `gradients`, which
+/// between windows holds zeros or, with `TrainerOptions::fused_accumulation`, the last window's sum.
 class FlatState {
  public:
   /// Moves the parameters' storage into `weights`.

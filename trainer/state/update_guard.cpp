@@ -87,9 +87,14 @@ void UpdateGuard::note_loss(const at::Tensor& loss, std::int64_t units) {
   kernels_->note_loss(&status()->state, loss.const_data_ptr<float>(), static_cast<double>(units));
 }
 
-void UpdateGuard::measure(bool clear_nonfinite) {
+void UpdateGuard::measure(bool clear_nonfinite, std::optional<std::span<const kernels::GradientStats>> parts) {
+  // Also where it goes unused, so that whether a window fits in memory does not depend on how it is measured.
   const at::Tensor scratch = scratch_for(*kernels_, flat_.gradients);
-  kernels_->measure(floats_of(flat_.gradients), scratch.data_ptr(), &status()->found);
+  if (parts) {
+    kernels_->add_up(*parts, &status()->found);
+  } else {
+    kernels_->measure(floats_of(flat_.gradients), scratch.data_ptr(), &status()->found);
+  }
   cleared_ = clear_nonfinite;
   if (!clear_nonfinite) return;
   for (const at::Tensor& gradient : gradient_views_) {

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "trainer/distributed/communicator.h"
@@ -37,8 +39,9 @@ class UpdateGuard {
 
   /// `loss` is an fp32 scalar.
   void note_loss(const at::Tensor& loss, std::int64_t units);
-  /// The first pass over the gradients. With `clear_nonfinite`, it also zeroes each tensor that is not finite.
-  void measure(bool clear_nonfinite);
+  /// The first pass over the gradients, unless `parts` has measured them. With `clear_nonfinite`, it also zeroes each
+  /// tensor that is not finite.
+  void measure(bool clear_nonfinite, std::optional<std::span<const kernels::GradientStats>> parts = std::nullopt);
   /// Returns the tensor that the ranks must sum for each to hold every ballot.
   const at::Tensor& cast_ballot(const kernels::Tally& tally);
   void decide(const kernels::GuardRules& rules);
@@ -62,7 +65,7 @@ class UpdateGuard {
   int rank_;
   int ranks_;
   bool cleared_ = false;
-  std::unique_ptr<kernels::Kernels> kernels_;
+  std::unique_ptr<kernels::FusedKernels> kernels_;
   std::vector<at::Tensor> gradient_views_;
   at::Tensor block_;
   at::Tensor host_block_;
