@@ -117,9 +117,9 @@ Problems find_doubts(const Scenario& scenario, const Result& result) {
     doubts.push_back(
         fmt::format("the model ran in {}, not in {}", name_of(*result.precision), name_of(scenario.trainer.precision)));
   }
-  // A program chooses its own device, unless the scenario needs a GPU.
+  // A program chooses its own device, unless the scenario needs a GPU, which any accelerator is taken for.
   if (result.device && (!program || scenario.device == DeviceKind::cuda) &&
-      !result.device->starts_with(name_of(scenario.device))) {
+      (*result.device == "cpu") != (scenario.device == DeviceKind::cpu)) {
     doubts.push_back(fmt::format("the model ran on {}, not on {}", *result.device, name_of(scenario.device)));
   }
   return doubts;

@@ -20,6 +20,12 @@ struct Toy : torch::nn::Module {
     targets = inputs.sum(1, /*keepdim=*/true).sin();
   }
 
+  void move_to(at::Device device) {
+    to(device);
+    inputs = inputs.to(device);
+    targets = targets.to(device);
+  }
+
   at::Tensor hidden(const at::Tensor& input) {
     return at::dropout((norm ? norm(first(input)) : first(input)).tanh(), dropout, /*train=*/true);
   }

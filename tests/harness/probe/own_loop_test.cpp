@@ -5,9 +5,11 @@
 
 #include "harness/history/codec.h"
 #include "harness/probe/probe.h"
+#include "tests/emulation/emulated_gpu.h"
 #include "tests/harness/scenario_text.h"
 #include "tests/harness/verdicts.h"
 #include "tests/trainer/toy_problem.h"
+#include "trainer/distributed/backend.h"
 
 namespace misstep::testing {
 namespace {
@@ -18,53 +20,79 @@ struct TextLink : probe::Link {
   std::string text;
 };
 
-Result run_own_loop(bool releases_graph, double divisor) {
-  const Scenario scenario = scenario_of(R"({
-    "workload": {"samples": 48, "batch_size": 4},
-    "trainer": {"accumulation": 3, "normalise": "fixed", "clip_norm": null, "optimizer": {"name": "sgd", "lr": 0.1}},
-    "faults": [{"kind": "nan_loss", "batch": 4}]})");
-  TextLink link;
-  probe::Probe probe(scenario.faults, 0, at::kCPU, link);
-  Toy toy;
-  torch::optim::SGD optimizer(toy.parameters(), 0.1);
-  probe.start({toy.parameters()});
+class OwnLoop : public ::testing::TestWithParam<const char*> {
+ protected:
+  OwnLoop() { set_extension_kernels(emulation::blocking_kernels); }
 
-  at::Tensor loss;
-  for (std::int64_t batch = 0; batch < 12; ++batch) {
-    probe.begin_batch(batch, 4, 4, batch);
-    probe.begin_forward(0, 4, 4);
-    const at::Tensor output = toy.second(toy.hidden(toy.inputs.narrow(0, 4 * batch, 4)));
-    loss = probe.loss(at::mse_loss(output, toy.targets.narrow(0, 4 * batch, 4)));
-    if (loss.isfinite().item<bool>()) {
-      probe.begin_backward();
-      (loss / divisor).backward();
-      probe.end_backward();
-    } else if (releases_graph) {
-      loss.reset();
+  static Result run(bool releases_graph, double divisor, const char* changes = "{}") {
+    const Scenario scenario = scenario_of(R"({
+      "workload": {"samples": 48, "batch_size": 4},
+      "trainer": {"accumulation": 3, "normalise": "fixed", "clip_norm": null, "oom": "drop_window",
+                  "optimizer": {"name": "sgd", "lr": 0.1}},
+      "faults": [{"kind": "nan_loss", "batch": 4}]})",
+                                          changes);
+    const at::Device device(GetParam());
+    TextLink link;
+    probe::Probe probe(scenario.faults, 0, device, link);
+    Toy toy;
+    toy.move_to(device);
+    torch::optim::SGD optimizer(toy.parameters(), 0.1);
+    probe.start({toy.parameters()});
+
+    at::Tensor loss;
+    bool fits = true;
+    for (std::int64_t batch = 0; batch < 12; ++batch) {
+      probe.begin_batch(batch, 4, 4, batch);
+      probe.begin_forward(0, 4, 4);
+      try {
+        const at::Tensor output = toy.second(toy.hidden(toy.inputs.narrow(0, 4 * batch, 4)));
+        loss = probe.loss(at::mse_loss(output, toy.targets.narrow(0, 4 * batch, 4)));
+        if (loss.isfinite().item<bool>()) {
+          probe.begin_backward();
+          (loss / divisor).backward();
+          probe.end_backward();
+        }
+      } catch (const c10::OutOfMemoryError&) {
+        fits = false;
+      }
+      if (releases_graph) loss.reset();
+      if (batch % 3 < 2) continue;
+      probe.gradients_final();
+      if (std::exchange(fits, true)) optimizer.step();
+      optimizer.zero_grad();
+      probe.end_window(/*multiplier=*/1, /*clip=*/1, /*lr=*/0.1);
     }
-    if (batch % 3 < 2) continue;
-    probe.gradients_final();
-    optimizer.step();
-    optimizer.zero_grad();
-    probe.end_window(/*multiplier=*/1, /*clip=*/1, /*lr=*/0.1);
+    probe.finish(history::Ending::completed);
+    Scenario judged = scenario;
+    judged.device = device.is_cpu() ? DeviceKind::cpu : DeviceKind::cuda;
+    return checker::check(judged, history::History::from_text(history::encode(history::Header{"", "{}"}) + link.text));
   }
-  probe.finish(history::Ending::completed);
-  return checker::check(scenario, history::History::from_text(history::encode(history::Header{"", "{}"}) + link.text));
-}
+};
 
-TEST(OwnLoop, PassesWhenItIsSound) {
-  const Result result = run_own_loop(/*releases_graph=*/true, 3);
+TEST_P(OwnLoop, PassesWhenItIsSound) {
+  const Result result = run(/*releases_graph=*/true, 3);
   EXPECT_EQ(result.status, Status::passed) << messages(result);
   EXPECT_EQ(verdict(result, "accumulation-exact"), Verdict::held);
   EXPECT_EQ(result.faults.at(0).fired, 1);
 }
 
-TEST(OwnLoop, IsCaughtKeepingAGraphOrDividingWrongly) {
-  EXPECT_THAT(violations(run_own_loop(/*releases_graph=*/false, 3)),
-              ::testing::ElementsAre("memory-released at batch 5"));
-  EXPECT_THAT(violations(run_own_loop(/*releases_graph=*/true, 4)),
-              ::testing::ElementsAre("accumulation-exact at batch 0"));
+TEST_P(OwnLoop, IsCaughtKeepingAGraphOrDividingWrongly) {
+  EXPECT_THAT(violations(run(/*releases_graph=*/false, 3)), ::testing::ElementsAre("memory-released at batch 5"));
+  EXPECT_THAT(violations(run(/*releases_graph=*/true, 4)), ::testing::ElementsAre("accumulation-exact at batch 0"));
 }
+
+TEST_P(OwnLoop, IsNotBlamedForWhatAutogradKeepsOfAFailedPass) {
+  const char* fault = R"({"faults": [{"kind": "alloc_failure", "phase": "backward", "batch": 4}]})";
+  const Result result = run(/*releases_graph=*/true, 3, fault);
+  EXPECT_EQ(result.status, Status::passed) << messages(result);
+  EXPECT_EQ(verdict(result, "memory-released"), Verdict::held);
+  EXPECT_EQ(result.faults.at(0).fired, 1);
+  EXPECT_THAT(violations(run(/*releases_graph=*/false, 3, fault)),
+              ::testing::ElementsAre("memory-released at batch 5"));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, OwnLoop, ::testing::Values("cpu", "standin"),
+                         [](const auto& device) { return std::string(device.param); });
 
 TEST(CpuMemoryMeter, RefusesPastItsLimitAndLeavesTheProbesOwnMemoryOut) {
   probe::MemoryMeter& meter = probe::cpu_memory_meter();

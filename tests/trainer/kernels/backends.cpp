@@ -1,5 +1,6 @@
 #include "tests/trainer/kernels/backends.h"
 
+#include "tests/emulation/emulated_gpu.h"
 #include "tests/trainer/kernels/gpu.h"
 #include "trainer/kernels/simd_targets.h"
 
@@ -16,6 +17,12 @@ std::vector<Backend> cpu_backends() {
   return backends;
 }
 
+std::vector<Backend> gpu_backends() {
+  std::vector<Backend> backends{{"emulated", Backend::Kind::emulated}};
+  if (gpu::is_available()) backends.push_back({"cuda", Backend::Kind::cuda});
+  return backends;
+}
+
 void BackendTest::SetUp() {
   switch (GetParam().kind) {
     case Backend::Kind::reference:
@@ -25,9 +32,11 @@ void BackendTest::SetUp() {
       hwy::SetSupportedTargetsForTest(GetParam().highway_target);
       runner_ = std::make_unique<Runner>(cpu_kernels(1));
       break;
+    case Backend::Kind::emulated:
+      runner_ = std::make_unique<Runner>(emulation::queued_kernels(), Device{.wait = emulation::wait});
+      break;
     case Backend::Kind::cuda:
-      if (const auto reason = gpu::why_unavailable()) GTEST_SKIP() << *reason;
-      runner_ = std::make_unique<Runner>(gpu::make_kernels(), gpu::memory(), gpu::wait);
+      runner_ = gpu::make_runner();
       break;
   }
 }

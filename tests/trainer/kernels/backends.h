@@ -12,7 +12,7 @@
 namespace misstep::kernels::testing {
 
 struct Backend {
-  enum class Kind { reference, highway, cuda };
+  enum class Kind { reference, highway, emulated, cuda };
   std::string name;
   Kind kind;
   std::int64_t highway_target = 0;
@@ -22,6 +22,9 @@ inline std::ostream& operator<<(std::ostream& out, const Backend& backend) { ret
 
 /// The reference, and every Highway target that was compiled and that this processor can run.
 std::vector<Backend> cpu_backends();
+
+/// The CUDA kernels under emulation, and on a GPU if there is one.
+std::vector<Backend> gpu_backends();
 
 class BackendTest : public ::testing::TestWithParam<Backend> {
  protected:
@@ -40,5 +43,4 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
 
 #define MISSTEP_TEST_ON_EVERY_BACKEND(Suite)                                                                      \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::ValuesIn(cpu_backends()), ::testing::PrintToStringParamName()); \
-  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, ::testing::Values(Backend{"cuda", Backend::Kind::cuda}),                   \
-                           ::testing::PrintToStringParamName())
+  INSTANTIATE_TEST_SUITE_P(Gpu, Suite, ::testing::ValuesIn(gpu_backends()), ::testing::PrintToStringParamName())

@@ -1,22 +1,14 @@
 #pragma once
 
 #include <memory>
-#include <memory_resource>
-#include <optional>
-#include <string>
 
-#include "trainer/kernels/kernels.h"
+#include "tests/trainer/kernels/runner.h"
 
 namespace misstep::kernels::testing::gpu {
 
-/// If this gives a reason, the other functions must not be called.
-std::optional<std::string> why_unavailable();
+/// Whether the build has nvcc's kernels, and the machine a GPU.
+bool is_available();
 
-std::unique_ptr<Kernels> make_kernels();
-
-/// Memory that both the GPU and the host can use.
-std::pmr::memory_resource* memory();
-
-void wait();
+std::unique_ptr<Runner> make_runner();
 
 }  // namespace misstep::kernels::testing::gpu

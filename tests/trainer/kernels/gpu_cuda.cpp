@@ -1,6 +1,5 @@
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "tests/trainer/kernels/gpu.h"
@@ -22,33 +21,29 @@ void* test_stream() {
   return stream;
 }
 
-class ManagedMemory final : public std::pmr::memory_resource {
-  void* do_allocate(std::size_t bytes, std::size_t /*alignment*/) override {
-    void* pointer = nullptr;
-    check(cudaMallocManaged(&pointer, std::max<std::size_t>(bytes, 1), cudaMemAttachGlobal));
-    return pointer;
-  }
-  void do_deallocate(void* pointer, std::size_t /*bytes*/, std::size_t /*alignment*/) override { cudaFree(pointer); }
-  [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
-};
+void wait() { check(cudaStreamSynchronize(static_cast<cudaStream_t>(test_stream()))); }
+
+void* allocate(std::size_t bytes) {
+  void* pointer = nullptr;
+  check(cudaMalloc(&pointer, bytes));
+  return pointer;
+}
+
+void copy(void* to, const void* from, std::size_t bytes) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(test_stream())));
+  wait();
+}
 
 }  // namespace
 
-std::optional<std::string> why_unavailable() {
+bool is_available() {
   int count = 0;
-  const cudaError_t error = cudaGetDeviceCount(&count);
-  if (error != cudaSuccess) return std::string("no GPU: ") + cudaGetErrorString(error);
-  if (count == 0) return "no GPU";
-  return std::nullopt;
+  return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
 }
 
-std::unique_ptr<Kernels> make_kernels() { return cuda_kernels(test_stream); }
-
-std::pmr::memory_resource* memory() {
-  static ManagedMemory managed;
-  return &managed;
+std::unique_ptr<Runner> make_runner() {
+  return std::make_unique<Runner>(cuda_kernels(test_stream),
+                                  Device{allocate, [](void* pointer) { cudaFree(pointer); }, copy, wait});
 }
-
-void wait() { check(cudaStreamSynchronize(static_cast<cudaStream_t>(test_stream()))); }
 
 }  // namespace misstep::kernels::testing::gpu

@@ -1,15 +1,11 @@
-#include <cstdlib>
+#include <stdexcept>
 
 #include "tests/trainer/kernels/gpu.h"
 
 namespace misstep::kernels::testing::gpu {
 
-std::optional<std::string> why_unavailable() { return "built without nvcc"; }
+bool is_available() { return false; }
 
-std::unique_ptr<Kernels> make_kernels() { std::abort(); }
-
-std::pmr::memory_resource* memory() { std::abort(); }
-
-void wait() { std::abort(); }
+std::unique_ptr<Runner> make_runner() { throw std::logic_error("built without nvcc"); }
 
 }  // namespace misstep::kernels::testing::gpu

@@ -1,9 +1,9 @@
 #include "tests/trainer/kernels/runner.h"
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 #include <stdexcept>
+#include <tuple>
 
 namespace misstep::kernels::testing {
 namespace {
@@ -12,40 +12,42 @@ namespace {
 template <class Value>
 class Fenced {
  public:
-  Fenced(const std::vector<Value>& values, std::pmr::memory_resource* memory, std::size_t misalignment = 0)
-      : memory_(memory),
+  Fenced(const std::vector<Value>& values, const Device& device, std::size_t misalignment = 0)
+      : device_(device),
         count_(values.size()),
         begin_(kFenceBytes + misalignment * sizeof(Value)),
         end_(begin_ + count_ * sizeof(Value)),
-        bytes_(static_cast<unsigned char*>(memory->allocate(end_ + kFenceBytes, kFenceBytes))) {
-    std::memset(bytes_, kFence, end_ + kFenceBytes);
-    std::ranges::copy(values, data());
+        bytes_(static_cast<unsigned char*>(device.allocate(end_ + kFenceBytes))) {
+    std::vector<unsigned char> staged(end_ + kFenceBytes, kFence);
+    std::ranges::copy(values, reinterpret_cast<Value*>(&staged[begin_]));
+    device_.copy(bytes_, staged.data(), staged.size());
   }
   Fenced(const Fenced&) = delete;
   Fenced& operator=(const Fenced&) = delete;
-  ~Fenced() { memory_->deallocate(bytes_, end_ + kFenceBytes, kFenceBytes); }
+  ~Fenced() { device_.release(bytes_); }
 
   [[nodiscard]] Value* data() const { return count_ == 0 ? nullptr : reinterpret_cast<Value*>(bytes_ + begin_); }
   [[nodiscard]] std::span<Value> span() const { return {data(), count_}; }
 
-  void check_fences() const {
-    const auto intact = [](unsigned char byte) { return byte == kFence; };
-    if (!std::all_of(bytes_, bytes_ + begin_, intact) ||
-        !std::all_of(bytes_ + end_, bytes_ + end_ + kFenceBytes, intact)) {
-      throw std::logic_error("a kernel wrote outside its buffer");
-    }
-  }
+  void check_fences() const { std::ignore = read(); }
 
   [[nodiscard]] std::vector<Value> read() const {
-    check_fences();
-    return {data(), data() + count_};
+    std::vector<unsigned char> staged(end_ + kFenceBytes);
+    device_.copy(staged.data(), bytes_, staged.size());
+    const auto intact = [](unsigned char byte) { return byte == kFence; };
+    if (!std::ranges::all_of(std::span(staged).first(begin_), intact) ||
+        !std::ranges::all_of(std::span(staged).last(kFenceBytes), intact)) {
+      throw std::logic_error("a kernel wrote outside its buffer");
+    }
+    const auto* values = reinterpret_cast<const Value*>(&staged[begin_]);
+    return {values, values + count_};
   }
 
  private:
   static constexpr std::size_t kFenceBytes = 256;
   static constexpr unsigned char kFence = 0xff;
 
-  std::pmr::memory_resource* memory_;
+  const Device& device_;
   std::size_t count_;
   std::size_t begin_;
   std::size_t end_;
@@ -53,95 +55,101 @@ class Fenced {
 };
 
 template <class Value>
-Fenced<Value> single(const Value& value, std::pmr::memory_resource* memory) {
-  return {std::vector<Value>{value}, memory};
+Fenced<Value> single(const Value& value, const Device& device) {
+  return {std::vector<Value>{value}, device};
 }
 
-Fenced<unsigned char> dirty_scratch(std::size_t bytes, std::pmr::memory_resource* memory) {
-  return {std::vector<unsigned char>(bytes, 0x7f), memory};
+Fenced<unsigned char> dirty_scratch(std::size_t bytes, const Device& device) {
+  return {std::vector<unsigned char>(bytes, 0x7f), device};
 }
 
 }  // namespace
 
-Runner::Runner(std::unique_ptr<Kernels> kernels, std::pmr::memory_resource* memory, void (*wait)())
-    : kernels_(std::move(kernels)), memory_(memory), wait_(wait) {}
-
-void Runner::wait() const {
-  if (wait_ != nullptr) wait_();
-}
-
 GradientStats Runner::measure(const Floats& values) const {
-  const Fenced input(values, memory_, misalignment_);
-  const auto scratch = dirty_scratch(kernels_->scratch_bytes(values.size()), memory_);
-  const auto stats = single(GradientStats{.sum_squares = -1, .nonfinite = -1}, memory_);
+  const Fenced input(values, device_, misalignment_);
+  const auto scratch = dirty_scratch(kernels_->scratch_bytes(values.size()), device_);
+  const auto stats = single(GradientStats{.sum_squares = -1, .nonfinite = -1}, device_);
   kernels_->measure(input.span(), scratch.data(), stats.data());
-  wait();
+  device_.wait();
   scratch.check_fences();
   return stats.read().front();
 }
 
+std::pair<Floats, GradientStats> Runner::accumulate(const Floats& gradient, Store store, const Floats& sum) const {
+  constexpr GradientStats kDirty{.sum_squares = -1, .nonfinite = -1};
+  const Fenced input(gradient, device_, misalignment_);
+  const Fenced total(sum, device_, 2 * misalignment_);
+  const Fenced parts(std::vector(kernels_->part_count(gradient.size()), kDirty), device_);
+  const auto stats = single(kDirty, device_);
+  kernels_->accumulate(input.span(), store, total.data(), parts.data());
+  kernels_->add_up(parts.span(), stats.data());
+  device_.wait();
+  parts.check_fences();
+  return {total.read(), stats.read().front()};
+}
+
 Floats Runner::clear_if_nonfinite(const Floats& values, const GradientStats& stats) const {
-  const Fenced gradients(values, memory_, misalignment_);
-  const auto device_stats = single(stats, memory_);
+  const Fenced gradients(values, device_, misalignment_);
+  const auto device_stats = single(stats, device_);
   kernels_->clear_if_nonfinite(gradients.span(), device_stats.data());
-  wait();
+  device_.wait();
   return gradients.read();
 }
 
 State Runner::update(const State& state, Update settings, const Decision& decision) const {
-  const Fenced weights(state.weights, memory_, misalignment_);
-  const Fenced gradients(state.gradients, memory_, 2 * misalignment_);
-  const Fenced first_moment(state.first_moment, memory_, 3 * misalignment_);
-  const Fenced second_moment(state.second_moment, memory_, 4 * misalignment_);
-  const Fenced ema(state.ema, memory_, 5 * misalignment_);
-  const auto device_decision = single(decision, memory_);
+  const Fenced weights(state.weights, device_, misalignment_);
+  const Fenced gradients(state.gradients, device_, 2 * misalignment_);
+  const Fenced first_moment(state.first_moment, device_, 3 * misalignment_);
+  const Fenced second_moment(state.second_moment, device_, 4 * misalignment_);
+  const Fenced ema(state.ema, device_, 5 * misalignment_);
+  const auto device_decision = single(decision, device_);
   settings.weights = weights.data();
   settings.gradients = gradients.data();
   settings.first_moment = first_moment.data();
   settings.second_moment = second_moment.data();
   settings.ema = ema.data();
   kernels_->update(settings, device_decision.data());
-  wait();
+  device_.wait();
   return {weights.read(), gradients.read(), first_moment.read(), second_moment.read(), ema.read()};
 }
 
 Summary Runner::summarise(const Floats& values, std::size_t position, const Summary& so_far) const {
-  const Fenced input(values, memory_, misalignment_);
-  const auto scratch = dirty_scratch(kernels_->scratch_bytes(values.size()), memory_);
-  const auto summary = single(so_far, memory_);
+  const Fenced input(values, device_, misalignment_);
+  const auto scratch = dirty_scratch(kernels_->scratch_bytes(values.size()), device_);
+  const auto summary = single(so_far, device_);
   kernels_->summarise(input.span(), position, scratch.data(), summary.data());
-  wait();
+  device_.wait();
   scratch.check_fences();
   return summary.read().front();
 }
 
 void Runner::note_loss(GuardState& state, float loss, double units) const {
-  const auto device_state = single(state, memory_);
-  const auto device_loss = single(loss, memory_);
+  const auto device_state = single(state, device_);
+  const auto device_loss = single(loss, device_);
   kernels_->note_loss(device_state.data(), device_loss.data(), units);
-  wait();
+  device_.wait();
   state = device_state.read().front();
 }
 
 void Runner::cast_ballot(const GuardState& state, const GradientStats& stats, const Tally& tally,
                          std::vector<Ballot>& ballots, int rank) const {
-  const auto device_state = single(state, memory_);
-  const auto device_stats = single(stats, memory_);
-  const Fenced device_ballots(ballots, memory_);
+  const auto device_state = single(state, device_);
+  const auto device_stats = single(stats, device_);
+  const Fenced device_ballots(ballots, device_);
   kernels_->cast_ballot(device_state.data(), device_stats.data(), tally, device_ballots.data(), rank,
                         static_cast<int>(ballots.size()));
-  wait();
+  device_.wait();
   ballots = device_ballots.read();
 }
 
 Decision Runner::decide(const GuardRules& rules, const std::vector<Ballot>& ballots, const GradientStats& stats,
                         GuardState& state) const {
-  const Fenced device_ballots(ballots, memory_);
-  const auto device_stats = single(stats, memory_);
-  const auto device_state = single(state, memory_);
-  const auto decision = single(Decision{}, memory_);
+  const Fenced device_ballots(ballots, device_);
+  const auto device_stats = single(stats, device_);
+  const auto device_state = single(state, device_);
+  const auto decision = single(Decision{}, device_);
   kernels_->decide(rules, device_ballots.data(), device_stats.data(), device_state.data(), decision.data());
-  wait();
+  device_.wait();
   state = device_state.read().front();
   return decision.read().front();
 }

@@ -19,6 +19,9 @@ TEST(Threads, DoNotChangeTheReductions) {
     for (const int threads : kThreads) {
       const Runner parallel(cpu_kernels(threads));
       EXPECT_EQ(parallel.measure(values).sum_squares, serial.measure(values).sum_squares);
+      const auto [sum, stats] = parallel.accumulate(values, Store::replace_uncached, Floats(count, kNaN));
+      EXPECT_TRUE(identical(sum, values));
+      EXPECT_EQ(stats.sum_squares, serial.accumulate(values, Store::replace, values).second.sum_squares);
       const Summary summary = parallel.summarise(values, 64);
       EXPECT_TRUE(std::ranges::equal(summary.sketch, expected.sketch));
       EXPECT_EQ(summary.sum_squares, expected.sum_squares);

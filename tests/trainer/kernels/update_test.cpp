@@ -153,6 +153,22 @@ TEST_P(UpdatePass, OnlyZeroesTheGradientsOfASkippedWindow) {
   }));
 }
 
+TEST_P(UpdatePass, TakesTheSameStepWhenItKeepsTheGradients) {
+  EXPECT_TRUE(rc::check([&] {
+    const std::size_t count = any_length();
+    const std::vector<Group> groups = any_groups(count);
+    Update settings = any_settings(groups);
+    const State state = any_state(count, settings);
+    Decision decision = any_step();
+    decision.apply = *rc::gen::element(0, 1, 1);
+    State expected = reference().update(state, settings, decision);
+    expected.gradients = state.gradients;
+    settings.keeps_gradients = true;
+    runner().misalign(any_misalignment());
+    RC_ASSERT(identical(runner().update(state, settings, decision), expected));
+  }));
+}
+
 TEST_P(UpdatePass, KeepsPaddingAtZero) {
   const Floats zeros(77);
   const State padding{zeros, zeros, zeros, zeros, zeros};
