@@ -1,7 +1,8 @@
-"""Each test here runs on a GPU if there is one. `./dev test --full` also runs it on the CPU, which proves its logic."""
+"""Each test here runs on a GPU if there is one, and on the stand-in device of tests/stand_in/, which is none."""
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -26,10 +27,31 @@ def gpus(build, tmp_path_factory):
     return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
 
 
-@pytest.fixture(params=["cuda", pytest.param("cpu", marks=pytest.mark.full)])
-def device(request):
+@pytest.fixture(params=["cuda", "standin", pytest.param("cpu", marks=pytest.mark.full)])
+def device(request, build, monkeypatch):
+    """For the built-in trainer."""
     if request.param == "cuda":
         request.getfixturevalue("gpus")
+    if request.param == "standin":
+        monkeypatch.setenv("MISSTEP_WORKER", str(build / "tests/misstep_stand_in_worker"))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return request.param
+
+
+@pytest.fixture(params=["cuda", "standin"])
+def script_device(request, root, build, monkeypatch, tmp_path):
+    """Scripts find its name in DEVICE. What the test's folder has in site-packages/ counts as installed."""
+    packages = [tmp_path / "site-packages"]
+    if request.param == "cuda":
+        request.getfixturevalue("gpus")
+    else:
+        packages.append(root / "tests/stand_in/site-packages")
+        monkeypatch.setenv("STANDIN_LIBRARY", str(build / "tests/libmisstep_stand_in.so"))
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, packages)))
+    monkeypatch.setenv("DEVICE", request.param)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    shutil.copytree(root / "tests/gpu/scripts", tmp_path, dirs_exist_ok=True)
     return request.param
 
 
@@ -38,7 +60,7 @@ def run_passing(misstep, device):
     """Runs a scenario on the device, requires that it passed there, and returns its entry in the report."""
 
     def run(**scenario):
-        done = misstep.run({"timeout": 90, **scenario}, "--device", device)
+        done = misstep.run({"timeout": 90, **scenario}, "--device", "cpu" if device == "cpu" else "cuda")
         assert done.code == 0, done.out + done.err
         entry = done.only
         assert entry["status"] == "passed"

@@ -1,5 +1,11 @@
 """Memory limits, on a model whose attention maps (64 MiB each) dwarf a GPU allocator's segments and workspaces."""
 
+import pytest
+
+# Off a GPU, such maps take long.
+SLOW = [pytest.param(device, marks=pytest.mark.full) for device in ("standin", "cpu")]
+pytestmark = pytest.mark.parametrize("device", ["cuda", *SLOW], indirect=True)
+
 WORKLOAD = {"model": "lm", "samples": 48, "batch_size": 16, "length": 512, "width": 16, "depth": 2}
 
 

@@ -1,4 +1,4 @@
-"""Two ranks, on one GPU through Gloo and on two through NCCL. The CPU runs both cases through Gloo."""
+"""Two ranks, on one GPU through Gloo and on two through NCCL. Other devices run both cases through Gloo."""
 
 import random
 import re
@@ -60,6 +60,7 @@ def test_rank_that_skips_alone_is_a_deadlock(run_passing, check_backend):
     check_backend()
 
 
+@pytest.mark.parametrize("device", ["cuda", pytest.param("cpu", marks=pytest.mark.full)], indirect=True)
 def test_example_trains_under_torchrun(build, device, check_backend, monkeypatch, tmp_path):
     text = tmp_path / "words.txt"
     text.write_text(" ".join(random.Random(0).choices(["scale", "window", "batch", "rank"], k=4000)))

@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 #include <set>
 #include <span>
 #include <sstream>
@@ -43,6 +44,12 @@ struct Lost {
   std::string_view fix;
 };
 
+/// How the program's runs differ by themselves.
+struct Noise {
+  double weights = 0;    ///< How far apart they are: 0 if they repeat bit for bit.
+  bool in_data = false;  ///< As from augmentation on a GPU. A batch's digest then does not tell which batch it is.
+};
+
 std::vector<std::string> generator_states(const Outline::Batch& batch) {
   std::vector<std::string> states;
   std::istringstream digests(batch.random.value_or(""));
@@ -70,13 +77,13 @@ class Comparison {
              const CleanRun& clean)
       : killed_(killed), resumed_(resumed), unbroken_(unbroken), kept_(kept), clean_(clean) {}
 
-  void compare(double noise) {
+  void compare(const Noise& noise) {
     for (const auto& [optimizer, states] : resumed_.states) compare_start(optimizer, states[0]);
     compare_first_scale();
     compare_stops();
     for (std::size_t rank = 0; rank < std::min(resumed_.batches.size(), unbroken_.batches.size()); ++rank)
-      compare_batches(rank);
-    for (const auto& [optimizer, states] : resumed_.states) compare_updates(optimizer, states, noise);
+      compare_batches(rank, noise.in_data);
+    for (const auto& [optimizer, states] : resumed_.states) compare_updates(optimizer, states, noise.weights);
     if (!weights_part_at_ || !lost.empty()) return;
     if (other_scale_at_ && other_scale_at_ <= weights_part_at_ && !other_data_) {
       lose(fmt::format("the scaler's count of clean steps: the loss scale differs from batch {} on", *other_scale_at_),
@@ -146,7 +153,7 @@ class Comparison {
   }
 
   /// Other data may come of other random numbers. It comes of a lost position if the epoch then ends elsewhere.
-  void compare_batches(std::size_t rank) {
+  void compare_batches(std::size_t rank, bool data_is_noisy) {
     using Batch = Outline::Batch;
     const std::span<const Batch> ours = resumed_.batches[rank];
     const std::span<const Batch> all = unbroken_.batches[rank];
@@ -165,7 +172,7 @@ class Comparison {
       return states;
     });
     other_random_ |= other_random.has_value();
-    other_data_ |= other_data.has_value();
+    other_data_ |= other_data && !data_is_noisy;
 
     const bool runs_on = unbroken_.whole && ours.size() > theirs.size();
     if (!either_stopped() && (runs_on || (resumed_.whole && ours.size() < theirs.size()))) {
@@ -183,7 +190,7 @@ class Comparison {
                            : first_difference(&Batch::position).has_value();
     // A loader may have a generator of its own, which is not seen.
     const bool may_be_random = (other_random && other_random <= other_data) || ours[0].position || !ours[0].random;
-    if (moved || !may_be_random)
+    if (moved || !(may_be_random || data_is_noisy))
       lose(fmt::format("the sampler's position: batch {} is not the one that came next", *other_data),
            kKeepThePosition);
   }
@@ -229,11 +236,20 @@ class Comparison {
   std::optional<std::int64_t> weights_part_at_;
 };
 
-/// How far apart the program's runs are by themselves: 0 if they repeat bit for bit.
-double noise_of(const history::History& history, const history::History& clean_run, const CleanRun& clean) {
+bool draws_other_data(const Outline& one, const Outline& other) {
+  const auto differ = [](const auto& ours, const auto& theirs) {
+    const auto [a, b] = std::ranges::mismatch(ours, theirs, {}, &Outline::Batch::data, &Outline::Batch::data);
+    return a != ours.end() && b != theirs.end();
+  };
+  return !std::ranges::equal(one.batches, other.batches, std::not_fn(differ));
+}
+
+Noise noise_of(const history::History& history, const history::History& clean_run, const CleanRun& clean) {
   const history::History* repeat = history.run(Role::repeat);
-  const auto found = repeat != nullptr ? compare_repeat(clean_run, clean.survey, *repeat) : std::nullopt;
-  return found && found->differs_after ? kNoiseMargin * std::max(found->noise, kLeastNoise) : 0;
+  if (repeat == nullptr) return {};
+  const auto found = compare_repeat(clean_run, clean.survey, *repeat);
+  return {found && found->differs_after ? kNoiseMargin * std::max(found->noise, kLeastNoise) : 0,
+          draws_other_data(outline_of(clean_run, clean), outline_of(*repeat, clean))};
 }
 
 }  // namespace
@@ -304,11 +320,11 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   const Outline unbroken = outline_of(unbroken_run, clean);
   const bool stops_for_faults = resumed.has_faults && unbroken.end.outcome == Outcome::stopped;
   if (unbroken.end.outcome != Outcome::completed && !stops_for_faults) return doubt("the unbroken run did not finish");
-  const double noise = noise_of(history, *clean_run, clean);
+  const Noise noise = noise_of(history, *clean_run, clean);
   Comparison comparison(killed, resumed, unbroken, *kept, clean);
   comparison.compare(noise);
   resumption.windows_compared = comparison.windows();
-  if (noise > 0)
+  if (noise.weights > 0)
     resumption.not_tested =
         "a resume, bit for bit: the script differs from its own rerun, so it was compared within that noise";
   if (!comparison.lost.empty()) {

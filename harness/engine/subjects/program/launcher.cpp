@@ -58,6 +58,8 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
       {"OMP_WAIT_POLICY", "passive"},
       {"KMP_BLOCKTIME", "0"},
   });
+  // cuBLAS is deterministic only with a fixed workspace, and reads this when it starts.
+  if (std::getenv("CUBLAS_WORKSPACE_CONFIG") == nullptr) variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8";
   if (program_.hides_gpu) variables["CUDA_VISIBLE_DEVICES"] = "";
   if (ranks_ == 1 && !command_.ranks && !program_.declares("ranks")) return variables;
   for (const char* name : {"RANK", "LOCAL_RANK", "ROLE_RANK"}) variables[name] = std::to_string(rank);
@@ -77,20 +79,29 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
 
 /// One for each rank, because a framework may fix its rank as it is imported.
 void Launcher::start_servers() {
+  const std::lock_guard lock(starting_servers_);
+  if (std::ssize(servers_) == ranks_) return;
+  servers_.clear();
   std::vector<std::string> words = command_.python;
   words.insert(words.end(), {"-m", "misstep.probe"});
   words.insert(words.end(), command_.program.begin(), command_.program.end());
   for (int rank = 0; rank < ranks_; ++rank) {
     const Invocation server{words, program_.directory, variables_of(rank, folder_.path(), folder_.path() / "shadow")};
+    std::filesystem::remove(server_socket(rank));
     servers_.push_back(
         std::make_unique<Process>(server, output_of(folder_.path(), rank), listen_at(server_socket(rank))));
   }
 }
 
+void Launcher::hide_gpus() {
+  program_.hides_gpu = true;
+  servers_.clear();
+}
+
 std::vector<std::unique_ptr<Process>> Launcher::start(const std::filesystem::path& folder, const Plan& plan) {
   const bool forks = plan.prepared || (plan.fork && !command_.python.empty());
   if (plan.prepared) copy_prepared_files(*plan.prepared, folder);
-  if (forks && !plan.prepared) std::call_once(servers_started_, [this] { start_servers(); });
+  if (forks && !plan.prepared) start_servers();
   std::vector<std::unique_ptr<Process>> processes;
   for (int rank = 0; rank < ranks_; ++rank) {
     Variables variables = variables_of(rank, folder, plan.resumes.value_or(folder) / "shadow");

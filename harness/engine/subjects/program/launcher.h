@@ -21,6 +21,9 @@ class Launcher {
   [[nodiscard]] const Command& command() const { return command_; }
   /// `folder` is the run's own, with the plan in it.
   std::vector<std::unique_ptr<Process>> start(const std::filesystem::path& folder, const Plan& plan);
+  /// From the next start on. No run may be under way.
+  void hide_gpus();
+  [[nodiscard]] bool hides_gpus() const { return program_.hides_gpu; }
 
   static std::filesystem::path output_of(const std::filesystem::path& folder, int rank);
 
@@ -34,7 +37,7 @@ class Launcher {
   Program program_;
   int ranks_;
   ScratchFolder folder_;
-  std::once_flag servers_started_;
+  std::mutex starting_servers_;
   std::vector<std::unique_ptr<Process>> servers_;
 };
 

@@ -142,7 +142,9 @@ void Subject::find_a_way_to_run() {
     clean_ = execute(clean_scenario_, plan_);
     failure_ = failure_of(*clean_, launcher_.command());
     if (!failure_ || failure_->status != Status::error || failure_->missing) return;
-    if (plan_.pretend && clean_->mark("pretended")) {
+    if (clean_scenario_.program.redirect && !launcher_.hides_gpus() && clean_->mark("too-few-gpus")) {
+      launcher_.hide_gpus();
+    } else if (plan_.pretend && clean_->mark("pretended")) {
       plan_.pretend = false;
       when_redirected = failure_;
     } else if (plan_.fork && !launcher_.command().python.empty()) {
@@ -285,6 +287,10 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
   if (learn() == nullptr) return {refusal(scenario)};
   if (scenario.device == DeviceKind::cuda && !loop_.on_gpu)
     return {checker::not_run(scenario, Status::skipped, "it needs a GPU, and the script ran on the CPU")};
+  // A model may fill its GPU. `misstep test` sees to that by its number of jobs.
+  static std::mutex gpu;
+  const auto alone =
+      loop_.on_gpu && run_as != RunAs::standard_case ? std::unique_lock(gpu) : std::unique_lock<std::mutex>();
   scenario.trainer.ranks = loop_.ranks;
   const auto peak =
       std::ranges::max(loop_.survey.ranks, {}, [](const auto& rank) { return rank.end.peak_bytes; }).end.peak_bytes;

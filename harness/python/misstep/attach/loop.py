@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from misstep import devices
 from misstep.attach import frameworks, pytorch
 from misstep.attach.points import Function
 
@@ -49,6 +50,9 @@ class Listener(Protocol):
     def before_step(self, optimizer: torch.optim.Optimizer, caller: FrameType) -> None: ...
     def after_step(self, optimizer: torch.optim.Optimizer) -> None: ...
     def on_exit(self, traceback: TracebackType | None) -> None: ...
+
+    def on_capture(self) -> None:
+        """In place of any of the above while a CUDA graph is captured, when no tensor can be read."""
 
     def on_error(self, error: Exception) -> None:
         """One of the above has raised."""
@@ -101,7 +105,7 @@ class _Subscription:
             return
         was_inside, self._inside = self._inside, True
         try:
-            method(*arguments)
+            self._listener.on_capture() if devices.is_capturing() else method(*arguments)
         except Exception as error:
             self._listener.on_error(error)
         finally:

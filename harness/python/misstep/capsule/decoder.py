@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from misstep import devices
 from misstep.capsule import Capsule
 from misstep.capsule.encoder import Node
 from misstep.capsule.snapshot import SKIPPED, snapshot
@@ -43,7 +44,7 @@ class Decoder:
             if self.edit:
                 self.edit(tensor, node)
             device = torch.device(node["device"])
-            if device.type != "cuda" or device.index is None or device.index >= torch.cuda.device_count():
+            if device.index is None or device.index >= devices.count(device.type):
                 device = torch.device("cpu")
             self._loaded[node["tensor"]] = tensor.to(device, self._retype(tensor.dtype))
         return self._loaded[node["tensor"]]

@@ -36,7 +36,7 @@ def begin_run(is_forked: bool) -> None:
         seed = seed_of_rank(int(given), int(os.environ.get("RANK", "0")))
         random.seed(seed)
         after_import("numpy.random", lambda module: module.seed(seed))
-        after_import("torch", lambda module: module.default_generator.manual_seed(seed))
+        after_import("torch", lambda _: importlib.import_module("misstep.devices").seed_all(seed))
     after_import("torch", lambda _: _hooks().activate(plan))
 
 

@@ -10,14 +10,14 @@ from collections.abc import Iterable
 
 import torch
 
+from misstep import devices
+
 States = tuple[bytes, ...]
 
 
 def torch_states() -> States:
-    """The CPU's, and then that of the current GPU, unless asking would start CUDA."""
-    states = [torch.default_generator.get_state()]
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        states.append(torch.cuda.get_rng_state())
+    """The CPU's, and then those of the GPUs."""
+    states = [torch.default_generator.get_state(), *devices.random_states()]
     return tuple(ctypes.string_at(state.data_ptr(), state.numel()) for state in states)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from misstep import sites
+from misstep import devices, sites
 from misstep.attach import cuda_on_cpu, frameworks, python, pytorch
 from misstep.attach.points import Function, Point, arguments_of
 from misstep.probe import collectives, ending, losses, summaries
@@ -39,9 +40,20 @@ def activate(plan: Plan) -> None:
     collectives.activate(_run.recorder)
     ending.on_finish(_run.recorder.finish)
     ending.before_finish(lambda: plan.mark("pretended") if cuda_on_cpu.pretended() else None)
+    ending.before_finish(lambda: plan.mark("too-few-gpus") if _lacks_gpus() else None)
+    # A GPU's own thread has no line of the script's on its stack, and holds on to a failed pass's graph for a while.
+    torch._C._set_multithreading_enabled(False)
+    if devices.most():
+        devices.prefer_deterministic_algorithms()
     _run.recorder.origin.start_before(0)
     _run.recorder.graphs.attach()
     _run.__enter__()  # type: ignore[no-untyped-call]
+
+
+def _lacks_gpus() -> bool:
+    """Whether there are some, and fewer than ranks."""
+    ranks = max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), _run.recorder.channel.ranks if _run else 1)
+    return ranks > 1 and 0 < devices.most() < ranks
 
 
 def install() -> None:
@@ -76,6 +88,8 @@ def _if_active(replacement: Function) -> Function:
             return original(*args, **kwargs)
         if run.thread != threading.get_ident() and not run.recorder.in_backward:
             return original(*args, **kwargs)
+        if torch.is_grad_enabled() and devices.is_capturing():
+            ending.give_up(f"the script captures a CUDA graph (at {sites.here()}), whose replays the probe cannot see")
         return replacement(run, original, *args, **kwargs)
 
     return if_active

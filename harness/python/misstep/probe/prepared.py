@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from misstep import sites
+from misstep import devices, sites
 from misstep.attach import hub
 from misstep.probe import descriptors, forking, spawning
 from misstep.probe.channel import Channel
@@ -41,7 +41,7 @@ def is_safe_to_fork(channel: Channel) -> bool:
     # tqdm's thread only redraws a bar that has stalled.
     threads = [thread for thread in threading.enumerate() if not type(thread).__module__.startswith("tqdm.")]
     has_peers = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if threads != [threading.main_thread()] or has_peers or torch.cuda.is_initialized() or _has_children():  # type: ignore[no-untyped-call]
+    if threads != [threading.main_thread()] or has_peers or devices.started() or _has_children():
         return False
     if torch.get_num_threads() > 1 and not spawning.can_stop_openmp():
         return False

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from misstep import sites
+from misstep import devices, sites
 from misstep.attach import cuda_on_cpu
 from misstep.probe import ending, generators, linearity, losses
 from misstep.probe.batches import Batch, Batches, Opening
@@ -276,6 +276,8 @@ class Recorder:
             self.batches.profile.save(self.plan, self.channel.rank)
         if self._budget.is_spent(upcoming, self.optimizers.tracked):
             ending.cut_short()
+        if upcoming == 0 and devices.started():  # The script may have chosen otherwise as it set itself up.
+            devices.prefer_deterministic_algorithms()
         batch = self.batches.begin(opening)
         self.models.training_begins()
         send: Callable[..., None] = self.channel.send

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import importlib
 import multiprocessing.spawn
 import os
 import random
@@ -15,6 +16,11 @@ from typing import Any
 from misstep.attach import pytorch
 from misstep.attach.points import Function, arguments_of
 from misstep.probe.plan import seed_of_rank
+
+
+def _devices() -> Any:
+    """It imports PyTorch, which the script has done by now."""
+    return importlib.import_module("misstep.devices")
 
 
 def _gnu_openmp() -> Iterator[ctypes.CDLL]:
@@ -42,7 +48,7 @@ def fork_instead(seed: int) -> None:
     def start(original: Function, *args: Any, **kwargs: Any) -> Any:
         bound = arguments_of(original, args, kwargs)
         given = bound.arguments
-        if given["start_method"] == "spawn" and not sys.modules["torch"].cuda.is_initialized():
+        if given["start_method"] == "spawn" and not _devices().started():
             given.update(start_method="fork", fn=functools.partial(_as_if_spawned, given["fn"], seed))
             prepare_to_fork()
         return original(*bound.args, **bound.kwargs)
@@ -52,7 +58,7 @@ def _as_if_spawned(function: Function, seed: int, index: int, *args: Any) -> Any
     """A spawned process has generators of its own, and runs the script's top level again."""
     seed = seed_of_rank(seed, index + 1)
     random.seed(seed)
-    sys.modules["torch"].default_generator.manual_seed(seed)
+    _devices().seed_all(seed)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed(seed)
     main = sys.modules["__main__"]

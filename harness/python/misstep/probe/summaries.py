@@ -161,7 +161,14 @@ def _sum_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.T
         return native.rows(flat, factors)
     rows, rest = divmod(flat.numel(), _WIDTH)
     factors = factors[: rows + 1].to(flat.dtype)
-    row_sum = factors[:rows] @ flat[: rows * _WIDTH].view(rows, _WIDTH)
+    matrix = flat[: rows * _WIDTH].view(rows, _WIDTH)
+    if flat.device.type == "cpu":
+        row_sum = factors[:rows] @ matrix
+    else:  # A GPU's matrix product may run in TF32, whose rounding is far above the ledger's tolerance.
+        row_sum = flat.new_zeros(_WIDTH)
+        for first in range(0, rows, _ROWS_AT_ONCE):
+            part = matrix[first : first + _ROWS_AT_ONCE]
+            row_sum += (part * factors[first : first + len(part), None]).sum(0)
     if rest:
         row_sum[:rest] += factors[rows] * flat[rows * _WIDTH :]
     return float(flat @ flat), row_sum.double()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from misstep import devices
 from misstep.attach import pytorch
 
 _set_enabled = torch.set_autocast_enabled
@@ -30,7 +31,7 @@ class Precision(TorchDispatchMode):
         if self._type is torch.bfloat16:
             # Autocast refuses tensors of the other 16-bit type.
             pytorch.SET_AUTOCAST_DTYPE.around(lambda original, device, dtype: original(device, torch.bfloat16))
-            for device in ("cpu", "cuda"):
+            for device in ("cpu", *devices.types()):
                 torch.set_autocast_dtype(device, torch.bfloat16)
                 if self._narrows:
                     _set_enabled(device, True)
@@ -41,7 +42,7 @@ class Precision(TorchDispatchMode):
 
     def before_backward(self) -> None:
         if self._narrows:
-            for device in ("cpu", "cuda"):
+            for device in ("cpu", *devices.types()):
                 _set_enabled(device, False)
 
     def _convert(self, value: Any) -> Any:

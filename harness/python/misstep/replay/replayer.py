@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import linecache
 import math
+import multiprocessing
 import os
 import pdb
+import signal
 import sys
 from collections.abc import Callable
 from types import FrameType, TracebackType
@@ -14,6 +16,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from misstep import devices
 from misstep.attach.loop import Call
 from misstep.capsule.decoder import Mismatch
 from misstep.capsule.snapshot import script_frames
@@ -51,6 +54,15 @@ def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
+
+
+def _end_workers() -> None:
+    """A data loader's worker leaves when its parent is gone, and after `exec` the parent seems to live on."""
+    with contextlib.suppress(ValueError):  # Not in the main thread.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # PyTorch's handler takes a killed worker for an error.
+    for worker in multiprocessing.active_children():
+        worker.kill()
+        worker.join()
 
 
 class _Run:
@@ -102,7 +114,7 @@ class Replayer:
             self._run.restorer.on_call(call.model)
         elif _is_at(call, self._plan.ranks[self._trial.part]["batches"][self._trial.batch]["anchor"]):
             # A process that has used CUDA cannot fork. It runs one trial itself, and starts again for the next.
-            can_fork = not torch.cuda.is_initialized() and not os.environ.get("MISSTEP_REPLAY_NO_FORK")  # type: ignore[no-untyped-call]
+            can_fork = not devices.started() and not os.environ.get("MISSTEP_REPLAY_NO_FORK")
             if can_fork and self._trial.stop_at is None:
                 self._fork_trials()
             self._begin(call)
@@ -129,6 +141,7 @@ class Replayer:
             self._trial = trial
 
     def _go_on(self) -> NoReturn:
+        _end_workers()
         if self._plan.next_trial() is not None:
             self._restart()
         self._plan.write_answer()
@@ -173,7 +186,7 @@ class Replayer:
             "torch": str(torch.__version__),
         }
         result["script_changed"] = self._digest != self._plan.summary["script_sha256"]
-        result["device"] = "cuda" if any(weight.is_cuda for weight in run.restorer.weights) else "cpu"
+        result["device"] = next((each.device.type for each in run.restorer.weights if not each.is_cpu), "cpu")
         origin = run.tracer.first
         if spoiled:
             result.update(phase=phase, forked=self._forked, batch_size=run.samples.batch_size(), guesses=[])
@@ -251,6 +264,9 @@ class Replayer:
             self._judge_gradients(self._run, True)
 
     def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
+        pass
+
+    def on_capture(self) -> None:
         pass
 
     def before_scale_update(self, scaler: Any) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from misstep import devices
 from misstep.attach.loop import Call
 from misstep.capsule import Capsule
 from misstep.capsule.decoder import Decoder, Mismatch
@@ -118,8 +119,9 @@ class Restorer:
     def _restore_random(self, states: dict[str, Any]) -> None:
         load = self._capsule.tensor
         torch.set_rng_state(load(states["torch"]))
-        if "cuda" in states and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.set_rng_state(load(states["cuda"]))
+        devices.set_random_states([load(state) for state in states.get("gpus", ())])
+        if "cuda" in states and devices.started():  # Such a capsule holds the current GPU's alone.
+            devices.started().set_rng_state(load(states["cuda"]))
         version, words, gaussian = states["python"]
         random.setstate((version, tuple(load(words).tolist()), gaussian))
         if "numpy" in states and "numpy.random" in sys.modules:

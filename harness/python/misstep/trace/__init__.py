@@ -129,6 +129,7 @@ class Tracer(TorchDispatchMode):
         self._hooks: list[RemovableHandle] = []
         self._in_step = False
         self._resting = False
+        self._had_device_threads = True
 
     @property
     def first(self) -> Origin | None:
@@ -150,6 +151,9 @@ class Tracer(TorchDispatchMode):
                 register_optimizer_step_pre_hook(self._before_step),
                 register_optimizer_step_post_hook(self._after_step),
             ]
+            # Each thread numbers its own nodes, so a pass that is recomputed on a GPU's thread would reuse ours.
+            self._had_device_threads = torch._C._is_multithreading_enabled()
+            torch._C._set_multithreading_enabled(False)
             self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
@@ -157,6 +161,7 @@ class Tracer(TorchDispatchMode):
             while self._hooks:
                 self._hooks.pop().remove()
             self._resume()
+            torch._C._set_multithreading_enabled(self._had_device_threads)
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:

@@ -137,7 +137,7 @@ class Contents:
         if node is not None and node["tensor"] not in self.weights:
             value = self.tensors[node["tensor"]] = self._earlier.get(id(parameter), parameter)
             self.weights.add(node["tensor"])
-            self.device = "cuda" if parameter.is_cuda else self.device
+            self.device = self.device if parameter.is_cpu else parameter.device.type
             if self._spoiled is None and kinds_in(value):
                 self._spoiled = name
         return node
@@ -186,7 +186,9 @@ class Contents:
             return self._encoder.store(torch.as_tensor(words, device="cpu"), f"{prefix}/{name}")
 
         version, words, gaussian = states["python"]
-        encoded: dict[str, Any] = {name: store(states[name], name) for name in ("torch", "cuda") if name in states}
+        encoded: dict[str, Any] = {"torch": store(states["torch"], "torch")}
+        if states["gpus"]:
+            encoded["gpus"] = [store(state, f"gpu{index}") for index, state in enumerate(states["gpus"])]
         encoded["python"] = [version, store(words, "python"), gaussian]
         if states.get("numpy"):
             words, *rest = states["numpy"]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from misstep import devices
+
 _FIRST_BATCHES = 8
 _LOOK_EVERY = 64
 
@@ -36,9 +38,7 @@ class Generators:
         self._batches = 0
 
     def capture(self) -> dict[str, Any]:
-        states: dict[str, Any] = {"torch": torch.default_generator.get_state()}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            states["cuda"] = torch.cuda.get_rng_state()
+        states: dict[str, Any] = {"torch": torch.default_generator.get_state(), "gpus": devices.random_states()}
         looks = self._batches < _FIRST_BATCHES or self._batches % _LOOK_EVERY == 0
         for name in _SELDOM_USED if looks else self._used:
             states[name] = _SELDOM_USED[name]()

@@ -71,10 +71,16 @@ class Watcher:
         self._is_patient = False
         self._has_scaler = False
         self._bad_losses = 0
+        self._saw_capture = False
 
     def on_error(self, error: Exception) -> None:
         self.listening = False
         say(f"watching has stopped, and the run goes on: {type(error).__name__}: {error}")
+
+    def on_capture(self) -> None:
+        if not self._saw_capture:
+            self._saw_capture = True
+            say("a CUDA graph is being captured. What runs inside its replays is not watched.")
 
     def on_call(self, call: Call) -> None:
         if self._window_ended:
