@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "harness/checker/windows/window_reader.h"
 
@@ -52,10 +53,11 @@ std::int64_t first_steady_batch(const CleanRun& clean) {
   return *chosen.where.batch - chosen.size + 1;
 }
 
-OptimizerProfile study_optimizer(const history::History& history, std::int64_t optimizer, CleanRun& clean) {
+OptimizerProfile study_optimizer(const history::History& history, std::int64_t optimizer, CleanRun& clean,
+                                 const std::set<std::string>& others_sites = {}) {
   const Reading reading = clean.survey.reading(optimizer);
   OptimizerProfile profile{.usual_size = *reading.usual_size};
-  TailFinder tails(clean.survey, profile.usual_size, clean.end.cut);
+  TailFinder tails(clean.survey, profile.usual_size, clean.end.cut, others_sites);
   std::vector<WindowWeights> weighed;
   WindowReader reader(history, clean.end, reading);
   while (const std::optional<Window> window = reader.next()) {
@@ -86,6 +88,20 @@ OptimizerProfile study_optimizer(const history::History& history, std::int64_t o
   profile.start = reader.first_rank().start();
   profile.weighting = infer_weighting(weighed, weight_tolerance(profile.start));
   return profile;
+}
+
+/// Whose a loss is shows only once every optimizer has been studied.
+void tell_losses_apart(const history::History& history, CleanRun& clean) {
+  for (auto& [optimizer, profile] : clean.optimizers) {
+    for (const auto& [number, other] : clean.optimizers) {
+      std::ranges::set_difference(other.followed_sites, profile.followed_sites,
+                                  std::inserter(profile.others_sites, profile.others_sites.end()));
+    }
+    if (profile.others_sites.empty() || !profile.tail || profile.tail->kind != Tail::drop) continue;
+    const OptimizerProfile again = study_optimizer(history, optimizer, clean, profile.others_sites);
+    profile.tail = again.tail;
+    profile.tail_total = again.tail_total;
+  }
 }
 
 /// Nothing if it has other ranks, or the harness failed in it: a reference run that failed is no evidence.
@@ -156,6 +172,7 @@ CleanRun study_clean_run(const history::History& history) {
     }
     clean.optimizers.emplace(optimizer, std::move(profile));
   }
+  tell_losses_apart(run, clean);
   clean.steady = first_steady_batch(clean);
   clean.on_gpu = clean.main().start && clean.main().start->device != "cpu";
   clean.redirected =

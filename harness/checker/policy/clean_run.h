@@ -35,6 +35,7 @@ struct OptimizerProfile {
   /// The losses that it follows. In a GAN the generator's loss leaves a gradient on the discriminator too, and that is
   /// meant to be cleared.
   std::set<std::string> followed_sites;
+  std::set<std::string> others_sites;  ///< The losses that other optimizers follow, and it never does.
   Weighting weighting;
   bool linear = true;
   std::optional<TailSeen> tail;  ///< The first.

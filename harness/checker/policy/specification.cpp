@@ -47,7 +47,7 @@ Specification::Specification(const KnownPolicy& policy, const OptimizerProfile& 
     : known_(policy),
       policy_(policy.values),
       profile_(&profile),
-      tails_(std::in_place, survey, profile.usual_size, cut),
+      tails_(std::in_place, survey, profile.usual_size, cut, profile.others_sites),
       skips_(std::in_place, profile.rates, survey),
       counters_(survey.ranks.size(), {ScalerModel(policy_.scaler.value_or(ScalerPolicy{}))}) {}
 

@@ -1,5 +1,7 @@
 #include "harness/checker/policy/tail.h"
 
+#include <algorithm>
+
 namespace misstep::checker {
 
 std::optional<TailSeen> TailFinder::find(const Window& window, const RankWindow& rank) {
@@ -15,7 +17,10 @@ std::optional<TailSeen> TailFinder::classify(const Window& window, const RankWin
   const bool ends_epoch = !survey_.knows_epochs || last.last_of_epoch || (rank.ending && !cut_);
   if (!rank.gradient) {
     // The batch may have been for another optimizer alone.
-    const bool is_tail = last.gave_gradient && last.contributed() && rank.size() < usual_ && ends_epoch;
+    const bool is_own = std::ranges::any_of(last.passes, [&](const Pass& pass) {
+      return pass.contribution && !others_sites_.contains(pass.contribution->site);
+    });
+    const bool is_tail = is_own && last.gave_gradient && last.contributed() && rank.size() < usual_ && ends_epoch;
     return is_tail ? std::optional<TailSeen>({Tail::drop, rank.size()}) : std::nullopt;
   }
   if (rank.size() > usual_ && (rank.crosses_epochs() || !survey_.knows_epochs))

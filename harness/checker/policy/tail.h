@@ -1,6 +1,9 @@
 #pragma once
 
 #include <optional>
+#include <set>
+#include <string>
+#include <utility>
 
 #include "harness/checker/windows/survey.h"
 
@@ -15,8 +18,9 @@ struct TailSeen {
 /// Takes one rank's windows in order, and says of each quiet one whether it is a tail.
 class TailFinder {
  public:
-  TailFinder(const Survey& survey, std::int64_t usual_size, bool cut)
-      : survey_(survey), usual_(usual_size), cut_(cut) {}
+  /// `others_sites`: the losses that only other optimizers follow.
+  TailFinder(const Survey& survey, std::int64_t usual_size, bool cut, std::set<std::string> others_sites)
+      : survey_(survey), usual_(usual_size), cut_(cut), others_sites_(std::move(others_sites)) {}
 
   std::optional<TailSeen> find(const Window& window, const RankWindow& rank);
 
@@ -26,6 +30,7 @@ class TailFinder {
   const Survey& survey_;
   std::int64_t usual_;
   bool cut_;
+  std::set<std::string> others_sites_;
   bool has_seen_one_ = false;
 };
 

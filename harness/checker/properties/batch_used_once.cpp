@@ -187,7 +187,8 @@ class BatchUsedOnce : public Check {
         if (!pass.contribution || !pass.contribution->cleared || batch.troubled()) continue;
         const Contribution::Clearing& clearing = *pass.contribution->cleared;
         const bool fed_the_batch = rank.weights.of(rank.rank, batch) != 0 || rank.size() == 1;
-        if (!all_lost && fed_the_batch && !run_.profile.follows(*pass.contribution)) continue;
+        const bool is_anothers = run_.profile.others_sites.contains(pass.contribution->site);
+        if (!all_lost && (fed_the_batch || is_anothers) && !run_.profile.follows(*pass.contribution)) continue;
         const std::string source = clearing.source.value_or(pass.backward->source.value_or(""));
         if (window.quiet) {
           found(kLost, window.at(rank, batch), source,

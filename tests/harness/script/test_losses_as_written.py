@@ -152,3 +152,30 @@ def test_a_loop_over_the_parts_of_a_batch_makes_no_epochs(misstep, python, scrip
             optimizer.zero_grad()
     """)
     assert misstep("test", "--case", "clean", "--", python, name).report["measured"]["epoch"] is None
+
+
+PHASES = """
+    generator, critic = nn.Linear(3, 8), nn.Linear(8, 1)
+    def critics_loss():
+        fake = generator(torch.randn(4, 3)).detach()
+        return nn.functional.softplus(critic(fake) - critic(draw()[0])).mean()
+    def generators_loss():
+        return nn.functional.softplus(-critic(generator(torch.randn(4, 3)))).mean()
+    phases = [(critic, critics_loss), (generator, generators_loss)]
+    optimizers = [torch.optim.Adam(net.parameters()) for net, _ in phases]
+    for _ in range(8):
+        for (net, loss), own in zip(phases, optimizers):
+            own.zero_grad()
+            for _ in range(int(sys.argv[1])):
+                if sys.argv[2] == "clears":
+                    own.zero_grad()
+                (loss() / int(sys.argv[1])).backward()
+            own.step()
+"""
+
+
+@pytest.mark.parametrize(("passes", "inside"), [(1, "keeps"), (2, "keeps"), (2, "clears")])
+def test_a_gan_whose_phases_share_one_backward_line(misstep, script, python, passes, inside):
+    done = misstep("test", "--case", "clean", "--", python, script(PHASES), passes, inside)
+    found = {finding["property"] for finding in done.only["findings"]}
+    assert found == ({"batch-used-once"} if inside == "clears" else set()), done.out
