@@ -1,5 +1,7 @@
 """What a script does before its first fault is paid for once, and its cases are none the worse for that."""
 
+import subprocess
+
 import pytest
 
 pytestmark = pytest.mark.any_torch
@@ -30,9 +32,9 @@ COUNTED = """
 CASES = [word for case in ("nan_loss@2", "nan_grad@3", "inf_grad@5", "inf_loss@2") for word in ("--case", case)]
 
 
-def run(misstep, python, name, setup, *options):
+def run(misstep, python, name, setup, *options, threads=1):
     counts = misstep.folder / f"counts{len(options)}"
-    variables = {"COUNTS": str(counts), "MISSTEP_UNGUARDED": str(counts)}
+    variables = {"COUNTS": str(counts), "MISSTEP_UNGUARDED": str(counts), "OMP_NUM_THREADS": str(threads)}
     done = misstep("test", *CASES, *options, "--", python, name, setup, env=variables)
     assert done.code == 0, done.out
     results = [{key: case[key] for key in ("windows", "fingerprint", "properties")} for case in done.scenarios.values()]
@@ -63,7 +65,10 @@ def test_forked_cases_share_one_start_and_equal_fresh_ones(misstep, python, scri
 
 def test_no_case_waits_for_the_threads_of_openmp(misstep, python, script):
     setup = "torch.set_num_threads(2); model.register_forward_hook(lambda *_: torch.ones(1 << 20).sum() and None)"
-    assert run(misstep, python, script(COUNTED), setup, "--jobs", "1")[1] <= 6
+    version = subprocess.check_output([python, "-c", "import torch; print(torch.__version__)"], text=True)
+    # The OpenMP in pip's 2.6 cannot be stopped for a fork, so there each case starts anew.
+    starts = 6 if version.startswith("2.6.") else 3
+    assert run(misstep, python, script(COUNTED), setup, "--jobs", "1", threads=2)[1] == starts
 
 
 def test_a_script_that_is_never_safe_to_fork_starts_for_each_case(misstep, python, script):
