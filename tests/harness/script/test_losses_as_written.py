@@ -174,8 +174,9 @@ PHASES = """
 """
 
 
-@pytest.mark.parametrize(("passes", "inside"), [(1, "keeps"), (2, "keeps"), (2, "clears")])
-def test_a_gan_whose_phases_share_one_backward_line(misstep, script, python, passes, inside):
-    done = misstep("test", "--case", "clean", "--", python, script(PHASES), passes, inside)
-    found = {finding["property"] for finding in done.only["findings"]}
-    assert found == ({"batch-used-once"} if inside == "clears" else set()), done.out
+@pytest.mark.parametrize("counter", ["_", "step"])
+@pytest.mark.parametrize(("passes", "inside", "causes"), [(1, "keeps", []), (2, "keeps", []), (2, "clears", ["lost"])])
+def test_a_gan_whose_phases_share_one_backward_line(misstep, script, python, counter, passes, inside, causes):
+    name = script(PHASES.replace("for _ in range(8)", f"for {counter} in range(8)"))
+    done = misstep("test", "--case", "clean", "--", python, name, passes, inside)
+    assert sorted({finding["cause"] for finding in done.only["findings"]}) == causes, done.out

@@ -11,10 +11,17 @@ from misstep import sites
 from misstep.probe.loop_profile import LoopProfile
 
 
+def _variables_of(loop: ast.For) -> list[str]:
+    return [node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)]
+
+
 def _counter_of(loop: ast.For | ast.While) -> str | None:
     """A `for`'s variable, or what a `while` counts up outside the loops in it, for choice in its own test."""
     if isinstance(loop, ast.For):
-        return next((node.id for node in ast.walk(loop.target) if isinstance(node, ast.Name)), None)
+        # An inner loop may take the same name, as `_` often is taken.
+        inner = (node for statement in loop.body for node in ast.walk(statement) if isinstance(node, ast.For))
+        taken = {name for node in inner for name in _variables_of(node)}
+        return next((name for name in _variables_of(loop) if name not in taken), None)
     counted = [
         node.target.id for node in loop.body if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)
     ]
