@@ -18,7 +18,7 @@ struct alignas(16) float4 {
 };
 
 struct dim3 {
-  dim3(unsigned size = 1) : x(size) {}
+  constexpr dim3(unsigned size = 1) noexcept : x(size) {}
   unsigned x;
 };
 

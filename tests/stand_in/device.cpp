@@ -77,7 +77,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
-[[maybe_unused]] const bool kRegistered = [] {
+[[maybe_unused]] const bool kRegistered = []() noexcept {
   c10::register_privateuse1_backend("standin");
   c10::SetAllocator(kType, &allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);

@@ -19,7 +19,7 @@
 namespace misstep::stand_in {
 namespace {
 
-const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 /// The same memory as a host tensor, which keeps it alive.
 at::Tensor on_host(const at::Tensor& tensor) {
@@ -43,8 +43,7 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::op
   return at::detail::empty_strided_generic(sizes, strides, &allocator(), kKeys, c10::dtype_or_default(type));
 }
 
-const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes, std::optional<at::MemoryFormat> /*format*/) {
-  if (tensor.sizes() == sizes) return tensor;
+void grow(const at::Tensor& tensor, at::IntArrayRef sizes) {
   const c10::DeviceGuard on_device(tensor.device());
   const c10::Storage& storage = tensor.storage();
   const std::size_t bytes =
@@ -56,7 +55,11 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes, std::o
     storage.set_nbytes(bytes);
   }
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
-  return tensor;
+}
+
+const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes, std::optional<at::MemoryFormat> /*format*/) {
+  if (tensor.sizes() != sizes) grow(tensor, sizes);
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
 
 at::Tensor copy_across(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {

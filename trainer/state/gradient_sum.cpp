@@ -10,6 +10,11 @@ namespace {
 /// With the weights and two moments, larger gradients no longer fit a last-level cache of 32 MiB.
 constexpr std::size_t kMostCachedBytes = 8 << 20;
 
+bool is_plain_floats(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.scalar_type() == at::kFloat && tensor.is_contiguous() &&
+         !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
 }  // namespace
 
 GradientSum::GradientSum(const FlatState& flat)
@@ -32,8 +37,7 @@ void GradientSum::fuse() {
 
 void GradientSum::add(std::size_t parameter, const at::Tensor& gradient) {
   const at::Tensor& sum = own_views_[parameter];
-  if (!is_fused() || gradient.layout() != at::kStrided || !gradient.is_contiguous() || gradient.is_neg() ||
-      gradient._is_zerotensor()) {
+  if (!is_fused() || !is_plain_floats(gradient)) {
     settle(parameter, parameter + 1);
     sum.add_(gradient);
     return note_edit();
