@@ -49,4 +49,4 @@ misstep_library(misstep_checker
     windows/survey.cpp
     windows/window.cpp
     windows/window_reader.cpp
-  PUBLIC misstep_history)
+  PUBLIC misstep_history misstep_scenario)
