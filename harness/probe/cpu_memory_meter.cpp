@@ -55,15 +55,20 @@ class CpuMemoryMeter final : public MemoryMeter, public c10::Allocator {
   void end_aside() override { --asides; }
 
   void admit(std::int64_t bytes) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     const bool strikes = std::exchange(armed_, false);
-    const bool fits = live_bytes_ + bytes <= limit_.value_or(live_bytes_ + bytes);
+    const std::int64_t used = live_bytes_;
+    const std::int64_t limit = limit_.value_or(used + bytes);
+    if (!strikes && used + bytes <= limit) {
+      peak_bytes_ = std::max(peak_bytes_, live_bytes_ += bytes);
+      return;
+    }
     struck_ = struck_ || strikes;
-    refusals_ += strikes || !fits ? 1 : 0;
+    ++refusals_;
+    lock.unlock();
     TORCH_CHECK_WITH(OutOfMemoryError, !strikes, "an allocation of ", bytes, " bytes failed");
-    TORCH_CHECK_WITH(OutOfMemoryError, fits, "an allocation of ", bytes, " bytes does not fit: ", live_bytes_, " of ",
-                     *limit_, " are in use");
-    peak_bytes_ = std::max(peak_bytes_, live_bytes_ += bytes);
+    C10_THROW_ERROR(OutOfMemoryError,
+                    c10::str("an allocation of ", bytes, " bytes does not fit: ", used, " of ", limit, " are in use"));
   }
 
   static void release(void* data) {

@@ -46,7 +46,7 @@ class CudaMemoryMeter final : public MemoryMeter {
     apply_limit();
   }
 
-  void fail_next() override {
+  void fail_next() override try {
     const std::lock_guard lock(mutex_);
     const c10::cuda::CUDAGuard on_device(device_);
     struck_ = true;
@@ -54,6 +54,8 @@ class CudaMemoryMeter final : public MemoryMeter {
     cache::setMemoryFraction(0, device_);
     const auto restore = c10::make_scope_exit([this] { apply_limit(); });
     cache::get()->allocate(total_bytes_);
+  } catch (...) {
+    throw;  // Now that the lock is free.
   }
 
   bool disarm() override {

@@ -8,6 +8,8 @@
 namespace misstep::probe {
 
 /// Counts, limits and fails the tensor allocations of one device.
+///
+/// A refusal leaves it unlocked. One that nothing catches unwinds nothing, and a terminate handler then uses the meter.
 class MemoryMeter {
  public:
   virtual ~MemoryMeter() = default;

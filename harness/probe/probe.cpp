@@ -137,24 +137,31 @@ void Probe::evaluate(const std::function<history::Evaluation()>& evaluate) {
 }
 
 void Probe::finish(history::Ending ending, std::string reason) {
-  notice_failure();
+  record_failure();
   link_.record(history::End{ending, std::move(reason), std::max(earlier_peak_bytes_, meter_.peak_bytes())});
 }
 
 void Probe::notice_failure() {
-  if (!phase_ || meter_.refusals() == refusals_) return;
+  const bool was_in_backward = backward_.has_value();
+  if (!record_failure() || !was_in_backward) return;
+  // Autograd keeps a failed pass's tasks, and so its graph, until the next pass. That is not the loop's doing.
+  const Aside aside(meter_);
+  const c10::AutoGradMode with_graph(true);
+  at::zeros({}).requires_grad_().backward();
+}
+
+bool Probe::record_failure() {
+  if (!phase_ || meter_.refusals() == refusals_) return false;
   const Phase phase = *phase_;
   pass_phase();
   if (backward_) {
     const Aside aside(meter_);
-    // Autograd keeps a failed pass's tasks, and so its graph, until the next pass. That is not the loop's doing.
-    const c10::AutoGradMode with_graph(true);
-    at::zeros({}).requires_grad_().backward();
     backward_->completed = false;
     backward_->added = added_->take();
     link_.record(*std::exchange(backward_, std::nullopt));
   }
   link_.record(history::OutOfMemory{phase});
+  return true;
 }
 
 void Probe::pass_phase() {

@@ -89,13 +89,16 @@ class Probe {
   void checkpoint_refused();
   /// Runs `evaluate` outside the memory count and its limit.
   void evaluate(const std::function<history::Evaluation()>& evaluate);
+  /// Safe in a terminate handler, where a failed backward pass is still on the stack and holds autograd's locks.
   void finish(history::Ending ending, std::string reason = "");
 
  private:
   using Aside = MemoryMeter::Aside;
 
   at::Tensor on_gradient(std::size_t parameter, at::Tensor gradient);
-  /// Records a refusal by the allocator since the last call, and the backward pass that it broke off.
+  /// Records a refusal by the allocator since the last call, and the backward pass that it broke off. False if none.
+  bool record_failure();
+  /// The same for a loop that goes on, which also needs that pass's graph freed.
   void notice_failure();
   /// Leaves a phase that has run to its end.
   void pass_phase();

@@ -2,6 +2,10 @@
 
 #include <gmock/gmock.h>
 #include <torch/optim/sgd.h>
+#include <unistd.h>
+
+#include <exception>
+#include <thread>
 
 #include "harness/history/codec.h"
 #include "harness/probe/probe.h"
@@ -93,6 +97,41 @@ TEST_P(OwnLoop, IsNotBlamedForWhatAutogradKeepsOfAFailedPass) {
 
 INSTANTIATE_TEST_SUITE_P(On, OwnLoop, ::testing::Values("cpu", "standin"),
                          [](const auto& device) { return std::string(device.param); });
+
+/// Lets a refusal in backward go uncaught, and exits with 0 if the probe can record it from the terminate handler.
+void fail_uncaught(bool inside_autograd) {
+  constexpr unsigned kSecondsUntilHung = 60;
+  alarm(kSecondsUntilHung);
+  static TextLink link;
+  static probe::Probe probe({}, 0, at::kCPU, link);
+  std::set_terminate([] {
+    probe.finish(history::Ending::out_of_memory);
+    probe::cpu_memory_meter().restart_peak();  // It takes the meter's lock.
+    _exit(link.text.find(R"("completed":false)") == std::string::npos ? 1 : 0);
+  });
+  // On a thread of its own, nothing of GoogleTest's catches the exception.
+  std::thread([inside_autograd] {
+    Toy toy;
+    probe.start({toy.parameters()});
+    probe.begin_batch(0, 4, 4, 0);
+    probe.begin_forward(0, 4, 4);
+    const at::Tensor hidden = toy.hidden(toy.inputs);
+    const at::Tensor loss = probe.loss(toy.second(hidden).mean());
+    probe.begin_backward();
+    if (inside_autograd) {
+      hidden.register_hook([](const at::Tensor& /*gradient*/) { probe::cpu_memory_meter().fail_next(); });
+    } else {
+      probe::cpu_memory_meter().fail_next();
+    }
+    loss.backward();
+  }).join();
+}
+
+TEST(UncaughtRefusal, IsRecordedFromTheTerminateHandler) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(fail_uncaught(/*inside_autograd=*/false), ::testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(fail_uncaught(/*inside_autograd=*/true), ::testing::ExitedWithCode(0), "");
+}
 
 TEST(CpuMemoryMeter, RefusesPastItsLimitAndLeavesTheProbesOwnMemoryOut) {
   probe::MemoryMeter& meter = probe::cpu_memory_meter();
