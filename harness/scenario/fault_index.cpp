@@ -17,7 +17,7 @@ FaultIndex::FaultIndex(std::span<const Fault> faults) {
     } else if (batches.to && *batches.to - batches.from < kLongRange) {
       for (std::int64_t offset = 0; offset <= *batches.to - batches.from; ++offset) add(batches.from + offset);
     } else {
-      long_ranges_.push_back({index, batches});
+      long_ranges_.push_back({index, {.listed = {}, .from = batches.from, .to = batches.to}});
     }
   }
 }
