@@ -77,7 +77,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 
-[[maybe_unused]] const bool kRegistered = []() noexcept {
+// Loading the library registers the device. If that fails, no test can use it, and the process ends.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+[[maybe_unused]] const bool kRegistered = [] {
   c10::register_privateuse1_backend("standin");
   c10::SetAllocator(kType, &allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
