@@ -6,6 +6,7 @@ set(MISSTEP_PUBLIC_HEADERS
   harness/history/history.h
   harness/history/run_folder.h
   harness/history/stance.h
+  harness/history/whole_run_events.h
   harness/probe/assertions.h
   harness/probe/injector.h
   harness/probe/link.h

@@ -10,6 +10,7 @@ misstep_library(misstep_checker
     policy/answers.cpp
     policy/calendar.cpp
     policy/clean_run.cpp
+    policy/evaluations.cpp
     policy/inference.cpp
     policy/known_policy.cpp
     policy/rate_curve.cpp
@@ -36,6 +37,10 @@ misstep_library(misstep_checker
     properties/schedule_follows_updates.cpp
     properties/skip_is_noop.cpp
     properties/state_finite.cpp
+    properties/whole_run/checkpoint_kept.cpp
+    properties/whole_run/data_covered.cpp
+    properties/whole_run/modes_consistent.cpp
+    properties/whole_run/parameters_learn.cpp
     property.cpp
     reaction.cpp
     resume/outline.cpp

@@ -69,11 +69,23 @@ void for_each_window(const Run& run, WindowReader& reader, const Visit& visit) {
   }
 }
 
+/// A scenario that reproduces one bug goes on passing, whatever else its program does wrong over a whole run.
+bool judges_whole_run(const Run& run) {
+  const Expectation& expect = run.scenario.expect;
+  const auto is_named = [&](const Property& property) {
+    return property.of_whole_run && (std::ranges::count(expect.violated, property.name) > 0 ||
+                                     (expect.warned && std::ranges::count(*expect.warned, property.name) > 0));
+  };
+  const bool expects_findings = !expect.violated.empty() || expect.warned;
+  return run.scenario.program && run.is_main && (!expects_findings || std::ranges::any_of(properties(), is_named));
+}
+
 /// Judges one optimizer's windows, and shows them to `describe`. With an `unbroken` run, it judges that in their place.
 void judge(const Run& run, std::int64_t optimizer, const RunEnd& end, const History* unbroken, const Visit& describe,
            Result& result) {
   std::vector<std::unique_ptr<Check>> checks;
   for (const Property& property : properties()) {
+    if (property.of_whole_run && !judges_whole_run(run)) continue;
     for (const MakeCheck make : property.checks) checks.push_back(make(run, property.name));
   }
   const auto show = [&](const Evidence& evidence) {

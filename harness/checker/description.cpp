@@ -109,6 +109,10 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
   for (std::size_t described = 0; const auto& [number, profile] : clean.optimizers) {
     if (described++ < kOptimizersDescribed) lines.push_back("update: " + describe_step(profile));
   }
+  if (const auto& metrics = clean.evaluations.metrics; !metrics.empty())
+    lines.push_back(fmt::format("metric: {} at {}, the first after batch {}",
+                                counted(std::ssize(metrics), "evaluation"),
+                                metrics[0].source.value_or("an unknown line"), metrics[0].batch));
   if (const std::string health = describe_health(clean); !health.empty())
     lines.push_back("health: with no fault injected, " + health);
   if (clean.redirected)

@@ -25,6 +25,10 @@ Property no_deadlock();
 Property rerun_identical();
 Property resume_identical();
 Property nan_only_when_injected();
+Property parameters_learn();
+Property modes_consistent();
+Property data_covered();
+Property checkpoint_kept();
 
 std::span<const Property> properties() {
   static const std::array kProperties{
@@ -33,6 +37,8 @@ std::span<const Property> properties() {
       state_finite(),         recovers(),         memory_released(),
       ranks_agree(),          ranks_distinct(),   no_deadlock(),
       rerun_identical(),      resume_identical(), nan_only_when_injected(),
+      parameters_learn(),     modes_consistent(), data_covered(),
+      checkpoint_kept(),
   };
   return kProperties;
 }

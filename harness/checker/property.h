@@ -89,6 +89,9 @@ struct Property {
   std::vector<MakeCheck> checks;
   std::string_view needs;            ///< What a run must have to exercise it.
   std::string_view unit = "window";  ///< Of its evidence.
+  /// It is about a script's whole run. A scenario that expects findings, and names no such property, is not judged on
+  /// it.
+  bool of_whole_run = false;
 };
 
 template <typename ConcreteCheck>

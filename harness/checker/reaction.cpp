@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "harness/support/text.h"
+
 namespace misstep::checker {
 namespace {
 
@@ -14,6 +16,7 @@ constexpr auto kHarms = std::to_array<std::pair<std::string_view, std::string_vi
     {"update", "poisons the weights"},
     {"rolled-back", "poisons the weights and rolls them back"},
     {"buffers", "poisons the buffers"},
+    {"EMA", "poisons the EMA"},
     {"checkpoint", "saves a non-finite checkpoint"},
     {"never-backs-off", "never lowers the scale"},
     {"stale-gradient", "keeps the bad gradient"},
@@ -69,6 +72,10 @@ std::string Reaction::describe(const Result& result) const {
            : flaw->cause == "cannot-resume" ? "cannot resume"
            : flaw->cause == "randomness"    ? "resumes with other random numbers"
                                             : "resumes without all of its state";
+  }
+  if (!survey_.first_fault && survey_.metrics_struck > 0) {
+    if (result.outcome == Outcome::deadlock) return "hangs";
+    return end_.cut ? "goes on" : "ends after " + counted(survey_.metrics_struck, "such evaluation");
   }
   if (!survey_.first_fault || survey_.batches() == 0) return "";
   const auto harm = std::ranges::find_if(kHarms, [&](const auto& known) {

@@ -16,7 +16,7 @@
 namespace misstep {
 
 /// Counts the releases that added causes. A baseline does not fail on one that it predates.
-inline constexpr int kCatalogue = 2;
+inline constexpr int kCatalogue = 3;
 
 enum class Verdict { held, violated, inconclusive, not_exercised };
 template <>

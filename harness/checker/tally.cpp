@@ -70,6 +70,9 @@ bool reached(const Run& run, const Fault& fault, const RankWindow& rank, const B
     case FaultKind::inf_loss:
     case FaultKind::nan_activation:
       return batch.has_loss();
+    case FaultKind::nan_metric:
+    case FaultKind::flat_metric:
+      return false;
     default:
       return run.known.exhaustive ? !batch.passes.empty() : batch.has_loss() && fault.kind != FaultKind::rank_short;
   }
@@ -183,7 +186,7 @@ void note_unreached_faults(const Run& run, Result& result) {
     const Fault& fault = run.scenario.faults[index];
     FaultResult& tally = result.faults[index];
     const bool was_reached = fault.kind != FaultKind::restart && fault.kind != FaultKind::rank_short &&
-                             fault.rank.lowest() < std::ssize(survey.ranks) &&
+                             !strikes_metric(fault.kind) && fault.rank.lowest() < std::ssize(survey.ranks) &&
                              fault.batch.lowest() < survey.ranks[fault.rank.lowest()].batches;
     if (tally.fired == 0 && !tally.missed && (died_early || (run.end.outcome == Outcome::completed && !was_reached)))
       tally.missed = {.batch = fault.batch.lowest()};

@@ -37,6 +37,8 @@ enum class Role {
   resumed,        ///< A program's second start, after its `restart`.
   unbroken,       ///< With those of its faults that its checkpoint holds, and no restart.
   repeat,         ///< Clean, with the same seeds, to measure a program's own noise.
+  spoilt,         ///< With NaN in the parameters that got no gradient, to tell whether the loss uses them.
+  worsened,       ///< With a metric that gets a little worse each time, where the first run has its faults in it.
 };
 
 /// The line with which a further run begins.
@@ -64,5 +66,5 @@ bool may_be(std::string_view line, std::string_view type);
 }  // namespace misstep::history
 
 template <>
-inline constexpr auto misstep::kNames<misstep::history::Role> =
-    misstep::name_list("clean", "rerun", "quarter-scale", "traced", "resumed", "unbroken", "repeat");
+inline constexpr auto misstep::kNames<misstep::history::Role> = misstep::name_list(
+    "clean", "rerun", "quarter-scale", "traced", "resumed", "unbroken", "repeat", "spoilt", "worsened");

@@ -58,6 +58,14 @@ struct Decoder {
     if (object.contains(key) && !object[key].is_null()) (*this)(key, value.emplace());
   }
 
+  template <typename Item>
+  void operator()(const char* key, std::vector<Item>& items) const {
+    for (const Json& item : at(key, &Json::is_array, "a list")) {
+      const Json alone = Json::object({{key, item}});
+      Decoder{alone}(key, items.emplace_back());
+    }
+  }
+
   template <typename Struct>
   void operator()(const char* key, Struct& value) const {
     Decoder inner{at(key, &Json::is_object, "an object")};

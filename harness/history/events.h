@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "harness/history/whole_run_events.h"
 #include "harness/scenario/scenario.h"
 
 namespace misstep::history {
@@ -41,8 +42,6 @@ struct State {
 
 /// Which optimizer an event is about, in a program that has several. Unset, it is the first.
 using Lane = std::optional<std::int64_t>;
-/// The user's file and line. If a library did the work, its own follow in brackets.
-using Source = std::optional<std::string>;
 
 struct Start {
   std::string device;
@@ -88,6 +87,7 @@ struct Forward {
   std::optional<std::int64_t> held_of_bytes;  ///< All that that pass had saved.
   std::optional<std::int64_t> held_graphs;    ///< Of the last few batches, those of whose graph a real part is alive.
   Source source;
+  std::optional<std::int64_t> held_losses;  ///< Earlier batches whose autograd nodes are alive. Counted now and then.
 };
 
 struct Loss {
@@ -176,8 +176,9 @@ struct Checkpoint {
   bool saved = true;
   std::int64_t nonfinite = 0;  ///< In the file as it was read back.
   Source source;
-  std::optional<bool> replaces;      ///< The path held a save with fewer non-finite values.
-  std::optional<std::int64_t> kept;  ///< How many of the run's checkpoints exist.
+  std::optional<bool> replaces;         ///< The path held a save with fewer non-finite values.
+  std::optional<std::int64_t> kept;     ///< How many of the run's checkpoints exist.
+  std::optional<WeightsSaved> weights;  ///< Unset for a file that holds something else.
 };
 
 struct Evaluation {
@@ -212,13 +213,14 @@ struct Clip {
   Source source;
 };
 
-using Event = std::variant<Start, Batch, Forward, Loss, Backward, OutOfMemory, Collective, Gradient, WindowEnd,
-                           FaultFired, NonFinite, Checkpoint, Evaluation, End, Launch, Clip>;
+using Event =
+    std::variant<Start, Batch, Forward, Loss, Backward, OutOfMemory, Collective, Gradient, WindowEnd, FaultFired,
+                 NonFinite, Checkpoint, Evaluation, End, Launch, Clip, Parameters, Mode, Metric, LoaderPass>;
 
 /// In the order of Event.
-inline constexpr auto kEventTypes =
-    name_list("start", "batch", "forward", "loss", "backward", "out_of_memory", "collective", "gradient", "window",
-              "fault", "nonfinite", "checkpoint", "evaluation", "end", "launch", "clip");
+inline constexpr auto kEventTypes = name_list(
+    "start", "batch", "forward", "loss", "backward", "out_of_memory", "collective", "gradient", "window", "fault",
+    "nonfinite", "checkpoint", "evaluation", "end", "launch", "clip", "parameters", "mode", "metric", "loader");
 
 }  // namespace misstep::history
 

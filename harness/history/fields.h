@@ -76,6 +76,7 @@ void fields(auto& field, MaybeConst<Forward> auto& event) {
   field("held_from", event.held_from);
   field("held_of_bytes", event.held_of_bytes);
   field("held_graphs", event.held_graphs);
+  field("held_losses", event.held_losses);
   field("source", event.source);
 }
 
@@ -152,12 +153,24 @@ void fields(auto& field, MaybeConst<NonFinite> auto& event) {
   field("injected", event.injected);
 }
 
+void fields(auto& field, MaybeConst<WeightsSaved> auto& save) {
+  field("batch", save.batch);
+  field("evaluations", save.evaluations);
+  field("site", save.site);
+  field("earlier", save.earlier);
+  field("intact", save.intact);
+  field("in_place", save.in_place);
+  field("displaces", save.displaces);
+  field("left", save.left);
+}
+
 void fields(auto& field, MaybeConst<Checkpoint> auto& event) {
   field("saved", event.saved);
   field("nonfinite", event.nonfinite);
   field("source", event.source);
   field("replaces", event.replaces);
   field("kept", event.kept);
+  field("weights", event.weights);
 }
 
 void fields(auto& field, MaybeConst<Evaluation> auto& event) {
@@ -183,6 +196,61 @@ void fields(auto& field, MaybeConst<Clip> auto& event) {
   field("after", event.after);
   field("by_norm", event.by_norm);
   field("limit", event.limit);
+  field("source", event.source);
+}
+
+void fields(auto& field, MaybeConst<Parameters> auto& event) {
+  field("names", event.names);
+  field("count", event.count);
+  field("precision", event.precision);
+  field("in_model", event.in_model);
+  field("training", event.training);
+  field("optimizers", event.optimizers);
+  field("listed", event.listed);
+  field("gradients", event.gradients);
+  field("nonzero", event.nonzero);
+  field("calls", event.calls);
+  field("steps", event.steps);
+  field("resets", event.resets);
+  field("moved", event.moved);
+  field("zeros", event.zeros);
+  field("behind", event.behind);
+  field("source", event.source);
+}
+
+void fields(auto& field, MaybeConst<Mode> auto& event) {
+  field("batch", event.batch);
+  field("site", event.site);
+  field("training", event.training);
+  field("dropout", event.dropout);
+  field("batch_norm", event.batch_norm);
+  field("trainable", event.trainable);
+  field("after_evaluation", event.after_evaluation);
+  field("source", event.source);
+}
+
+void fields(auto& field, MaybeConst<Metric> auto& event) {
+  field("batch", event.batch);
+  field("value", event.value);
+  field("has_loss", event.has_loss);
+  field("dropout", event.dropout);
+  field("batch_norm", event.batch_norm);
+  field("source", event.source);
+}
+
+void fields(auto& field, MaybeConst<LoaderPass> auto& event) {
+  field("batch", event.batch);
+  field("series", event.series);
+  field("size", event.size);
+  field("batch_size", event.batch_size);
+  field("workers", event.workers);
+  field("complete", event.complete);
+  field("shuffles", event.shuffles);
+  field("replacement", event.replacement);
+  field("shards", event.shards);
+  field("indices", event.indices);
+  field("rows", event.rows);
+  field("draws", event.draws);
   field("source", event.source);
 }
 

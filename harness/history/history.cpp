@@ -51,6 +51,14 @@ std::optional<Event> Stream::next() {
   return std::nullopt;
 }
 
+std::optional<Event> Stream::next_of(std::size_t type) {
+  while (read_line()) {
+    if (!may_be(line_, kEventTypes[type])) continue;
+    if (auto event = decode_line(); event && event->index() == type) return event;
+  }
+  return std::nullopt;
+}
+
 std::optional<Event> Stream::next_collective_or_end() {
   while (read_line()) {
     if (!may_be(line_, "collective") && !may_be(line_, "end")) continue;

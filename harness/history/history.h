@@ -32,6 +32,8 @@ class Stream {
   std::optional<Event> next();
   /// Like `next`, but passes quickly over all that is neither a collective nor the end.
   std::optional<Event> next_collective_or_end();
+  /// Like `next`, but passes quickly over events of other types.
+  std::optional<Event> next_of(std::size_t type);
   /// The next line as it is written, without its newline. It lasts until the next call.
   std::optional<std::string_view> next_line();
   /// Of the last event.
@@ -48,6 +50,19 @@ class Stream {
   Place place_;
   std::string line_;
 };
+
+/// The first events of one type, up to a number that bounds the memory.
+template <typename Type>
+std::vector<Type> first_of(Stream stream, std::size_t most) {
+  std::vector<Type> found;
+  const std::size_t type = Event(Type{}).index();
+  while (found.size() < most) {
+    std::optional<Event> event = stream.next_of(type);
+    if (!event) break;
+    found.push_back(std::get<Type>(std::move(*event)));
+  }
+  return found;
+}
 
 /// A history: a header line, then the ranks' events in any interleaving, and then the further runs, each after a line
 /// that gives its role. All but `run` and `write` are about the first.

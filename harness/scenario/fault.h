@@ -27,7 +27,14 @@ enum class FaultKind {
   rank_kill,
   degenerate_batch,
   restart,
+  nan_metric,
+  flat_metric,
 };
+
+/// It strikes a script's evaluations, and not its batches.
+constexpr bool strikes_metric(FaultKind kind) {
+  return kind == FaultKind::nan_metric || kind == FaultKind::flat_metric;
+}
 
 struct FaultInfo {
   std::string_view name;
@@ -60,6 +67,8 @@ inline constexpr std::array kFaultCatalogue{
               "the batch to change (default: all)."},
     FaultInfo{"restart", "Every rank is killed with SIGKILL, once, and the run resumes from its last checkpoint.",
               "`during`: `batch` (default) kills before the batch; `save`, halfway through the next save after it."},
+    FaultInfo{"nan_metric", "In a script's next evaluation every loss is NaN, and the accuracy falls.", ""},
+    FaultInfo{"flat_metric", "A script's next evaluation has the very results of the one before it.", ""},
 };
 
 template <>

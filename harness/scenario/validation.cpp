@@ -66,6 +66,9 @@ class Validator {
               fmt::format("{} {} is past the last {}, {}", noun, selection.highest(), noun, count - 1),
               fmt::format("{} has {}, numbered from 0", holder, counted(count, noun, plural)));
     };
+    require(
+        !strikes_metric(fault.kind), path + ".kind",
+        fmt::format("{} needs a \"command\": the built-in trainer does not evaluate as it runs", name_of(fault.kind)));
     const Timetable timetable(scenario_.trainer, workload.samples, workload.batch_size, workload.epochs);
     require_within(fault.batch, "batch", "batch", "batches", timetable.batches(), "each rank");
     require_within(fault.rank, "rank", "rank", "ranks", scenario_.trainer.ranks, "the run");

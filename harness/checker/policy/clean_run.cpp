@@ -173,6 +173,7 @@ CleanRun study_clean_run(const history::History& history) {
     clean.optimizers.emplace(optimizer, std::move(profile));
   }
   tell_losses_apart(run, clean);
+  clean.evaluations = evaluations_of(run);
   clean.steady = first_steady_batch(clean);
   clean.on_gpu = clean.main().start && clean.main().start->device != "cpu";
   clean.redirected =

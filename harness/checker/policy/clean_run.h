@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "harness/checker/policy/evaluations.h"
 #include "harness/checker/policy/rate_curve.h"
 #include "harness/checker/policy/tail.h"
 #include "harness/checker/policy/weighting.h"
@@ -81,6 +82,7 @@ struct CleanRun {
   std::string loss_source;
   std::string schedule_source;
   std::optional<Repeatability> rerun;
+  Evaluations evaluations;
 
   /// The first optimizer's, which reports show.
   [[nodiscard]] const OptimizerProfile& main() const { return optimizers.begin()->second; }

@@ -15,6 +15,8 @@ namespace {
 constexpr std::size_t kMostPoints = 4096;
 /// A rate may be held in fp32, and a step of a long warm-up is a small difference between two.
 constexpr double kSlopeTolerance = 1e-3;
+/// A cosine of three steps bends half as much beside its lowest point as at it, and a longer one more.
+constexpr double kEvenBend = 0.4;
 // PyTorch's OneCycleLR, by default.
 constexpr double kOneCycleRise = 0.3;
 constexpr double kOneCycleStart = 25;
@@ -79,6 +81,17 @@ std::vector<double> RateCurve::steps() const {
 std::int64_t RateCurve::rise() const {
   const std::vector<double> rates = steps();
   return std::ranges::max_element(rates) - rates.begin();
+}
+
+std::optional<std::size_t> RateCurve::smooth_turn() const {
+  const std::vector<double> rates = steps();
+  const auto bend = [&](std::size_t at) { return rates[at - 1] - (2 * rates[at]) + rates[at + 1]; };
+  for (std::size_t at = 2; at + 2 < rates.size(); ++at) {
+    if (rates[at] >= rates[at - 1] || rates[at] > rates[at + 1]) continue;
+    const auto [least, most] = std::minmax({bend(at - 1), bend(at), bend(at + 1)});
+    if (least > kEvenBend * most) return at;
+  }
+  return std::nullopt;
 }
 
 bool RateCurve::has_shape(SchedulePolicy::Name name, bool cut) const {

@@ -35,6 +35,9 @@ class RateCurve {
   [[nodiscard]] bool moves_only_between_epochs() const { return moves() && changes_within_epochs_ == 0; }
   /// How many of its steps come before its highest rate.
   [[nodiscard]] std::int64_t rise() const;
+  /// The first step at which a fall bends smoothly into a rise, as a cosine does past its end. A cycle that is meant
+  /// turns at a corner, or jumps.
+  [[nodiscard]] std::optional<std::size_t> smooth_turn() const;
   /// Whether the rates have that schedule's shape, over any number of steps. Of a run that was `cut`, its beginning.
   [[nodiscard]] bool has_shape(SchedulePolicy::Name name, bool cut) const;
 

@@ -22,6 +22,10 @@ constexpr Cause kPilesUp{.name = "piles-up",
                          .fix = "detach what outlives its batch, such as a model's state or a running sum",
                          .gravity = Gravity::choice,
                          .since = 2};
+constexpr Cause kLossesKept{.name = "losses-kept",
+                            .fix = "keep `loss.item()` or `loss.detach()` for the log, and not the loss itself",
+                            .gravity = Gravity::choice,
+                            .since = 3};
 constexpr Cause kRecomputationNotAsDeclared{
     .name = "not-as-declared", .fix = "change the model, or `activation_checkpointing`", .since = 2};
 
@@ -63,7 +67,7 @@ class MemoryReleased : public Check {
 
   void check(const history::Forward& forward, const Location& where, const std::deque<Earlier>& earlier) {
     if (where.batch > 0) exercised();
-    if (forward.held_tensors == 0) return;
+    if (forward.held_tensors == 0) return check_losses(forward, where, earlier);
     const auto known = std::ranges::find(earlier, forward.held_from.value_or(*where.batch - 1), &Earlier::batch);
     const Earlier holder = known != earlier.end() ? *known : Earlier{0, true, false};
     const double least =
@@ -84,6 +88,15 @@ class MemoryReleased : public Check {
           where, holder.loss_source,
           fmt::format("{} was still alive when batch {} began: {} of {}", graph, *where.batch,
                       counted(forward.held_tensors, "saved tensor"), byte_size(forward.held_bytes)));
+  }
+
+  /// Backward frees a graph's tensors, and its nodes stay for as long as its loss does.
+  void check_losses(const history::Forward& forward, const Location& where, const std::deque<Earlier>& earlier) {
+    if (forward.held_losses < run_.profile.usual_size + kGraphsPiledUp) return;
+    found(kLossesKept, where, earlier.front().loss_source,
+          fmt::format(
+              "memory grows with each batch: the autograd nodes of {} earlier ones were alive when batch {} began",
+              *forward.held_losses, *where.batch));
   }
 
   void check_recomputation(const BatchRecord& batch, const Location& where) {

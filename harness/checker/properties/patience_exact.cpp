@@ -18,6 +18,20 @@ constexpr Cause kDiesOfMemory{
     .name = "oom-not-as-declared", .fix = "change the loop, or `oom`", .name_in_trainer = "early", .since = 2};
 constexpr Cause kNeverStops{"never-stops", "count the bad windows in a row, and raise when the count exceeds a limit",
                             Gravity::choice};
+constexpr Cause kRetriesForEver{.name = "retries-for-ever",
+                                .fix = "count the batches in a row that ran out of memory, and raise after a few",
+                                .gravity = Gravity::choice,
+                                .since = 3};
+constexpr Cause kNanResetsPatience{.name = "nan-resets-patience",
+                                   .fix = "reset the count only if the metric is better, as in `if loss < best`",
+                                   .gravity = Gravity::choice,
+                                   .since = 3};
+constexpr Cause kTieResetsPatience{.name = "tie-resets-patience",
+                                   .fix = "reset the count only if the metric is strictly better",
+                                   .gravity = Gravity::choice,
+                                   .since = 3};
+/// The first NaN, or the first tie, may be let pass.
+constexpr std::int64_t kEvaluationsOfGrace = 1;
 /// Fewer show nothing: any patience would outlast them.
 constexpr std::int64_t kFewestBadBatches = 8;
 
@@ -28,10 +42,10 @@ class PatienceExact : public Check {
  private:
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
-    if (!run_.is_main) return;
+    if (!run_.is_main || (run_.survey.metrics_struck > 0 && evidence.before_faults)) return;
     if (!first_trouble_ && !evidence.before_faults) {
       first_trouble_ = window.first_trouble();
-      if (first_trouble_) source_ = window.loss_source(*first_trouble_);
+      if (first_trouble_) source_ = source_of(window, *first_trouble_);
     }
     trains_ =
         trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
@@ -53,17 +67,51 @@ class PatienceExact : public Check {
     }
   }
 
+  /// A batch that ran out of memory made no loss.
+  static std::string source_of(const Window& window, const Location& where) {
+    const BatchRecord* batch = window.ranks[*where.rank].find(*where.batch);
+    return batch->out_of_memory() && !batch->has_loss() ? batch->forward_source() : window.loss_source(where);
+  }
+
   void on_end() override {
+    if (run_.is_main) check_early_stopping();
     if (!run_.is_main || !run_.survey.endless_fault || !first_trouble_ || run_.survey.harmed_after) return;
     const bool has_declared_stop = run_.known.declares("patience") || run_.policy.bad_grads == BadGrads::stop;
     const std::int64_t batches = run_.survey.batches() - *run_.survey.first_fault;
     // Where one rank's batches are dropped and the others' are applied, training goes on.
     if (has_declared_stop || run_.end.outcome != Outcome::completed || batches < kFewestBadBatches || trains_) return;
     set_evidence(batches / run_.profile.usual_size);
+    if (run_.survey.fired == std::set{FaultKind::alloc_failure}) {
+      return found(
+          kRetriesForEver, *first_trouble_, source_,
+          fmt::format("no stop when nothing fits in memory: the run went through {} in a row, applied nothing, and {}",
+                      counted(batches, "failed batch", "failed batches"),
+                      run_.end.cut ? "was still going" : "ended as if all were well"));
+    }
     found(kNeverStops, *first_trouble_, source_,
           fmt::format("no stop under endless NaNs: the run went through {} in a row, applied nothing, and {}",
                       counted(batches, "bad batch", "bad batches"),
                       run_.end.cut ? "was still going" : "ended as if all were well"));
+  }
+
+  /// A script has early stopping if it ends sooner under a metric that gets worse than it does here, or when clean.
+  void check_early_stopping() {
+    const history::History* worsened = run_.history.run(history::Role::worsened);
+    if (worsened == nullptr || !run_.survey.endless_fault) return;
+    const RunEnd end = find_run_end(*worsened, std::max(worsened->ranks(), 1));
+    const Evaluations own = evaluations_of(run_.history);
+    const std::int64_t stop = std::ssize(evaluations_of(*worsened).metrics);
+    if (end.cut || end.outcome != Outcome::completed || !own.first_struck || stop < own.first_struck) return;
+    if (std::ssize(own.metrics) <= stop + kEvaluationsOfGrace) {
+      if (stop < std::ssize(run_.clean.evaluations.metrics)) set_evidence(1);
+      return;
+    }
+    const bool is_nan = run_.survey.fired.contains(FaultKind::nan_metric);
+    const history::Metric& due = own.metrics[stop - 1];
+    found(is_nan ? kNanResetsPatience : kTieResetsPatience, {.batch = due.batch}, due.source.value_or(""),
+          fmt::format("early stopping ends the run after {} with a worse metric, and it went through {} with {}",
+                      counted(stop - *own.first_struck + 1, "evaluation"), run_.survey.metrics_struck,
+                      is_nan ? "a NaN" : "the same one"));
   }
 
   bool has_rule_for_stopping() {
@@ -125,7 +173,7 @@ Property patience_exact() {
           "The run stops exactly when the policy says: no sooner and no later.",
           "A model of `patience`, `scale_watch`, `scaler.at_min`, `bad_grads: stop` and `oom` is fed the measured "
           "losses, gradients and refusals. Exercised when something happens that a declared rule might count, or a "
-          "script stops after a fault.",
+          "script stops after a fault. A script's early stopping is held to what it does when its metric gets worse.",
           "count first, then compare with >, and clear the count where the policy says",
           {make_check<PatienceExact>},
           "a fault that the loop stops for, or that lasts and does no harm"};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "harness/checker/ledger/sketch.h"
@@ -30,6 +31,16 @@ constexpr Cause kEmaStep{.name = "ema",
                          .gravity = Gravity::choice,
                          .key = "ema",
                          .since = 2};
+constexpr Cause kEmaOnSkip{.name = "ema-on-skip",
+                           .fix = "update the EMA only if the step was applied",
+                           .gravity = Gravity::choice,
+                           .key = "ema",
+                           .since = 3};
+constexpr Cause kPastItsEnd{
+    .name = "past-its-end",
+    .fix = "give the schedule as many steps as the run takes, in the unit in which it is stepped",
+    .gravity = Gravity::choice,
+    .since = 3};
 
 constexpr double kRateTolerance = 1e-6;
 /// A rate that should be zero may be this much of the base rate.
@@ -38,6 +49,8 @@ constexpr double kEmaRounding = 1e-6;
 /// A sampled curve may miss its peak by a step, and a warm-up may count from 0 or from 1.
 constexpr double kPeakTolerance = 0.01;
 constexpr std::int64_t kWarmupTolerance = 1;
+/// A short schedule may end on a few zeros by rounding.
+constexpr std::int64_t kIdleUpdates = 8;
 
 class ScheduleFollowsUpdates : public Check {
  public:
@@ -71,6 +84,30 @@ class ScheduleFollowsUpdates : public Check {
                                                    run_.profile.usual_size));
     }
     check_declared_curve(curve);
+    if (run_.scenario.faults.empty()) check_horizon(curve);
+  }
+
+  void check_horizon(const RateCurve& curve) {
+    const std::vector<double> rates = curve.steps();
+    const auto negative = std::ranges::find_if(rates, [](double rate) { return rate < 0; });
+    const auto last_first = curve.points() | std::views::reverse;
+    const std::int64_t idle =
+        std::ranges::find_if(last_first, [](const RateCurve::Point& point) { return point.rate != 0; }) -
+        last_first.begin();
+    if (negative != rates.end()) {
+      report_curve(kPastItsEnd,
+                   fmt::format("the schedule runs past its end: at its step {} the learning rate is {:.3g}",
+                               negative - rates.begin(), *negative));
+    } else if (const auto turn = curve.smooth_turn()) {
+      report_curve(kPastItsEnd,
+                   fmt::format("the schedule runs past its end: the learning rate falls to {:.3g} at its step "
+                               "{}, and then rises again",
+                               rates[*turn], *turn));
+    } else if (curve.moves() && idle >= kIdleUpdates && 2 * idle > std::ssize(curve.points())) {
+      report_curve(kPastItsEnd,
+                   fmt::format("the schedule runs past its end: the last {} of {} updates had a learning rate of 0",
+                               idle, curve.points().size()));
+    }
   }
 
   [[nodiscard]] std::string source() const {
@@ -102,6 +139,7 @@ class ScheduleFollowsUpdates : public Check {
     const auto& points = curve.points();
     const auto furthest = curve.at(rank.batches.back().number());
     if (curve.pace() != Pace::update || furthest == points.end() || poisoned_ || !rank.applied) return;
+    if (run_.survey.metrics_struck > 0) return;  // The rate may follow the metric.
     const auto has_rate = [&](const RateCurve::Point& point) { return point.rate == rank.end->lr; };
     const auto nearest = std::min(furthest, points.begin() + std::min(steps_[0], std::ssize(points)));
     const auto elsewhere = std::ranges::find_if(points, has_rate);
@@ -181,7 +219,15 @@ class ScheduleFollowsUpdates : public Check {
   /// optimizers, so may another one's pace. But an average that takes in both the old weights and the new has moved
   /// more than once.
   void check_undeclared_ema(const Window& window, const RankWindow& rank, bool stepped) {
-    if (!stepped || rank.size() < 2 || run_.clean.optimizers.size() > 1) return;
+    if (run_.clean.optimizers.size() > 1) return;
+    // The state is read only after a call of the optimizer, so any other window's move would be laid to the next.
+    const bool was_read = rank.rank == 0 && last_read_ + 1 == window.index;
+    if (rank.rank == 0) last_read_ = window.index;
+    if (was_read && !rank.applied && window.troubled() && rank.before.ema->digest != rank.after().ema->digest) {
+      found(kEmaOnSkip, window.at(rank), rank.step_source(),
+            fmt::format("the EMA moved in window {}, whose step was skipped", window.index));
+    }
+    if (!stepped || rank.size() < 2) return;
     const history::Summary& before = *rank.before.ema;
     const history::Summary& after = *rank.after().ema;
     const history::Summary& old_weights = rank.before.weights;
@@ -219,6 +265,7 @@ class ScheduleFollowsUpdates : public Check {
   std::vector<std::int64_t> steps_;
   bool poisoned_ = false;  ///< A loop that then rolls back takes its schedule back too.
   bool has_ema_ = false;
+  std::int64_t last_read_ = -1;  ///< The last window after which the EMA was.
 };
 
 }  // namespace

@@ -85,6 +85,7 @@ class StateFinite : public Check {
     const bool poisoned = poison_in(state) > poison_in(first);
     if (!poisoned) note_healed(window, rank);
     if (state.buffers.nonfinite <= first.buffers.nonfinite) harms_.erase({rank.rank, Part::buffers});
+    if (state.ema && state.ema->finite()) harms_.erase({rank.rank, Part::ema});
     if (std::isfinite(state.scale)) harms_.erase({rank.rank, Part::scale});
 
     if (poisoned) {
@@ -152,7 +153,8 @@ class StateFinite : public Check {
 
   /// A program may keep a bad batch beside its checkpoints, for debugging, and saves poisoned weights as an echo.
   void check_save(const Evidence& evidence, const RankWindow& rank, const history::Checkpoint& checkpoint) {
-    if (!checkpoint.saved || checkpoint.nonfinite == 0 || !run_.is_main) return;
+    // The metric may be saved beside the weights.
+    if (!checkpoint.saved || checkpoint.nonfinite == 0 || !run_.is_main || run_.survey.metrics_struck > 0) return;
     if (!run_.known.exhaustive && (evidence.harmed_after || !checkpoint.replaces.value_or(false) || !harms_.empty()))
       return;
     found(kBadCheckpoint, evidence.window.at(rank), checkpoint.source.value_or(""),

@@ -31,6 +31,7 @@ constexpr Cause kRandomStateLost{.name = "randomness",
                                  .since = 2};
 
 constexpr std::string_view kKeepThePosition = "save the epoch and the batch within it, and go on from the next one";
+constexpr std::string_view kKeepTheEma = "save and load the EMA, with its count of updates";
 constexpr std::string_view kKeepTheScaler = "save and load the scaler's whole `state_dict()`";
 
 /// One rerun is one sample of the noise, so a resume may be so many times further off.
@@ -141,7 +142,7 @@ class Comparison {
     if (start.buffers != saved->buffers && saved->batch == kept_ && optimizer == resumed_.states.begin()->first)
       lose("the buffers, such as BatchNorm's running statistics",
            "save the model's `state_dict()`, and not only its parameters");
-    if (!start.ema.empty() && !saved->ema.empty() && start.ema != saved->ema) lose("the EMA", "save and load the EMA");
+    if (!start.ema.empty() && !saved->ema.empty() && start.ema != saved->ema) lose("the EMA", kKeepTheEma);
   }
 
   void compare_first_scale() {
@@ -220,6 +221,9 @@ class Comparison {
       const bool parts = ours->weights.digest != theirs->weights.digest &&
                          (noise == 0 || !(relative_distance(theirs->weights, ours->weights) <= noise));
       if (parts) weights_part_at_ = std::min(weights_part_at_.value_or(theirs->batch), theirs->batch);
+      if (!weights_part_at_ && noise == 0 && !ours->ema.empty() && !theirs->ema.empty() && ours->ema != theirs->ema)
+        lose(fmt::format("the EMA, or the count that its decay follows: it differs from batch {} on", theirs->batch),
+             kKeepTheEma);
       updates_ = std::max(updates_, ++compared);
     }
   }

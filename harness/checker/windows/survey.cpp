@@ -68,6 +68,7 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
   Batch batch{.batch = -1};
   std::int64_t first_of_epoch = 0;
   std::int64_t collectives = 0;
+  std::int64_t metrics_struck = 0;
   const auto note_trouble = [&](std::int64_t number, bool is_fault) {
     survey.last_trouble = std::max(survey.last_trouble.value_or(number), number);
     if (!is_fault) return;
@@ -96,11 +97,12 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
         if (moved && first_spike && batch.batch >= first_spike &&
             optimizer.norm * window.multiplier * window.clip > kSpikeNorm)
           lower(survey.harmed_after, batch.batch);
-        lower(optimizer.poisoned_after, batch.batch);
-        if (poison_in(window.state) <= optimizer.poison_at_start) optimizer.poisoned_after.reset();
+        if (poison_in(window.state) > optimizer.poison_at_start) return lower(optimizer.poisoned_after, batch.batch);
+        survey.healed |= std::exchange(optimizer.poisoned_after, std::nullopt).has_value();
       },
       [&](const FaultFired& fired) {
         survey.fired.insert(fired.kind);
+        if (strikes_metric(fired.kind)) survey.metrics_struck = std::max(survey.metrics_struck, ++metrics_struck);
         if (disturbs(fired.kind)) note_trouble(fired.batch, /*is_fault=*/true);
         if (fired.index < std::ssize(faults) && fired.kind != FaultKind::memory_limit)
           survey.endless_fault |= faults[fired.index].batch.endless();

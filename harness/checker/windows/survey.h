@@ -30,10 +30,13 @@ struct Survey {
   std::optional<std::int64_t> last_fault;
   std::optional<std::int64_t> last_trouble;  ///< Disturbed or bad.
   std::set<FaultKind> fired;
-  bool endless_fault = false;  ///< One that never ends had begun.
+  std::int64_t metrics_struck = 0;  ///< On the rank with the most.
+  bool endless_fault = false;       ///< One that never ends had begun.
   /// The batch after which the state was non-finite for good.
   std::optional<std::int64_t> poisoned_after;
-  /// That, or the batch after which a spike was applied as it was. All that is wrong from there on is an echo.
+  bool healed = false;  ///< The state was non-finite, and then good again.
+  /// `poisoned_after`, or the batch after which a spike was applied as it was. All that is wrong from there on is an
+  /// echo.
   std::optional<std::int64_t> harmed_after;
   /// It ended early, and as if all were well, just after trouble: it stopped by leaving its loop.
   bool left_loop = false;

@@ -7,7 +7,8 @@
 namespace misstep::checker {
 
 bool disturbs(FaultKind kind) {
-  return kind != FaultKind::memory_limit && kind != FaultKind::rank_stall && kind != FaultKind::degenerate_batch;
+  return kind != FaultKind::memory_limit && kind != FaultKind::rank_stall && kind != FaultKind::degenerate_batch &&
+         !strikes_metric(kind);
 }
 
 std::int64_t poison_in(const history::State& state) {

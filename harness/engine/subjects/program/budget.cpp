@@ -18,9 +18,11 @@ constexpr std::int64_t kSpareBatches = 16;
 /// A case that has cost this much ends as soon as its loop has recovered, or has stepped on with poisoned weights.
 constexpr double kWorkOfCase = 2;
 
-bool passes(const Fault& fault) { return !fault.batch.endless() && !fault.lasting && fault.kind != FaultKind::restart; }
+bool needs_whole_run(const Fault& fault) { return fault.kind == FaultKind::restart || strikes_metric(fault.kind); }
 
 }  // namespace
+
+bool passes(const Fault& fault) { return !fault.batch.endless() && !fault.lasting && !needs_whole_run(fault); }
 
 Budget whole_run(const checker::CleanRun& loop) { return {.batches = 2 * loop.batches + kSpareBatches}; }
 
@@ -32,7 +34,7 @@ Budget budget_for(const Scenario& scenario, RunAs run_as, const checker::CleanRu
   for (const Fault& fault : scenario.faults) {
     at_least(fault.batch.highest() +
              std::max((fault.lasting ? 2 : 1) * kWindowsAfterFault * window + 1, kLeastBatchesAfterFault));
-    if (fault.kind == FaultKind::restart) at_least(loop.batches + 1);
+    if (needs_whole_run(fault)) at_least(loop.batches + 1);
     if (!fault.batch.endless()) continue;
     // One window past the one in which a declared patience runs out.
     const std::int64_t patience =

@@ -18,4 +18,7 @@ Budget budget_for(const Scenario& scenario, RunAs run_as, const checker::CleanRu
 /// Up to the program's own end, if the clean run got there.
 Budget whole_run(const checker::CleanRun& loop);
 
+/// Whether the loop can get over it within a few windows.
+bool passes(const Fault& fault);
+
 }  // namespace misstep::engine::program

@@ -22,6 +22,9 @@ void write_plan(const std::filesystem::path& folder, const Scenario& scenario, c
     json.field("least_batches", plan.budget.least_batches);
     json.field("work", plan.budget.work);
     json.field("settled_from", plan.budget.settled_from);
+    json.field("awaits_moments", plan.budget.awaits_moments);
+    json.field("spoils", plan.spoils);
+    json.field("worsens", plan.worsens);
     json.field("prepares_up_to", plan.prepares_up_to);
   });
   if (!(std::ofstream(path) << json.take() << std::flush))

@@ -18,6 +18,7 @@ struct Budget {
   std::optional<double> work;  ///< Estimated from the tensors' sizes, in seconds of one core.
   /// Work does not end it until an update at this batch, or a later one, has shown how the loop fares after its faults.
   std::optional<std::int64_t> settled_from;
+  bool awaits_moments = false;  ///< A cheap loop goes on further, to its first save and its first epoch's end.
 };
 
 /// What the probe is asked to do, beside the scenario's faults.
@@ -28,7 +29,9 @@ struct Plan {
   std::optional<std::string> learned;  ///< The clean run's folder.
   double scale_factor = 1;
   std::optional<std::int64_t> trace_batch;
-  std::uint64_t seed = 0;                        ///< For whatever the program does not seed.
+  bool spoils = false;     ///< The parameters that got no gradient in the clean run are filled with NaN.
+  bool worsens = false;    ///< Where a fault strikes the metric, that gets a little worse instead.
+  std::uint64_t seed = 0;  ///< For whatever the program does not seed.
   std::optional<std::filesystem::path> resumes;  ///< The folder of the run whose files it starts from.
   std::optional<std::int64_t> prepares_up_to;    ///< It stops, before this batch at the latest, for cases to be forked.
   std::optional<std::filesystem::path> prepared;  ///< The folder of such a run, from which this one is forked.

@@ -14,6 +14,9 @@ namespace {
 
 using checker::CleanRun;
 
+/// One to compare with, one to strike, and one to show that the run went on.
+constexpr std::size_t kLeastEvaluations = 3;
+
 class Cases {
  public:
   explicit Cases(const CleanRun& loop) : end_(std::min(loop.batches, loop.sound_until.value_or(loop.batches))) {}
@@ -44,6 +47,24 @@ void add_restarts(const CleanRun& loop, Cases& cases) {
   if (loop.has_scaler && later_save > 0 && later_save + 1 < loop.batches) {
     cases.add("inf_grad", std::min(loop.steady, later_save - 1), fmt::format("+restart@{}", later_save + 1));
   }
+}
+
+/// From the second evaluation on, as the first is the best so far whatever it gives.
+void add_metrics(const CleanRun& loop, Cases& cases) {
+  const std::vector<history::Metric>& metrics = loop.evaluations.metrics;
+  if (metrics.size() < kLeastEvaluations) return;
+  if (metrics[1].has_loss) cases.add("nan_metric", metrics[1].batch, "-");
+  cases.add("flat_metric", metrics[1].batch, "-");
+  // Ranks that evaluate the same data never disagree.
+  if (loop.evaluations.differ_by_rank)
+    cases.add("flat_metric", metrics[1].batch, fmt::format("-/rank{}", loop.ranks - 1));
+}
+
+/// Just before a save that takes the place of an earlier one.
+void add_bad_save(const CleanRun& loop, Cases& cases) {
+  const auto& saves = loop.evaluations.saves;
+  const auto save = std::ranges::find_if(saves, [](const history::Checkpoint& any) { return any.weights->displaces; });
+  if (save != saves.end()) cases.add("nan_grad", save->weights->batch);
 }
 
 Fault fault_of(const std::string& text, const Place& place) {
@@ -111,6 +132,9 @@ std::vector<std::string> standard_cases(const CleanRun& loop, bool can_resume) {
   cases.add("alloc_failure", last, one);
   // No DDP module can go on from a backward pass that failed halfway.
   if (loop.ranks == 1) cases.add("alloc_failure:backward", last);
+  if (loop.ranks == 1) cases.add("alloc_failure", first, "-");
+  add_bad_save(loop, cases);
+  add_metrics(loop, cases);
   if (can_resume) add_restarts(loop, cases);
   return cases.names;
 }

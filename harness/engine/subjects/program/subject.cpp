@@ -21,7 +21,7 @@ namespace {
 using history::Role;
 
 /// Long enough to meet an epoch's end, and a NaN that comes early by itself.
-constexpr Budget kCleanBudget{.batches = 512, .updates = 3, .least_batches = 8, .work = 8};
+constexpr Budget kCleanBudget{.batches = 512, .updates = 3, .least_batches = 8, .work = 8, .awaits_moments = true};
 /// A rerun goes so many windows past the one in which faults are placed.
 constexpr std::int64_t kWindowsOfRerun = 3;
 constexpr double kQuarterScale = 0.25;
@@ -117,7 +117,8 @@ void Subject::prepare_for(std::size_t cases) {
 
 std::unique_ptr<Execution> Subject::execute_case(const Scenario& scenario, const Plan& plan) {
   const auto comes_later = [&](const Fault& fault) {  // The data of a short rank ends before its batch begins.
-    return !is_restart(fault) && fault.kind != FaultKind::rank_short && fault.batch.lowest() >= loop_.steady;
+    return !is_restart(fault) && !strikes_metric(fault.kind) && fault.kind != FaultKind::rank_short &&
+           fault.batch.lowest() >= loop_.steady;
   };
   if (!trusts_prepared_ || !std::ranges::all_of(scenario.faults, comes_later)) return execute(scenario, plan);
   Plan forked = plan;
@@ -178,6 +179,10 @@ void Subject::make_references() {
   rescaled.budget = again.budget;
   rescaled.scale_factor = kQuarterScale;
   if (loop_.has_scaler) references_[Role::quarter_scale] = execute_reference(rescaled);
+  Plan spoiling = plan_;
+  spoiling.budget = again.budget;
+  spoiling.spoils = true;
+  if (clean_->mark("starved")) references_[Role::spoilt] = execute(clean_scenario_, spoiling);
 }
 
 const checker::CleanRun* Subject::learn() {
@@ -275,6 +280,33 @@ void Subject::add_restart(Record& record, const Execution& killed, const Plan& p
   add_run(record, Role::repeat, *repeat_);
 }
 
+void Subject::add_worsened(Record& record, const Plan& plan) {
+  const std::vector<Fault>& faults = record.scenario.faults;
+  // A metric that is summed over the ranks does not follow one rank's.
+  if (faults.size() != 1 || !faults[0].rank.endless() || faults[0].rank.from > 0) return;
+  Plan worse = plan;
+  worse.worsens = true;
+  const Selection& batches = faults[0].batch;
+  const std::lock_guard lock(worsened_mutex_);
+  auto& run =
+      worsened_[fmt::format("{} {} {} {}", batches.listed, batches.from, batches.to.value_or(-1), plan.budget.batches)];
+  if (!run) run = execute(record.scenario, worse);
+  add_run(record, Role::worsened, *run);
+}
+
+/// A loop may test its weights only at an epoch's end or before a save, long after a case has its evidence.
+bool Subject::rolls_back() {
+  std::call_once(tried_poison_, [this] {
+    Scenario poisoned = clean_scenario_;
+    for (const FaultKind kind : {FaultKind::nan_loss, FaultKind::nan_grad})
+      poisoned.faults.push_back({.kind = kind, .batch = {{loop_.steady}}});
+    Plan plan = plan_;
+    plan.budget = {.batches = loop_.batches + 1};
+    rolls_back_ = execute_case(poisoned, plan)->survey.healed;
+  });
+  return rolls_back_;
+}
+
 /// A comment that sets one finding aside may bring out another of its cause, at a line with a comment of its own.
 Result Subject::judge(Record& record) const {
   for (history::Header header = record.history.header();; record.history.set_header(header)) {
@@ -300,12 +332,19 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
   plan.budget = budget_for(scenario, run_as, loop_);
   std::unique_ptr<Execution> own =
       scenario.faults.empty() && !scenario.program.batches ? nullptr : execute_case(scenario, plan);
+  const bool may_heal = own && own->end.cut && own->survey.poisoned_after && own->survey.batches() < loop_.batches &&
+                        !scenario.program.batches && std::ranges::all_of(scenario.faults, passes);
+  if (may_heal && rolls_back()) {
+    plan.budget = {.batches = *own->survey.poisoned_after + loop_.batches};
+    own = execute_case(scenario, plan);
+  }
   const auto judge_run = [&](const Execution& run) {
     Record record = record_of(scenario, run, run_as);
     if (run.end.outcome == Outcome::crashed || run.end.outcome == Outcome::timeout ||
         (run.failed_rank() && !run.survey.last_trouble))
       record.output = run.output();
     if (run.survey.fired.contains(FaultKind::restart)) add_restart(record, run, plan);
+    if (run.survey.metrics_struck > 0) add_worsened(record, plan);
     Result result = judge(record);
     if (const auto traced = own ? trace_origin(record, result) : nullptr) {
       add_run(record, Role::traced, *traced);

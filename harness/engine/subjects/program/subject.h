@@ -61,6 +61,9 @@ class Subject {
   [[nodiscard]] Record record_of(const Scenario& scenario, const Execution& run, RunAs run_as) const;
   [[nodiscard]] Result judge(Record& record) const;
   void add_restart(Record& record, const Execution& killed, const Plan& plan);
+  void add_worsened(Record& record, const Plan& plan);
+  /// Whether the program, given the time, goes back to good weights by itself. It is tried once.
+  bool rolls_back();
   /// Runs once more up to a NaN that arose by itself, to name its operation. Null if there is none without a name.
   std::unique_ptr<Execution> trace_origin(const Record& record, const Result& result);
   [[nodiscard]] Result refusal(const Scenario& scenario) const;
@@ -74,6 +77,10 @@ class Subject {
   std::map<history::Role, std::unique_ptr<Execution>> references_;
   std::once_flag repeated_;
   std::unique_ptr<Execution> repeat_;
+  std::mutex worsened_mutex_;
+  std::map<std::string, std::unique_ptr<Execution>> worsened_;  ///< By the batches that are struck, and the budget.
+  std::once_flag tried_poison_;
+  bool rolls_back_ = false;
   checker::CleanRun loop_;
   std::unique_ptr<PreparedStart> prepared_;
   std::atomic<bool> trusts_prepared_ = false;

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import functools
 import sys
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType, TracebackType
@@ -15,10 +14,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from misstep import devices
-from misstep.attach import frameworks, pytorch
+from misstep.attach import frameworks, indices, pytorch
 from misstep.attach.points import Function
-
-_ASKED = "_misstep_indices"
 
 
 @dataclass
@@ -65,18 +62,6 @@ def subscribe(listener: Listener) -> None:
     _Subscription(listener).install()
 
 
-def _note_indices(original: Function, iterator: Any) -> Any:
-    """With workers, the sampler is some batches ahead of the script."""
-    indices = original(iterator)
-    vars(iterator).setdefault(_ASKED, deque()).append(indices)
-    return indices
-
-
-def _forget_indices(original: Function, iterator: Any, *args: Any, **kwargs: Any) -> Any:
-    vars(iterator).pop(_ASKED, None)
-    return original(iterator, *args, **kwargs)
-
-
 class _Subscription:
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
@@ -90,8 +75,7 @@ class _Subscription:
         pytorch.SCALER_SCALE.wrap(self._wrap_scale)
         pytorch.SCALER_UPDATE.wrap(self._wrap_scale_update)
         pytorch.LOADER_NEXT.wrap(self._wrap_loader)
-        pytorch.LOADER_INDEX.around(_note_indices)
-        pytorch.LOADER_RESET.around(_forget_indices)
+        indices.install()
         for point in (pytorch.TENSOR_TEST, *pytorch.TENSOR_READS):
             point.wrap(functools.partial(self._wrap_read, is_test=point is pytorch.TENSOR_TEST))
         for point, find in frameworks.TRAINING_STEPS.items():
@@ -188,10 +172,8 @@ class _Subscription:
             try:
                 batch = original(iterator)
             finally:
-                asked = vars(iterator).get(_ASKED)
-                indices = asked.popleft() if asked else None
-            in_order = getattr(iterator, "_in_order", True)
-            self._tell(self._listener.on_fetch, batch, indices if in_order else None, iterator._dataset)
+                asked = indices.take(iterator)
+            self._tell(self._listener.on_fetch, batch, asked, iterator._dataset)
             return batch
 
         return fetch

@@ -42,6 +42,7 @@ LOADER_ITER = Point("torch.utils.data.dataloader", "DataLoader.__iter__")
 LOADER_NEXT = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
 LOADER_INDEX = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_index")
 LOADER_RESET = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter._reset")
+LOADER_FETCH = Point("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
 SAVE = Point("torch", "save")
 
 

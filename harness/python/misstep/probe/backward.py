@@ -34,6 +34,7 @@ def _drain_engine() -> None:
 class BackwardPass:
     def __init__(self, recorder: Recorder, roots: list[torch.Tensor]) -> None:
         self._recorder = recorder
+        self._roots = roots
         self._arrived = 0
         self._on_trial: list[TrackedOptimizer] = []
         with unobserved():
@@ -84,8 +85,10 @@ class BackwardPass:
         recorder.in_backward, recorder.recomputed = True, False
         recorder.followed = [tracked.buffers for tracked, _, _ in self._gradients if tracked.buffers is not None]
         completed = anomaly = False
+        roots, self._roots = self._roots, []  # This object may outlive the pass, in a cycle.
         try:
-            backward()
+            with recorder.whole_run.learning.backward(roots):
+                backward()
             completed = True
         except RuntimeError as error:
             anomaly = "returned nan values" in str(error)
@@ -142,6 +145,7 @@ class BackwardPass:
         seed = math.nan if measured is None else measured.seed
         recorder.send_loss(measured if term is not None and batch.term and term.site == batch.term.site else None)
         recorder.batches.end_forward()
+        recorder.whole_run.backward_ended(batch, len(recorder.optimizers.tracked))
         for tracked, before, added in self._gradients:
             if added.count == 0 and completed:
                 continue

@@ -7,12 +7,20 @@ from collections.abc import Sequence
 
 import torch
 
+from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
 from misstep.probe.plan import Plan
 from misstep.probe.tracked_optimizer import TrackedOptimizer
 
 # A loop that has not stepped by then never will, and waiting for its updates would not end.
 _MOST_BATCHES_WITHOUT_UPDATES = 5000
+
+# A clean run may go on to an epoch's end that takes so much work, and gets a fifth more to show what follows it.
+_WORK_OF_EPOCH = 20.0
+_MOST_WORK = 1.2 * _WORK_OF_EPOCH
+_UPDATES_AFTER_MOMENT = 8
+# Nothing tells when a loop will save. This is past the round numbers of steps that are usual.
+_BATCHES_TO_FIRST_SAVE = 2100
 
 # Work is in seconds of one CPU core, roughly, with the probe attached.
 _WORK_PER_BATCH = 2e-3  # The events, and the walks over the stack and the graph.
@@ -23,23 +31,40 @@ _WORK_PER_PRODUCT = 1.2e-10  # A multiply-add forward and two backward, at 50 GF
 
 
 class Budget:
-    def __init__(self, plan: Plan, graphs: Graphs) -> None:
+    def __init__(self, plan: Plan, graphs: Graphs, epochs: Epochs) -> None:
         self._plan = plan
         self._graphs = graphs
+        self._epochs = epochs
         self._work = 0.0
+        self._moments: dict[str, int] = {}  # The updates that came before the first of each kind.
 
-    def is_spent(self, batch: int, optimizers: Sequence[TrackedOptimizer]) -> bool:
-        """Call it before each batch."""
+    def is_spent(self, batch: int, optimizers: Sequence[TrackedOptimizer], has_saved: bool | None) -> bool:
+        """Call it before each batch. `has_saved` is None where the ranks might not agree on it."""
         plan = self._plan
         if plan.work is not None and batch > 0:
             self._work += self._work_of_last_batch([parameter for each in optimizers for parameter in each.parameters])
         updates = max((each.progress for each in optimizers), default=0)
+        if plan.awaits_moments and updates and self._awaits_moment(batch, updates, has_saved):
+            return False
         spent = plan.work is not None and self._work >= plan.work and batch >= plan.least_batches
         if plan.settled_from is not None:
             spent = (
                 spent and min((each.told_at for each in optimizers if each.updates), default=-1) >= plan.settled_from
             )
         return (batch >= plan.batches or spent) and (updates >= plan.updates or batch >= _MOST_BATCHES_WITHOUT_UPDATES)
+
+    def _awaits_moment(self, batch: int, updates: int, has_saved: bool | None) -> bool:
+        for kind, has_come in (("save", has_saved), ("epoch", self._epochs.has_turned)):
+            if has_come:
+                self._moments.setdefault(kind, updates)
+        if self._work >= _MOST_WORK:
+            return False
+        length = self._epochs.first_length
+        return (
+            any(updates < at + _UPDATES_AFTER_MOMENT for at in self._moments.values())
+            or (length is not None and batch <= length and length * self._work <= batch * _WORK_OF_EPOCH)
+            or (has_saved is False and batch < _BATCHES_TO_FIRST_SAVE and self._work < (self._plan.work or 0))
+        )
 
     def _work_of_last_batch(self, parameters: Sequence[torch.Tensor]) -> float:
         tensors, activations = self._graphs.take_totals()

@@ -38,8 +38,8 @@ class _Derived:
 
 
 class Averages:
-    def __init__(self, is_declared: bool, is_sought: bool) -> None:
-        self._updates_left = math.inf if is_declared else _UPDATES_TO_APPEAR * is_sought
+    def __init__(self, is_expected: bool, is_sought: bool) -> None:
+        self._updates_left = math.inf if is_expected else _UPDATES_TO_APPEAR * is_sought
         self._parameters: dict[int, torch.Tensor] = {}  # By identity.
         self._by_address: dict[int, int] = {}
         self._derived: dict[int, _Derived] = {}  # By address, the latest written last.

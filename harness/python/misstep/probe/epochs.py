@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import sys
+from collections.abc import Sized
 from typing import Any
 
 from misstep import sites
@@ -41,6 +42,7 @@ class Epochs:
         self._profile = profile
         self._passes: dict[int, int] = {}  # By data set: the pass over it that was last drawn from.
         self._positions: dict[int, int] = {}  # By data set: the items that came before the last one in that pass.
+        self._lengths: dict[int, int] = {}  # By data set.
         self._last_drawn: int | None = None
         self._training: int | None = None
         self._ended: set[int] = set()  # Data sets whose last pass ran out.
@@ -59,6 +61,20 @@ class Epochs:
         self._passes[dataset] = iterator
         self._last_drawn = dataset
         self._drawn.add(dataset)
+
+    def measured(self, identity: int, dataset: Any, asked: Any, ranks: int) -> None:
+        """At a pass's first batch. The sampler is not asked for its length, as it may draw numbers to find that."""
+        if isinstance(dataset, Sized) and isinstance(asked, list) and asked and asked[0] is not None:
+            self._lengths[identity] = -(-len(dataset) // (len(asked) * ranks))
+
+    @property
+    def first_length(self) -> int | None:
+        """Roughly, in batches, while the first epoch lasts."""
+        return self._lengths.get(self._training) if self._number == 0 and self._training is not None else None
+
+    @property
+    def has_turned(self) -> bool:
+        return self._number > 0
 
     def ran_out(self, dataset: int) -> None:
         self._ended.add(dataset)

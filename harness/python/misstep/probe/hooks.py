@@ -14,21 +14,19 @@ import torch
 from torch import nn
 
 from misstep import devices, sites
-from misstep.attach import cuda_on_cpu, frameworks, python, pytorch
+from misstep.attach import cuda_on_cpu, frameworks, indices, python, pytorch
 from misstep.attach.points import Function, Point, arguments_of
-from misstep.probe import collectives, ending, losses, summaries
+from misstep.probe import collectives, ending, losses
 from misstep.probe.backward import BackwardPass
 from misstep.probe.buffers import InBackward
 from misstep.probe.plan import Plan
 from misstep.probe.run import Run, builds_graph, can_read_values
 from misstep.probe.tracked_optimizer import is_pytorchs_own
 from misstep.probe.unobserved import unobserved
+from misstep.probe.whole_run import workers
 
 _STOCK_LAYERS = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
 _HOOKS_OF_ALL_MODULES = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
-# How deep tensors are looked for in lists and dictionaries.
-_INPUT_DEPTH = 4  # Arguments, a batch, its fields, and a list in each.
-_CHECKPOINT_DEPTH = 5  # One more, for the optimizers' state.
 
 _run: Run | None = None
 
@@ -66,6 +64,7 @@ def install() -> None:
     _follow_scalers()
     _follow_clipping()
     _follow_data()
+    _follow_saves()
     _follow_setup()
 
 
@@ -132,13 +131,16 @@ def _follow_modules() -> None:
         if run.module_depth == 0 and not recorder.models.has_parameters(module):
             return original(module, *args, **kwargs)  # A transform, a metric or a criterion begins no batch.
         if run.module_depth == 0 and builds_graph(recorder):
-            swaps = recorder.module_called(module, list(losses.tensors_in((args, kwargs), depth=_INPUT_DEPTH)))
+            swaps = recorder.module_called(module, losses.inputs_of(args, kwargs))
             recorder.origin.start_before(recorder.batch.number if recorder.batch else 0)
             if swaps:
                 args = tuple(swaps.get(id(arg), arg) for arg in args)
                 kwargs = {key: swaps.get(id(arg), arg) for key, arg in kwargs.items()}
         buffers = None
-        if recorder.batch is None and run.module_depth == 0 and module.training and can_read_values():
+        is_outermost = run.module_depth == 0 and not recorder.in_backward and can_read_values()
+        if is_outermost:
+            recorder.whole_run.call_begins(args, kwargs)
+        if recorder.batch is None and is_outermost and module.training:
             with unobserved():
                 buffers = recorder.models.measure(module)
         run.module_depth += 1
@@ -150,6 +152,8 @@ def _follow_modules() -> None:
             with unobserved():
                 recorder.models.moved(module, buffers)
         batch = recorder.batch
+        if is_outermost:
+            recorder.whole_run.call_ended(module, args, kwargs, output, batch)
         if (
             recorder.injector.awaits_modules
             and batch
@@ -252,6 +256,7 @@ def _follow_optimizers() -> None:
     def construct(run: Run, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         run.recorder.optimizers.built(optimizer)
+        run.recorder.whole_run.learning.built(optimizer)
         kind: type = type(optimizer)
         if kind not in followed:
             followed.add(kind)
@@ -305,43 +310,55 @@ def _follow_clipping() -> None:
 
 def _follow_data() -> None:
     passes = itertools.count()
+    indices.install()
 
     @_hook(pytorch.LOADER_ITER)
     def iterate(run: Run, original: Function, loader: Any) -> Any:
         iterator = original(loader)
         iterator._misstep_pass = (id(loader.dataset), next(passes))
         iterator._misstep_yielded = 0
+        iterator._misstep_listed = run.recorder.whole_run.loaders.pass_begins(loader)
         return iterator
 
     @_hook(pytorch.LOADER_NEXT)
     def draw(run: Run, original: Function, iterator: Any) -> Any:
-        if torch.is_grad_enabled() and run.recorder.injector.ends_data():
+        recorder = run.recorder
+        if torch.is_grad_enabled() and recorder.injector.ends_data():
             raise StopIteration
+        is_known = hasattr(iterator, "_misstep_pass")
         # A data set may call modules of its own, and runs ahead of the batches.
         run.module_depth += 1
         try:
             item = original(iterator)
         except StopIteration:
-            if hasattr(iterator, "_misstep_pass"):
-                run.recorder.epochs.ran_out(iterator._misstep_pass[0])
+            if is_known:
+                recorder.epochs.ran_out(iterator._misstep_pass[0])
+                recorder.whole_run.loaders.ran_out(iterator._misstep_listed)
             raise
         finally:
             run.module_depth -= 1
-        if hasattr(iterator, "_misstep_pass"):
+            asked = indices.take(iterator)
+        if is_known:
+            dataset, number = iterator._misstep_pass
             if torch.is_grad_enabled():
-                dataset, number = iterator._misstep_pass
-                run.recorder.epochs.drew(dataset, number, iterator._misstep_yielded)
+                recorder.epochs.drew(dataset, number, iterator._misstep_yielded)
+            if iterator._misstep_yielded == 0:
+                recorder.epochs.measured(dataset, iterator._dataset, asked, recorder.channel.ranks)
             iterator._misstep_yielded += 1
+            with unobserved():
+                recorder.whole_run.loaders.drew(iterator._misstep_listed, iterator, item, asked)
         return item
 
+    @pytorch.LOADER_FETCH.around
+    def fetch(original: Function, fetcher: Any, asked: Any) -> Any:
+        if _run is None or not _run.recorder.whole_run.loaders.is_on:
+            return original(fetcher, asked)
+        return workers.fetch(_run.recorder.plan, functools.partial(original, fetcher, asked), fetcher)
+
+
+def _follow_saves() -> None:
     @_hook(pytorch.SAVE)
     def save(run: Run, original: Function, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         original(obj, f, *args, **kwargs)
         if run.recorder.batch is not None and not hasattr(f, "getbuffer"):
-            with unobserved():
-                nonfinite = sum(
-                    summaries.count_nonfinite(tensor) for tensor in losses.tensors_in(obj, depth=_CHECKPOINT_DEPTH)
-                )
-                run.recorder.close_windows()
-            run.recorder.injector.saved(f)
-            run.recorder.checkpoints.saved(f, nonfinite, sites.here())
+            run.recorder.saved(obj, f)

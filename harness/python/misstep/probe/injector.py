@@ -15,7 +15,7 @@ import torch
 
 from misstep.probe.channel import Channel
 from misstep.probe.models import Models
-from misstep.probe.plan import Plan, selects
+from misstep.probe.plan import METRIC_FAULTS, Plan, selects
 from misstep.probe.scalers import Scalers
 from misstep.probe.tracked_optimizer import TrackedOptimizer
 
@@ -184,6 +184,8 @@ class Injector:
         if self._indexed is not self._plan.faults:
             self._indexed, self._by_batch = self._plan.faults, defaultdict(list)
             for index, fault in enumerate(self._indexed):
+                if fault["kind"] in METRIC_FAULTS:
+                    continue
                 for key in set(fault["batch"]) if isinstance(fault["batch"], list) else [None]:
                     self._by_batch[key].append(index)
         for index in sorted(self._by_batch.get(batch, []) + self._by_batch[None]):

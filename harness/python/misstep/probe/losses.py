@@ -8,7 +8,7 @@ import os
 import re
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,7 @@ _GATHERS = re.compile(
 )
 _LOSS_NODES = re.compile(r"Loss|Entropy")
 _MOST_NODES_AFTER_LOSS = 32
+_INPUT_DEPTH = 4  # Arguments, a batch, its fields, and a list in each.
 _order = itertools.count()
 
 
@@ -116,10 +117,19 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[torch.Tensor]:
         yield from tensors_in(list(value.values()), depth)
 
 
+def inputs_of(args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """Of a module's call."""
+    return list(tensors_in((args, kwargs), depth=_INPUT_DEPTH))
+
+
+def is_loss_function(name: str) -> bool:
+    return name.endswith("_loss") or "entropy" in name or name == "kl_div"
+
+
 def _gathers_terms(node: Any) -> bool:
     """Whether a tensor only holds several losses side by side. The script may have tested each before."""
     terms = 0
-    for each in _walk([node], stop_at_terms=True):
+    for each in _walk([node], is_term):
         if not (is_term(each) or _GATHERS.match(each.name())):
             return False
         terms += is_term(each)
@@ -149,8 +159,8 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor, 
     is_stack = first.dim() == 1 and first.grad_fn is not None and first.grad_fn.name().startswith("StackBackward")
     if is_stack or _gathers_terms(first.grad_fn):
         return None
-    is_loss_function = name.endswith("_loss") or "entropy" in name or name == "kl_div"
-    is_sum = name in _SUMS or (is_loss_function and kwargs.get("reduction") == "sum")
+    is_loss = is_loss_function(name)
+    is_sum = name in _SUMS or (is_loss and kwargs.get("reduction") == "sum")
     samples, units, weighted = first.shape[0], [first.numel()], None
     if name in _LABELLED:
         target = args[1] if len(args) > 1 else kwargs["target"]
@@ -163,11 +173,11 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor, 
         units = [samples]
     elif is_sum and first.layout == torch.strided:
         nonzero = int(torch.count_nonzero(first))
-        units = [first.numel(), samples] if is_loss_function else [nonzero, first.numel(), samples]
+        units = [first.numel(), samples] if is_loss else [nonzero, first.numel(), samples]
         factors = [each for each in args if not each.requires_grad] if name == "dot" else products.factors_of(first)
         weighted = _total_weight(first, factors) if factors else None
     stack = sites.current()
-    kinds = is_sum, is_loss_function, _is_of_loss_function(first.grad_fn)
+    kinds = is_sum, is_loss, _is_of_loss_function(first.grad_fn)
     return Term(stack, sites.key_of_expression(stack, name), float(result.detach()), samples, units, *kinds, weighted)
 
 
@@ -181,7 +191,7 @@ def combines(name: str, result: torch.Tensor, place: str) -> Term | None:
     return term if term.is_at(place) else None
 
 
-def _walk(nodes: Iterable[Any], stop_at_terms: bool) -> Iterator[Any]:
+def _walk(nodes: Iterable[Any], stops_at: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     seen = set()
     waiting = list(nodes)
     while waiting:
@@ -190,7 +200,7 @@ def _walk(nodes: Iterable[Any], stop_at_terms: bool) -> Iterator[Any]:
             continue
         seen.add(node)
         yield node
-        if not (stop_at_terms and _KEY in node.metadata):
+        if stops_at is None or not stops_at(node):
             waiting.extend(following for following, _ in node.next_functions)
 
 
@@ -198,8 +208,12 @@ def is_term(node: Any) -> bool:
     return _KEY in node.metadata
 
 
+def nodes_down_to(roots: Iterable[torch.Tensor], stops_at: Callable[[Any], bool]) -> Iterator[Any]:
+    return _walk([root.grad_fn for root in roots], stops_at)
+
+
 def nodes_down_to_terms(roots: Iterable[torch.Tensor]) -> Iterator[Any]:
-    return _walk([root.grad_fn for root in roots if root.numel() == 1], stop_at_terms=True)
+    return _walk([root.grad_fn for root in roots if root.numel() == 1], is_term)
 
 
 def terms_under(roots: Iterable[torch.Tensor]) -> list[tuple[Term, Any]]:
@@ -209,12 +223,12 @@ def terms_under(roots: Iterable[torch.Tensor]) -> list[tuple[Term, Any]]:
 
 
 def leaves_under(roots: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    nodes = _walk([root.grad_fn for root in roots], stop_at_terms=False)
+    nodes = _walk([root.grad_fn for root in roots])
     return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def types_under(roots: Iterable[torch.Tensor]) -> set[torch.dtype]:
-    nodes = _walk([root.grad_fn for root in roots], stop_at_terms=False)
+    nodes = _walk([root.grad_fn for root in roots])
     return {each.dtype for node in nodes for each in getattr(node, "_input_metadata", ())}
 
 
@@ -225,7 +239,7 @@ def principal(terms: list[tuple[Term, Any]], roots: list[torch.Tensor]) -> Term:
     )
     if len(firsts) == 1:
         return firsts[0][0]
-    sizes = {term.site: sum(1 for _ in _walk([node], stop_at_terms=False)) for term, node in firsts}
+    sizes = {term.site: sum(1 for _ in _walk([node])) for term, node in firsts}
     least = math.ceil(max(sizes.values()) * _LEAST_SHARE_OF_LARGEST_GRAPH)
     candidates = [term for term, _ in firsts if term.is_loss_function or term.is_of_loss_function]
     candidates += [term for term, _ in firsts if sizes[term.site] >= least]

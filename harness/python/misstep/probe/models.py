@@ -46,6 +46,9 @@ class Models:
     def all_built(self) -> list[torch.nn.Module]:
         return list(self._built.values())
 
+    def roots(self) -> list[torch.nn.Module]:
+        return list(self._roots)
+
     def parameters_called(self) -> list[torch.Tensor]:
         return [parameter for root in self._roots for parameter in root.parameters()]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+METRIC_FAULTS = ("nan_metric", "flat_metric")
 _SEED_STRIDE = 7919  # A rerun's seed is the next number, and must not be another rank's.
 
 
@@ -34,12 +35,15 @@ class Plan:
     learned: str | None = None  # The folder of the clean run.
     scale_factor: float = 1
     trace_batch: int | None = None
+    spoils: bool = False  # The parameters that got no gradient in the clean run are filled with NaN.
+    worsens: bool = False  # Where a fault strikes the metric, that gets a little worse instead.
     # Once it has had `updates`, the run ends after `batches` or, from `least_batches` on, after so much work.
     batches: int = 0
     updates: int = 0
     least_batches: int = 0
     work: float | None = None
     settled_from: int | None = None  # Work does not end it before a telling update at this batch or later.
+    awaits_moments: bool = False  # A cheap loop goes on further, to its first save and its first epoch's end.
     prepares_up_to: int | None = None  # It stops, before this batch at the latest, for cases to be forked from it.
 
     @staticmethod
@@ -50,6 +54,11 @@ class Plan:
         keys.update({name: scenario[name] for name in ("faults", "redirect", "loss", "local") if name in scenario})
         keys.update(folder=folder, declares_ema=(scenario.get("trainer") or {}).get("ema") is not None)
         return Plan(**{field.name: keys[field.name] for field in fields(Plan) if field.name in keys})
+
+    @property
+    def is_clean(self) -> bool:
+        """It has no faults, and no case with any will be forked from it."""
+        return not self.faults and self.prepares_up_to is None
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)

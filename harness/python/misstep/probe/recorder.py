@@ -11,12 +11,11 @@ import torch
 
 from misstep import devices, sites
 from misstep.attach import cuda_on_cpu
-from misstep.probe import ending, generators, linearity, losses
+from misstep.probe import checkpoints, ending, generators, linearity, losses
 from misstep.probe.batches import Batch, Batches, Opening
 from misstep.probe.budget import Budget
 from misstep.probe.buffers import Buffers
 from misstep.probe.channel import Channel, number
-from misstep.probe.checkpoints import Checkpoints
 from misstep.probe.divisors import Divisors, Measured
 from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
@@ -31,6 +30,7 @@ from misstep.probe.prepared import Moments
 from misstep.probe.scalers import Scalers
 from misstep.probe.tracked_optimizer import Surroundings, TrackedOptimizer, precision_of
 from misstep.probe.unobserved import unobserved, without_function_modes
+from misstep.probe.whole_run import WholeRun
 
 _UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, which a scaler may refuse.
 
@@ -44,8 +44,8 @@ class Recorder:
         self.epochs = Epochs(profile)
         self.divisors = Divisors(profile)
         self.scalers = Scalers(profile, plan.scale_factor)
-        self.checkpoints = Checkpoints(self.channel)
-        self.averages = Averages(plan.declares_ema, is_sought=not plan.faults and plan.prepares_up_to is None)
+        self.checkpoints = checkpoints.Checkpoints(self.channel)
+        self.averages = Averages(plan.declares_ema or profile.has_average, is_sought=plan.is_clean)
         self.injector = Injector(plan, self.channel, self.models, self.scalers)
         self.graphs = Graphs(self._graph_grows)
         self.batches = Batches(profile, self.graphs)
@@ -53,6 +53,7 @@ class Recorder:
         is_learned = plan.learned is not None
         around = Surroundings(self.channel, self.scalers, profile, is_learned, self.models.buffers, self.averages)
         self.optimizers = Optimizers(plan, self.channel, self.models, lambda index: TrackedOptimizer(index, around))
+        self.whole_run = WholeRun(plan, self.channel, profile, self.models, self.optimizers)
         self.moments = Moments(plan, self.channel)
         self.products = losses.Products()
         self.followed: list[Buffers] = []
@@ -61,7 +62,7 @@ class Recorder:
         self.in_backward = False
         self.recomputed = False  # Activation checkpointing has rerun a forward part in this backward pass.
         self.joins = False  # The script handles uneven inputs with `Join`.
-        self._budget = Budget(plan, self.graphs)
+        self._budget = Budget(plan, self.graphs, self.epochs)
         self._last_loss = math.nan
         self._has_sent_window = False
         self._started: set[int] = set()
@@ -218,9 +219,21 @@ class Recorder:
                 if tracked.updates <= _UPDATES_THAT_ALLOCATE:
                     self._state_bytes = self.optimizers.bytes()
                 self._has_sent_window = True
+                if tracked.is_sound:
+                    self.whole_run.learning.updated()
                 tracked.close_window(self._window_peak_bytes)
                 if tracked is self.optimizers.tracked[0]:
                     self._window_peak_bytes = self._state_bytes
+
+    def saved(self, contents: Any, target: Any) -> None:
+        assert self.batch is not None
+        with unobserved():
+            nonfinite = checkpoints.count_nonfinite(contents)
+            has_weights = any(checkpoints.holds_weights(contents, each.sources) for each in self.optimizers.tracked)
+            self.close_windows()
+        self.injector.saved(target)
+        moment = {"batch": self.batch.number, "evaluations": self.whole_run.evaluations.count}
+        self.checkpoints.saved(target, nonfinite, moment if has_weights else None)
 
     def finish(self, how: str, reason: str, source: str | None, cut: bool = False) -> None:
         if not self.channel.opened or self.channel.closed:
@@ -228,6 +241,7 @@ class Recorder:
         self.checkpoints.send(tidied=True)
         with unobserved():
             self._end_batch()
+            self.whole_run.finish(self.batch)
         self._leave_marks()
         self.channel.send(
             "end",
@@ -251,6 +265,7 @@ class Recorder:
         self.moments.save()
         plan.mark("peak-memory", str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10))
         misjudged = self.divisors.changed_its_mind or any(each.changed_its_mind for each in self.optimizers.tracked)
+        misjudged |= self.whole_run.evaluations.changed_its_mind
         if self.batches.missed_some or self.models.missed_buffers or misjudged:
             plan.mark("missed-batches")
         if plan.loss is not None and profile.anchors and not profile.named:
@@ -274,10 +289,12 @@ class Recorder:
         # A rank that hangs never gets to its end, so what it has learned is also saved ever more rarely on the way.
         if self.plan.learned is None and upcoming > 0 and upcoming & (upcoming - 1) == 0:
             self.batches.profile.save(self.plan, self.channel.rank)
-        if self._budget.is_spent(upcoming, self.optimizers.tracked):
+        has_saved = self.checkpoints.has_saved if self.channel.ranks == 1 else None
+        if self._budget.is_spent(upcoming, self.optimizers.tracked, has_saved):
             ending.cut_short()
         if upcoming == 0 and devices.started():  # The script may have chosen otherwise as it set itself up.
             devices.prefer_deterministic_algorithms()
+        held_losses = self.whole_run.batch_begins(self.batch, upcoming)
         batch = self.batches.begin(opening)
         self.models.training_begins()
         send: Callable[..., None] = self.channel.send
@@ -295,7 +312,8 @@ class Recorder:
             lr=number(self.optimizers.tracked[0].lr) if self.optimizers.tracked else None,
         )
         source = sites.source(opening.stack)
-        send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **opening.held, source=source)
+        held = {**opening.held, "held_losses": held_losses}
+        send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **held, source=source)
         self._state_bytes = self._state_bytes or self.optimizers.bytes()
         self.injector.begin_batch(batch.number, self.optimizers.tracked)
         return batch

@@ -16,6 +16,7 @@ from misstep.probe.plan import Plan
 from misstep.probe.recorder import Recorder
 from misstep.probe.steps import Steps
 from misstep.probe.unobserved import unobserved
+from misstep.probe.whole_run import modes
 
 _READS = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "isnan", "isinf", "isfinite"}
 _PRODUCTS = {"mul", "multiply", "mul_", "__mul__", "__rmul__", "__imul__"}
@@ -54,7 +55,8 @@ class Run(TorchFunctionMode):
         if cuda_on_cpu.active and (name in cuda_on_cpu.OPERATIONS or "device" in kwargs):
             func, args, kwargs = cuda_on_cpu.rewrite(func, name, args, kwargs)
         recorder = self.recorder
-        if name == "__get__" and not recorder.followed:
+        evaluations = recorder.whole_run.evaluations
+        if name == "__get__" and not (recorder.followed or evaluations.is_following):
             return func(*args, **kwargs)
         if name in _READS:
             recorder.value_read()
@@ -64,7 +66,11 @@ class Run(TorchFunctionMode):
             self.steps.in_place(kwargs["out"], clamps=False)
         elif name in ("cross_entropy", "nll_loss") and len(args) > 1 and args[0].requires_grad:
             args = (args[0], recorder.injector.labels(args[1], losses.ignored_label(kwargs)), *args[2:])
+        elif name in modes.OPERATIONS:
+            recorder.whole_run.modes.operation(name, args, kwargs)
         result = func(*args, **kwargs)
+        if evaluations.is_following and not recorder.in_backward and can_read_values():
+            result = evaluations.operation(name, args, kwargs, result, in_model=self.module_depth > 0)
         if name in _PRODUCTS and isinstance(result, torch.Tensor):
             recorder.products.made(args, result)
         is_between_passes = not (recorder.in_backward or (self.module_depth and torch.is_grad_enabled()))

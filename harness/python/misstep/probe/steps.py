@@ -54,6 +54,7 @@ class Steps:
             if optimizers and optimizers[-1] is not None:
                 with unobserved():
                     optimizers[-1].end_step()
+                    self._recorder.whole_run.learning.step_ended(optimizer)
 
     def unscales(self, scaler: Any, optimizer: Any) -> None:
         tracked = self._recorder.optimizers.find(optimizer) if scaler._enabled else None
@@ -144,6 +145,7 @@ class Steps:
             scale, found = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
             multiplier = 1.0 if scale is None else float(1 / scale.double())
             tracked.begin_step(multiplier, refused or (found is not None and bool(found)), optimizer)
+            recorder.whole_run.learning.step_begins(optimizer, tracked.is_sound)
         return tracked
 
 

@@ -63,6 +63,7 @@ class TrackedOptimizer:
         self._state_reader, self._weights_reader = summaries.SmallReader(), summaries.SmallReader()
         self.passes_on_trust = 0  # So many more backward passes may be taken to leave `.grad` as they made it.
         self.updates = 0
+        self.is_sound = False  # Its last update had a finite gradient, and was not refused.
         self.batches_with_gradient: set[int] = set()
         self.last_batch = -1  # That gave it a gradient.
         self.told_at = -1  # The last batch of an update that was sound, or that went on with poisoned weights.
@@ -103,6 +104,10 @@ class TrackedOptimizer:
         if id(tensors) not in self._sketchers:
             self._sketchers[id(tensors)] = summaries.Sketcher(tensors)
         return self._sketchers[id(tensors)]
+
+    @property
+    def masters(self) -> list[Part]:
+        return self._masters or []
 
     @property
     def name(self) -> str | None:
@@ -197,6 +202,7 @@ class TrackedOptimizer:
             "scale": number(self._around.scalers.scale_for(self.index)),
         }
         averages = self._around.averages.of(self.parameters, (tensor for _, tensor in held))
+        self._around.profile.has_average |= bool(averages)
         return {**state, "ema": self._summary_of(averages)} if averages else state
 
     def _summary_of(self, tensors: list[torch.Tensor], reader: summaries.SmallReader | None = None) -> Summary:
@@ -235,7 +241,8 @@ class TrackedOptimizer:
         )
         self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
         self.updates += 1
-        self._bad_updates += bool(refused or held["nonfinite"])
+        self.is_sound = not (refused or held["nonfinite"])
+        self._bad_updates += not self.is_sound
         is_poisoned = bool(self._weights) and self._weights[-1]["nonfinite"] > self._weights[0]["nonfinite"]
         if not refused and (is_poisoned or not held["nonfinite"]):
             self.told_at = self.last_batch

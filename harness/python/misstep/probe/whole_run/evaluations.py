@@ -1,0 +1,201 @@
+"""Finds a script's evaluations: calls of a model without a graph, whose outputs are scored against targets.
+
+Outputs are followed through the script's operations. Those that enter a graph are a teacher's or a target's, and those
+that are never scored are samples.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from misstep import sites
+from misstep.probe import losses, summaries
+from misstep.probe.batches import Batch
+from misstep.probe.channel import Channel, number
+from misstep.probe.loop_profile import LoopProfile
+from misstep.probe.plan import Plan
+from misstep.probe.unobserved import unobserved
+from misstep.probe.whole_run.metric_faults import MetricFaults
+from misstep.probe.whole_run.modes import Layers
+
+_COMPARISONS = {
+    **dict.fromkeys(("eq", "__eq__"), "match"),
+    **dict.fromkeys(("ne", "__ne__"), "mismatch"),
+    **dict.fromkeys(("sub", "subtract", "__sub__"), "difference"),
+}
+
+
+@dataclass
+class _Calls:
+    """Those at one site, since the last batch began."""
+
+    source: str | None
+    layers: Layers = field(default_factory=Layers)
+    inputs: set[str] = field(default_factory=set)
+    sampled: bool = False
+    on_training_batch: bool = False
+    scores: int = 0
+    total: float = 0
+    has_loss: bool = False
+    is_summed_up: bool = False  # Its scores have become one number.
+
+
+class _Derived(NamedTuple):
+    tensor: weakref.ref[torch.Tensor]
+    site: str
+    is_score: bool
+
+
+class Evaluations:
+    def __init__(self, plan: Plan, channel: Channel, profile: LoopProfile, is_on: bool) -> None:
+        self._faults = MetricFaults(plan, channel)
+        self.is_on = is_on or self._faults.are_planned
+        self.is_following = False
+        self.changed_its_mind = False  # What it has sent as an evaluation was a part of the training.
+        self._channel = channel
+        self._profile = profile
+        self._is_learned = plan.learned is not None
+        self._batch: int | None = None
+        self._calls: dict[str, _Calls] = {}
+        self._calling: str | None = None
+        self._derived: dict[int, _Derived] = {}
+        self._sent = 0
+
+    @property
+    def count(self) -> int:
+        """With the one that is under way."""
+        return self._sent + bool(self._scored())
+
+    def batch_begins(self, last: Batch | None, number: int) -> None:
+        self.end(last)
+        self._batch = number
+
+    def call_begins(self, inputs: list[torch.Tensor], builds_graph: bool) -> None:
+        self._calling = None
+        for origin in filter(None, map(self._origin_of, inputs) if self._derived else ()):
+            # A sampler takes a difference too, and feeds it to the model again.
+            if builds_graph or origin.is_score:
+                self._disown(origin.site)
+        if builds_graph or self._batch is None:
+            return
+        stack = sites.current()
+        site = sites.key(stack)
+        if self._profile.evaluates.get(site, True):
+            self._calling, self.is_following = site, True
+            self._calls.setdefault(site, _Calls(sites.source(stack)))
+
+    def call_ended(
+        self, model: torch.nn.Module, inputs: list[torch.Tensor], output: Any, layers: Layers, batch: Batch | None
+    ) -> None:
+        site, self._calling = self._calling, None
+        if site is None or batch is None:
+            return
+        calls = self._calls[site]
+        calls.layers.add(layers)
+        if True in layers.dropout | layers.batch_norm:
+            data = f"{summaries.digest(enumerate(inputs)):016x}"
+            calls.on_training_batch |= data == batch.opening.data
+            dropouts = (each for each in model.modules() if isinstance(each, torch.nn.modules.dropout._DropoutNd))
+            calls.sampled |= data in calls.inputs or (not model.training and any(each.training for each in dropouts))
+            calls.inputs.add(data)
+        for tensor in losses.tensors_in(output):
+            self._follow(tensor, site, is_score=False)
+
+    def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Any, in_model: bool) -> Any:
+        """After any of the script's. Gives what the script goes on with."""
+        is_loss = losses.is_loss_function(name) and isinstance(result, torch.Tensor)
+        if in_model:
+            return self._score(self._calling, "loss", result) if is_loss and self._calling else result
+        operands = list(losses.tensors_in((args, kwargs)))
+        origins = list(map(self._origin_of, operands))
+        origin = max(filter(None, origins), key=lambda each: each.is_score, default=None)
+        if origin is None:
+            return result
+        made = list(losses.tensors_in(args[0] if name == "__setitem__" else result))
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in made):
+            self._disown(origin.site)
+            return result
+        calls, is_score = self._calls.get(origin.site), origin.is_score
+        kind = "loss" if is_loss else _kind_of_comparison(name, operands, origins, result)
+        if calls is not None and kind is not None and not is_score:
+            result = self._score(origin.site, kind, result)
+            made, is_score = [result], True
+        for tensor in made:
+            self._follow(tensor, origin.site, is_score)
+            if calls is not None and is_score and tensor.numel() == 1:
+                calls.is_summed_up = True
+        return result
+
+    def forget_outputs(self) -> None:
+        self._derived.clear()
+        self.is_following = False
+
+    def end(self, batch: Batch | None) -> None:
+        scored, self._calls = self._scored(), {}
+        if not scored or batch is None:
+            return
+        self._sent += 1
+        self._faults.evaluation_ended(batch.number)
+        layers = Layers()
+        for site, calls in scored.items():
+            self._profile.evaluates[site] = True
+            if calls.sampled:
+                calls.layers.dropout.discard(True)
+            layers.add(calls.layers)
+        in_training_mode = [each for each in scored.values() if True in each.layers.dropout | each.layers.batch_norm]
+        self._channel.send(
+            "metric",
+            batch=batch.number,
+            value=number(sum(each.total for each in scored.values()) / sum(each.scores for each in scored.values())),
+            has_loss=any(each.has_loss for each in scored.values()),
+            **layers.keys(),
+            source=[*in_training_mode, *scored.values()][0].source,
+        )
+
+    def _scored(self) -> dict[str, _Calls]:
+        return {
+            site: calls
+            for site, calls in self._calls.items()
+            if calls.is_summed_up and not calls.on_training_batch and self._profile.evaluates.get(site, True)
+        }
+
+    def _score(self, site: str, kind: str, score: torch.Tensor) -> torch.Tensor:
+        calls = self._calls[site]
+        with unobserved():
+            if self._is_learned and self._profile.evaluates.get(site) and self._batch is not None:
+                score = self._faults.strike((site, calls.scores), kind, score, self._batch)
+            calls.total += float((score.abs() if kind == "difference" else score).float().mean())
+        calls.scores += 1
+        calls.has_loss |= score.is_floating_point()
+        calls.is_summed_up |= kind == "loss"
+        return score
+
+    def _disown(self, site: str) -> None:
+        self.changed_its_mind |= self._profile.evaluates.get(site, False)
+        self._profile.evaluates[site] = False
+
+    def _follow(self, tensor: torch.Tensor, site: str, is_score: bool) -> None:
+        identity = id(tensor)
+        self._derived[identity] = _Derived(
+            weakref.ref(tensor, lambda _: self._derived.pop(identity, None)), site, is_score
+        )
+
+    def _origin_of(self, tensor: torch.Tensor) -> _Derived | None:
+        derived = self._derived.get(id(tensor))
+        return derived if derived is not None and derived.tensor() is tensor else None
+
+
+def _kind_of_comparison(
+    name: str, operands: list[torch.Tensor], origins: list[_Derived | None], result: Any
+) -> str | None:
+    """Of an output with a target, which has a value for each of its samples."""
+    if name not in _COMPARISONS or len(operands) != 2 or all(origins) or not isinstance(result, torch.Tensor):
+        return None
+    target = operands[origins.index(None)]
+    fits = result.dim() > 0 and target.dim() == result.dim() and len(target) == len(result)
+    kind = _COMPARISONS[name]
+    return kind if fits and (kind != "difference" or result.is_floating_point()) else None

@@ -1,0 +1,29 @@
+import pytest
+
+ROTATES = "if epoch: os.remove(f'{epoch - 1}.pt')"
+GUARDED = "if all(p.isfinite().all() for p in model.parameters()): save('last.pt')"
+CASES = {
+    "renamed": (None, "clean", "save('last.pt')"),
+    "in-place": ("warning in-place", "clean", "torch.save(model, 'last.pt')"),
+    "a-log-in-place": (None, "clean", "save('last.pt'); torch.save({'loss': loss.detach()}, 'log.pt')"),
+    "removes-afterwards": (None, "clean", "save(f'{epoch}.pt')\n" + ROTATES),
+    "removes-first": ("warning removed-first", "clean", ROTATES + "\nsave(f'{epoch}.pt')"),
+    "saves-nan": ("error non-finite", "nan_grad@15", "save('last.pt')"),
+    "saves-nan-beside-a-good-one": (
+        "warning non-finite",
+        "nan_grad@15",
+        "save('last.pt')\nif not epoch: save('first.pt')",
+    ),
+    "tests-first": (None, "nan_grad@23", GUARDED + "\nelse: save('debug.pt')"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_checkpoint_kept(loop, check, name):
+    finding, case, end = CASES[name]
+    check(loop("--case", case, end=end), "checkpoint-kept", finding)
+
+
+def test_a_standard_case_strikes_just_before_a_save(loop, check):
+    done = loop("--filter", "nan_grad@*", setup="loader = DataLoader(data, 4)", end="save('last.pt')")
+    check(done, "checkpoint-kept", "error non-finite")

@@ -1,0 +1,62 @@
+import pytest
+
+SETUP = "epochs, best, waited = 10, {}, 0"
+STOPS = """
+    metric = {}
+    if {}:
+        best, waited = metric, 0
+        if rank == 0: save("best.pt")
+    elif (waited := waited + 1) == 3:
+        break
+"""
+ACCURACY = "torch.no_grad()(lambda: (model(held_out).argmax(1) == held_labels).float().mean().item())()"
+NAN = {("checkpoint-kept", "nan-as-best"), ("patience-exact", "nan-resets-patience")}
+
+
+def causes_in(done):
+    return {(finding["property"], finding["cause"]) for finding in done.report["findings"]}
+
+
+@pytest.mark.parametrize(
+    ("start", "metric", "is_better", "causes"),
+    [
+        ("math.inf", "evaluate()", "metric < best", set()),
+        pytest.param("math.inf", "evaluate()", "not metric >= best", NAN, marks=pytest.mark.any_torch),
+        ("math.inf", "evaluate()", "metric <= best", {("patience-exact", "tie-resets-patience")}),
+        ("0", "evaluate()", "metric > best", {("checkpoint-kept", "worse-as-best")}),
+        ("0", ACCURACY, "metric > best", set()),
+        ("0", ACCURACY, "metric >= best", {("patience-exact", "tie-resets-patience")}),
+    ],
+    ids=["sound", "nan-is-best", "tie", "inverted", "accuracy", "accuracy-tie"],
+)
+def test_the_best_checkpoint_and_the_patience_follow_the_metric(loop, start, metric, is_better, causes):
+    done = loop("--filter", "*_metric@*", setup=SETUP.format(start), end=STOPS.format(metric, is_better))
+    assert causes_in(done) == causes, done.out
+    assert len(done.scenarios) == (1 if metric == ACCURACY else 2)
+
+
+def test_a_loop_that_only_logs_its_metric_has_nothing_to_get_wrong(loop):
+    end = "torch.save([model.state_dict(), torch.tensor(evaluate())], 'part'); os.replace('part', 'last.pt')"
+    done = loop("--filter", "*_metric@*", end=end)
+    assert (len(done.scenarios), causes_in(done)) == (2, set()), done.out
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_all_ranks_stop_together(loop, is_summed):
+    setup = f"""
+        {SETUP.format("math.inf")}
+        epochs = 6
+        held_out, held_labels = held_out[rank::2], held_labels[rank::2]
+        loader = DataLoader(Subset(data, range(rank, 128, 2)), 8)
+        def shared(metric):
+            if {is_summed}: torch.distributed.all_reduce(metric)
+            return metric.item()
+    """
+    end = STOPS.format("shared(torch.tensor(evaluate()))", "metric < best")
+    done = loop("--ranks", 2, "--filter", "*/rank1", "--tag", "flat_metric", setup=setup, end=end)
+    assert {name for name, _ in causes_in(done)} == (set() if is_summed else {"no-deadlock"}), done.out
+
+
+def test_the_built_in_trainer_refuses_a_fault_in_the_metric(misstep):
+    done = misstep.run({"faults": [{"kind": "nan_metric", "batch": 3}]})
+    assert (done.code, 'nan_metric needs a "command"' in done.err) == (2, True), done.err

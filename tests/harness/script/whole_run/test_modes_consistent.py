@@ -1,0 +1,56 @@
+import pytest
+
+DROPOUT = "model.insert(2, nn.Dropout(0.2))"
+NORM = "model.insert(1, nn.BatchNorm1d(16))"
+FUNCTIONAL = """
+    class Drop(nn.Module):
+        def forward(self, x):
+            return F.dropout(x, 0.2{})
+    model.insert(2, Drop())
+"""
+SCORE = "with torch.no_grad(): print((model(held_out).argmax(1) == held_labels).float().mean().item())"
+TEACHER = """
+    model.insert(2, nn.Dropout(0.2))
+    teacher = copy.deepcopy(model)
+    def cost(x, y):
+        with torch.no_grad():
+            soft = teacher(x + 0.1)
+            print(F.cross_entropy(soft, y).item())
+        return F.mse_loss(model(x), soft)
+"""
+CASES = {
+    "dropout": (None, {"setup": DROPOUT, "end": "evaluate()"}),
+    "left-in-eval": ("warning left-in-eval", {"setup": DROPOUT, "end": "evaluate(); model.eval()"}),
+    "left-in-eval-by-a-pass-with-a-graph": ("warning left-in-eval", {"setup": NORM, "end": "model.eval()(held_out)"}),
+    "off-throughout": (None, {"setup": DROPOUT + ".eval()", "end": "evaluate(); model.eval()"}),
+    "frozen-norm-thaws": ("warning turned-on", {"setup": NORM + "[1].eval()", "end": "evaluate()"}),
+    "norm-frozen-later": (None, {"setup": NORM, "end": "evaluate(); model[1].eval()"}),
+    "evaluates-with-dropout": ("warning evaluates-with-dropout", {"setup": DROPOUT, "end": SCORE}),
+    "evaluates-with-norm": ("error evaluation-moves-state", {"setup": NORM, "end": SCORE}),
+    "functional-without-flag": (
+        "warning evaluates-with-dropout",
+        {"setup": FUNCTIONAL.format(""), "end": "evaluate()"},
+    ),
+    "functional": (None, {"setup": FUNCTIONAL.format(", self.training"), "end": "evaluate()"}),
+    "mc-dropout": (
+        None,
+        {
+            "setup": DROPOUT,
+            "end": "with torch.no_grad(): F.cross_entropy(sum(model(held_out) for _ in 'ab'), held_labels)",
+        },
+    ),
+    "update-bn": (None, {"setup": NORM, "end": "torch.optim.swa_utils.update_bn(loader, model)"}),
+    "samples": (None, {"setup": NORM, "end": "with torch.no_grad(): print(model(torch.randn(8, 8)).mean().item())"}),
+    "teacher": (None, {"setup": TEACHER}),
+    "training-accuracy": (
+        None,
+        {"setup": NORM, "step": "with torch.no_grad(): (model(x).argmax(1) == y).sum().item()"},
+    ),
+}
+ANY_TORCH = ("left-in-eval", "evaluates-with-norm")
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.any_torch] * (n in ANY_TORCH)) for n in CASES])
+def test_modes_consistent(loop, check, name):
+    finding, parts = CASES[name]
+    check(loop(**parts), "modes-consistent", finding)
