@@ -89,8 +89,7 @@ struct Property {
   std::vector<MakeCheck> checks;
   std::string_view needs;            ///< What a run must have to exercise it.
   std::string_view unit = "window";  ///< Of its evidence.
-  /// It is about a script's whole run. A scenario that expects findings, and names no such property, is not judged on
-  /// it.
+  /// Of a script's whole run. A scenario that expects findings is judged on these only if it names one.
   bool of_whole_run = false;
 };
 

@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "harness/checker/property.h"
 #include "harness/support/text.h"
 #include "tests/harness/engine/shared_runner.h"
 #include "tests/harness/scenario_text.h"
@@ -225,7 +226,11 @@ TEST(PlantedDefects, CoverTheCatalogueAndEveryProperty) {
   for (const Planted& planted : planted_defects()) tested.push_back(planted.defect);
   for (const DefectInfo& defect : kDefectCatalogue) catching.emplace(defect.caught_by);
   EXPECT_EQ(tested, names_in(kDefectCatalogue));
-  EXPECT_THAT(catching, ::testing::UnorderedElementsAreArray(checker::property_names()));
+  std::set<std::string> of_trainer;  // The others have their defects in scripts, under tests/harness/script/whole_run/.
+  for (const checker::Property& property : checker::properties()) {
+    if (!property.of_whole_run) of_trainer.emplace(property.name);
+  }
+  EXPECT_EQ(catching, of_trainer);
 }
 
 }  // namespace

@@ -126,8 +126,8 @@ Property checkpoint_kept() {
           "safety",
           "A good checkpoint is never replaced or evicted by a non-finite, worse-as-best or half-written one.",
           "The files of `torch.save` that hold the weights are followed through renames and removals. A save depends "
-          "on the "
-          "metric if it is missing from a run in which only the metric differs. Exercised by a script's second save.",
+          "on the metric if it is missing from a run in which only the metric differs. Exercised by a script's second "
+          "save.",
           "test the weights, save under a temporary name, rename, and only then remove older files",
           {make_check<CheckpointKept>},
           "a script that saves its weights twice with `torch.save`",
