@@ -79,8 +79,11 @@ void Tolerance::apply(Result& result, bool by_kind) const {
   const Node* catalogue = baseline_.find("catalogue");
   const std::uint64_t its_catalogue =
       catalogue != nullptr && catalogue->is<std::uint64_t>() ? std::get<std::uint64_t>(catalogue->value) : 1;
+  int faults_since = 1;
+  for (const FaultResult& fault : result.faults)
+    faults_since = std::max(faults_since, kFaultCatalogue[static_cast<std::size_t>(fault.kind)].since);
   for (Finding& finding : result.findings) {
-    const bool is_predated = !entries.empty() && std::cmp_greater(finding.since, its_catalogue);
+    const bool is_predated = !entries.empty() && std::cmp_greater(std::max(finding.since, faults_since), its_catalogue);
     finding.known = is_predated || in_any([&](const Node& entry) { return has_finding(entry, finding); });
     if (is_predated)
       result.notes.push_back(fmt::format("the baseline is older than the check that found this {}: {}",

@@ -40,6 +40,7 @@ struct FaultInfo {
   std::string_view name;
   std::string_view effect;
   std::string_view options;
+  int since = 1;  ///< The first `kCatalogue` that had it.
 };
 
 /// In the order of FaultKind.
@@ -67,8 +68,8 @@ inline constexpr std::array kFaultCatalogue{
               "the batch to change (default: all)."},
     FaultInfo{"restart", "Every rank is killed with SIGKILL, once, and the run resumes from its last checkpoint.",
               "`during`: `batch` (default) kills before the batch; `save`, halfway through the next save after it."},
-    FaultInfo{"nan_metric", "In a script's next evaluation every loss is NaN, and the accuracy falls.", ""},
-    FaultInfo{"flat_metric", "A script's next evaluation has the very results of the one before it.", ""},
+    FaultInfo{"nan_metric", "In a script's next evaluation every loss is NaN, and the accuracy falls.", "", 3},
+    FaultInfo{"flat_metric", "A script's next evaluation has the very results of the one before it.", "", 3},
 };
 
 template <>

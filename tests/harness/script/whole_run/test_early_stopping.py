@@ -41,8 +41,7 @@ def test_a_loop_that_only_logs_its_metric_has_nothing_to_get_wrong(loop):
     assert (len(done.scenarios), causes_in(done)) == (2, set()), done.out
 
 
-@pytest.mark.parametrize("is_summed", [True, False])
-def test_all_ranks_stop_together(loop, is_summed):
+def stop_on_two_ranks(loop, is_summed, *options):
     setup = f"""
         {SETUP.format("math.inf")}
         epochs = 6
@@ -53,8 +52,21 @@ def test_all_ranks_stop_together(loop, is_summed):
             return metric.item()
     """
     end = STOPS.format("shared(torch.tensor(evaluate()))", "metric < best")
-    done = loop("--ranks", 2, "--filter", "*/rank1", "--tag", "flat_metric", setup=setup, end=end)
+    return loop("--ranks", 2, "--filter", "*/rank1", "--tag", "flat_metric", *options, setup=setup, end=end)
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_all_ranks_stop_together(loop, is_summed):
+    done = stop_on_two_ranks(loop, is_summed)
     assert {name for name, _ in causes_in(done)} == (set() if is_summed else {"no-deadlock"}), done.out
+
+
+@pytest.mark.parametrize(("catalogue", "code"), [(2, 0), (3, 1)])
+def test_a_baseline_does_not_fail_on_a_fault_that_it_predates(misstep, loop, catalogue, code):
+    clean = {"name": "clean", "faults": [], "findings": []}
+    baseline = misstep.write("old.json", {"format": 1, "catalogue": catalogue, "scenarios": [clean]})
+    done = stop_on_two_ranks(loop, False, "--baseline", baseline)
+    assert (done.code, len(done.report["findings"])) == (code, 1), done.out
 
 
 def test_the_built_in_trainer_refuses_a_fault_in_the_metric(misstep):
