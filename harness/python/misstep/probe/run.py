@@ -80,7 +80,12 @@ class Run(TorchFunctionMode):
                     recorder.averages.operation(name, args, kwargs, result)
                 for buffers in recorder.followed:
                     buffers.operation(func, name, args, kwargs, result)
-        return result if name == "__get__" else self.made(name, args, kwargs, result)
+        if name == "__get__":
+            return result
+        result = self.made(name, args, kwargs, result)
+        if evaluations.is_on and losses.is_loss_function(name) and builds_graph(recorder):
+            evaluations.loss_called(args, kwargs, result)
+        return result
 
     def step_aside(self) -> bool:
         """For PyTorch's own work, in which there is nothing to see. If it could, `come_back` must follow."""

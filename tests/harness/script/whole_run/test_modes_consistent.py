@@ -18,6 +18,18 @@ TEACHER = """
             print(F.cross_entropy(soft, y).item())
         return F.mse_loss(model(x), soft)
 """
+SCORES_FIRST = """
+    model.insert(1, nn.BatchNorm1d(16))
+    def cost(x, y):
+        with torch.no_grad():
+            print(F.cross_entropy(model(x), y).item())
+        return F.cross_entropy(model(x + 0.1), y)
+"""
+ATTACK = """
+    near = held_out.clone().requires_grad_()
+    near = near + 0.1 * torch.autograd.grad(F.cross_entropy(model(near), held_labels), near)[0].sign()
+    with torch.no_grad(): print((model(near).argmax(1) == held_labels).float().mean().item())
+"""
 CASES = {
     "dropout": (None, {"setup": DROPOUT, "end": "evaluate()"}),
     "left-in-eval": ("warning left-in-eval", {"setup": DROPOUT, "end": "evaluate(); model.eval()"}),
@@ -46,6 +58,12 @@ CASES = {
         None,
         {"setup": NORM, "step": "with torch.no_grad(): (model(x).argmax(1) == y).sum().item()"},
     ),
+    "training-accuracy-on-other-inputs": (
+        None,
+        {"setup": NORM, "step": "with torch.no_grad(): (model(x + 0.1).argmax(1) == y.data).sum().item()"},
+    ),
+    "training-accuracy-before-the-step": (None, {"setup": SCORES_FIRST}),
+    "evaluates-under-attack-with-norm": ("error evaluation-moves-state", {"setup": NORM, "end": ATTACK}),
 }
 ANY_TORCH = ("left-in-eval", "evaluates-with-norm")
 

@@ -63,7 +63,7 @@ class WholeRun:
 
     def backward_ended(self, batch: Batch, optimizers: int) -> None:
         self.modes.backward_ended(batch.number)
-        self.evaluations.forget_outputs()
+        self.evaluations.backward_ended()
         self.loaders.trained(batch.number, optimizers)
 
     def finish(self, batch: Batch | None) -> None:

@@ -1,7 +1,7 @@
 """Finds a script's evaluations: calls of a model without a graph, whose outputs are scored against targets.
 
 Outputs are followed through the script's operations. Those that enter a graph are a teacher's or a target's, and those
-that are never scored are samples.
+that are never scored are samples. A score against the targets of a training loss is a statistic of the training.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from misstep.probe.plan import Plan
 from misstep.probe.unobserved import unobserved
 from misstep.probe.whole_run.metric_faults import MetricFaults
 from misstep.probe.whole_run.modes import Layers
+from misstep.probe.whole_run.targets import Targets
 
 _COMPARISONS = {
     **dict.fromkeys(("eq", "__eq__"), "match"),
@@ -64,6 +65,7 @@ class Evaluations:
         self._calling: str | None = None
         self._derived: dict[int, _Derived] = {}
         self._sent = 0
+        self._targets = Targets()
 
     @property
     def count(self) -> int:
@@ -73,6 +75,7 @@ class Evaluations:
     def batch_begins(self, last: Batch | None, number: int) -> None:
         self.end(last)
         self._batch = number
+        self._targets.batch_begins()
 
     def call_begins(self, inputs: list[torch.Tensor], builds_graph: bool) -> None:
         self._calling = None
@@ -105,11 +108,16 @@ class Evaluations:
         for tensor in losses.tensors_in(output):
             self._follow(tensor, site, is_score=False)
 
+    def loss_called(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(result, torch.Tensor) and result.requires_grad:
+            self._targets.entered_loss(_target_of(args, kwargs))
+
     def operation(self, name: str, args: Any, kwargs: dict[str, Any], result: Any, in_model: bool) -> Any:
         """After any of the script's. Gives what the script goes on with."""
         is_loss = losses.is_loss_function(name) and isinstance(result, torch.Tensor)
         if in_model:
-            return self._score(self._calling, "loss", result) if is_loss and self._calling else result
+            site = self._calling
+            return self._score(site, "loss", result, _target_of(args, kwargs)) if is_loss and site else result
         operands = list(losses.tensors_in((args, kwargs)))
         origins = list(map(self._origin_of, operands))
         origin = max(filter(None, origins), key=lambda each: each.is_score, default=None)
@@ -122,7 +130,8 @@ class Evaluations:
         calls, is_score = self._calls.get(origin.site), origin.is_score
         kind = "loss" if is_loss else _kind_of_comparison(name, operands, origins, result)
         if calls is not None and kind is not None and not is_score:
-            result = self._score(origin.site, kind, result)
+            target = _target_of(args, kwargs) if is_loss else operands[origins.index(None)]
+            result = self._score(origin.site, kind, result, target)
             made, is_score = [result], True
         for tensor in made:
             self._follow(tensor, origin.site, is_score)
@@ -130,7 +139,9 @@ class Evaluations:
                 calls.is_summed_up = True
         return result
 
-    def forget_outputs(self) -> None:
+    def backward_ended(self) -> None:
+        for site in self._targets.backward_ended():
+            self._disown(site)
         self._derived.clear()
         self.is_following = False
 
@@ -163,9 +174,11 @@ class Evaluations:
             if calls.is_summed_up and not calls.on_training_batch and self._profile.evaluates.get(site, True)
         }
 
-    def _score(self, site: str, kind: str, score: torch.Tensor) -> torch.Tensor:
+    def _score(self, site: str, kind: str, score: torch.Tensor, target: Any) -> torch.Tensor:
         calls = self._calls[site]
         with unobserved():
+            if self._targets.scored(target, site):
+                self._disown(site)
             if self._is_learned and self._profile.evaluates.get(site) and self._batch is not None:
                 score = self._faults.strike((site, calls.scores), kind, score, self._batch)
             calls.total += float((score.abs() if kind == "difference" else score).float().mean())
@@ -187,6 +200,11 @@ class Evaluations:
     def _origin_of(self, tensor: torch.Tensor) -> _Derived | None:
         derived = self._derived.get(id(tensor))
         return derived if derived is not None and derived.tensor() is tensor else None
+
+
+def _target_of(args: Any, kwargs: dict[str, Any]) -> Any:
+    """In a loss function's call."""
+    return args[1] if len(args) > 1 else kwargs.get("target")
 
 
 def _kind_of_comparison(
