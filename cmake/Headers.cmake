@@ -79,7 +79,9 @@ set(MISSTEP_PUBLIC_HEADERS
   trainer/state/buffer_snapshot.h
   trainer/state/flat_state.h
   trainer/state/gradient_sum.h
+  trainer/state/track_record.h
   trainer/state/update_guard.h
+  trainer/stop_request.h
   trainer/storage/atomic_file.h
   trainer/storage/checkpoint.h
   trainer/storage/crc32.h

@@ -27,6 +27,9 @@ endif()
 
 install(TARGETS ${programs} RUNTIME DESTINATION bin)
 install(TARGETS misstep-guard misstep-follow misstep-fold LIBRARY DESTINATION lib/misstep)
+if(TARGET misstep-allocator)
+  install(TARGETS misstep-allocator LIBRARY DESTINATION lib/misstep)
+endif()
 install(DIRECTORY scenarios/ DESTINATION share/misstep/scenarios PATTERN __pycache__ EXCLUDE)
 install(DIRECTORY harness/python/ DESTINATION share/misstep/python PATTERN __pycache__ EXCLUDE)
 

@@ -93,6 +93,10 @@ std::vector<std::string> not_tested_in(const Result& result) {
 
 std::vector<std::string> not_tested_in(const Report& report, const checker::CleanRun& clean) {
   std::vector<std::string> all = not_tested_in(over_all_cases(report));
+  for (const Entry& entry : report.entries) {
+    if (entry.scenario.program.shorten && entry.result.status == Status::skipped && !entry.result.problems.empty())
+      all.push_back(fmt::format("the case {}: {}", entry.scenario.name, entry.result.problems.front()));
+  }
   std::ranges::move(checker::out_of_reach(clean), std::back_inserter(all));
   return all;
 }

@@ -92,6 +92,7 @@ class JsonReport {
     json_.field("during", restart.during);
     json_.field("resumed_at", restart.resumed_at);
     json_.field("batches_lost", restart.batches_lost);
+    json_.field("kind", restart.kind);
   }
 
   void write(const FaultResult& fault) {

@@ -181,6 +181,11 @@ void add_program_keys(const checker::CleanRun* loop, const PolicyBlock& policy, 
     measured.field("optimizers", loop->optimizers.size());
     measured.field("scaler", loop->has_scaler);
     measured.field("redirected", loop->redirected);
+    if (!loop->shortened || !loop->shortened->problem.empty()) return;
+    measured.key("shortened").object([&] {
+      measured.field("from", loop->shortened->from);
+      measured.field("to", loop->shortened->to);
+    });
   });
   report.additions.emplace_back("measured", measured.take());
   report.additions.emplace_back("trainer", nested_json(policy));

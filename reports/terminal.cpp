@@ -41,7 +41,10 @@ std::string describe_run(const Result& result) {
 }
 
 std::string describe_restart(const Restart& restart) {
-  return fmt::format("killed {} batch {}; {}", restart.during == During::save ? "in a save after" : "before",
+  return fmt::format("{} batch {}; {}",
+                     restart.kind == FaultKind::preempt ? "preempted before"
+                     : restart.during == During::save   ? "killed in a save after"
+                                                        : "killed before",
                      restart.batch,
                      restart.resumed_at ? fmt::format("resumed at window {}, with {} rolled back", *restart.resumed_at,
                                                       counted(restart.batches_lost, "batch", "batches"))

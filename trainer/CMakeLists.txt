@@ -15,6 +15,7 @@ misstep_library(misstep_trainer
     trainer.cpp
     trainer_batch.cpp
     trainer_checkpoint.cpp
+    trainer_evaluation.cpp
     diagnose/capsule.cpp
     diagnose/diagnosis.cpp
     diagnose/replay.cpp

@@ -34,6 +34,8 @@ struct Model {
   std::function<void()> reset;
   /// A sample's output depends on the rest of its batch, as under BatchNorm, so a batch must not be split.
   bool mixes_samples = false;
+  /// Called with false before an evaluation, and with true after it. Optional if no layer depends on the mode.
+  std::function<void(bool)> set_training;
 };
 
 }  // namespace misstep

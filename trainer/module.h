@@ -5,11 +5,28 @@
 #include <torch/nn/module.h>
 #include <torch/nn/modules/batchnorm.h>
 
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include "trainer/model.h"
 
 namespace misstep {
+
+/// Each part gets back the mode that it had, so that a BatchNorm that was frozen stays so.
+inline std::function<void(bool)> mode_switch_of(torch::nn::Module& module) {
+  const auto modes = std::make_shared<std::vector<std::pair<torch::nn::Module*, bool>>>();
+  return [&module, modes](bool training) {
+    if (training) {
+      for (const auto& [part, was_training] : *modes) part->train(was_training);
+      return;
+    }
+    *modes = {{&module, module.is_training()}};
+    for (const auto& part : module.modules(/*include_self=*/false))
+      modes->emplace_back(part.get(), part->is_training());
+    module.eval();
+  };
+}
 
 /// Describes `module`, which must already be on its device and outlive the result. Frozen parameters are left out.
 inline Model model_of(const torch::nn::Module& module, decltype(Model::loss) loss) {
@@ -25,6 +42,8 @@ inline Model model_of(const torch::nn::Module& module, decltype(Model::loss) los
   };
   model.mixes_samples = is_batch_norm(module) || std::ranges::any_of(module.modules(/*include_self=*/false),
                                                                      [&](auto& part) { return is_batch_norm(*part); });
+  // Its mode is the trainer's to change, as its weights are.
+  model.set_training = mode_switch_of(const_cast<torch::nn::Module&>(module));
   return model;
 }
 

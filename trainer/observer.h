@@ -22,6 +22,12 @@ struct WindowResult {
   /// The update never stores its gradient. It reads the accumulated one, times these two.
   double multiplier = 0;
   double clip = 1;
+  bool spike = false;  ///< It was skipped for its norm.
+};
+
+struct EvaluationResult {
+  double loss = 0;  ///< The mean over all ranks' units.
+  bool is_best = false;
 };
 
 /// Points at which the loop reports, in the order of a window. For logging, and for anything else that watches.
@@ -48,6 +54,10 @@ class Observer {
   /// The host is about to wait for a value from the device.
   virtual void on_host_sync() {}
   virtual void on_window_end(const WindowResult& /*result*/) {}
+  virtual void on_evaluation_begin() {}
+  /// This rank's mean over its share of the validation data. The loop goes on with the loss that is returned.
+  virtual double on_validation_loss(double loss, std::int64_t /*units*/) { return loss; }
+  virtual void on_evaluation_end(const EvaluationResult& /*result*/) {}
   virtual void on_checkpoint_progress(std::size_t /*bytes_written*/, std::size_t /*bytes_in_all*/) {}
   virtual void on_checkpoint_saved(const std::filesystem::path& /*path*/) {}
   virtual void on_checkpoint_refused(std::string_view /*nonfinite_tensor*/) {}

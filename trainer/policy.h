@@ -76,6 +76,18 @@ struct OnSkipPolicy {
   Buffers buffers = Buffers::restore;
 };
 
+/// A window is skipped if its gradient's norm exceeds `factor` times the median of the last `windows` applied ones.
+struct SpikePolicy {
+  double factor = 10;
+  std::int64_t windows = 8;
+};
+
+struct EarlyStopPolicy {
+  std::int64_t patience = 3;  ///< The run stops after so many evaluations in a row that were no better than the best.
+  double min_delta = 0;       ///< By how much the loss must fall to be better.
+  std::optional<std::int64_t> every;  ///< In windows. Unset, it evaluates after each epoch.
+};
+
 struct Policy {
   Precision precision = Precision::fp32;
   std::int64_t accumulation = 1;
@@ -97,6 +109,8 @@ struct Policy {
   Agreement agreement = Agreement::vote;
   std::optional<std::int64_t> replica_check = 100;  ///< In windows.
   Oom oom = Oom::split;
+  std::optional<SpikePolicy> spike;
+  std::optional<EarlyStopPolicy> early_stop;
 };
 
 }  // namespace misstep

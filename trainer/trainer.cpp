@@ -1,7 +1,10 @@
-// The run and its windows. A batch's steps are in trainer_batch.cpp, and saves in trainer_checkpoint.cpp.
+// The run and its windows. A batch's steps are in trainer_batch.cpp, saves in trainer_checkpoint.cpp, and
+// evaluations in trainer_evaluation.cpp.
 
 #include "trainer/trainer.h"
 
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <stdexcept>
@@ -30,6 +33,10 @@ TrainerOptions checked(TrainerOptions options, const Policy& policy) {
   require(policy.replica_check.value_or(1) > 0, "replica_check must be at least 1");
   require(!policy.checkpoint || (policy.checkpoint->every > 0 && policy.checkpoint->keep > 0),
           "checkpoint.every and checkpoint.keep must be at least 1");
+  require(!policy.spike || (policy.spike->factor > 1 && policy.spike->windows > 0),
+          "spike.factor must be above 1, and spike.windows at least 1");
+  require(!policy.early_stop || options.validation != nullptr, "early_stop needs TrainerOptions::validation");
+  require(!policy.early_stop || policy.early_stop->every.value_or(1) > 0, "early_stop.every must be at least 1");
   if (ranks == 1) options.communicator = nullptr;
   return options;
 }
@@ -50,6 +57,10 @@ std::string_view name_of(StopReason reason) {
       return "scale_watch";
     case StopReason::drift:
       return "drift";
+    case StopReason::early_stop:
+      return "early_stop";
+    case StopReason::requested:
+      return "requested";
   }
   return "";
 }
@@ -73,6 +84,8 @@ Trainer::Trainer(const Policy& policy, Model model, DataSource& data, TrainerOpt
   if (options_.communicator != nullptr && policy_.checkpoint) {
     rank_states_.emplace(model_.buffers, *options_.communicator, flat_.weights.device());
   }
+  if (options_.communicator != nullptr && (options_.validation != nullptr || options_.stop_request != nullptr))
+    shared_pair_ = at::zeros({2}, flat_.weights.options().dtype(at::kDouble));
 }
 
 StopReason Trainer::run() {
@@ -119,9 +132,11 @@ StopReason Trainer::close_window() {
   update(lr);
 
   const auto is_due = [&](std::int64_t every) { return (progress_.window + 1) % every == 0; };
-  const bool saves = policy_.checkpoint && is_due(policy_.checkpoint->every);
+  const bool is_asked_to_stop = agree_to_stop();
+  const bool evaluates = evaluation_is_due();
+  const bool saves = policy_.checkpoint && (is_due(policy_.checkpoint->every) || is_asked_to_stop);
   const bool compares = options_.communicator != nullptr && policy_.replica_check &&
-                        (saves || is_due(*policy_.replica_check) || window_.end == timetable_.batches());
+                        (saves || evaluates || is_due(*policy_.replica_check) || window_.end == timetable_.batches());
   if (compares) {
     options_.communicator->all_reduce(guard_.digest_replica(),
                                       "replica check after window " + std::to_string(progress_.window))();
@@ -132,6 +147,7 @@ StopReason Trainer::close_window() {
   const bool applied = decision.apply != 0;
   progress_.updates += decision.apply;
   if (!window_.discard && decision.empty == 0) advance_schedule(applied);
+  if (applied && policy_.spike && decision.overflow == 0) record_.add_norm(decision.norm, *policy_.spike);
   if (!applied) restore_buffers(buffers_before_window_);
   const WindowResult result{.index = progress_.window++,
                             .epoch = timetable_.epoch_of(window_.end - 1),
@@ -141,15 +157,38 @@ StopReason Trainer::close_window() {
                             .scale = decision.scale,
                             .lr = lr,
                             .multiplier = decision.multiplier,
-                            .clip = decision.clip};
+                            .clip = decision.clip,
+                            .spike = decision.spike != 0};
   watch_.end_window(result);
   observer_.on_window_end(result);
 
   if (decision.stop != StopReason::none) return decision.stop;
   if (compares && guard_.replicas_differ()) return StopReason::drift;
-  if (saves && rank_states_) rank_states_->gather(guard_.last_read().state, progress_);
-  if (saves && rank() == 0) save_checkpoint();
-  return StopReason::none;
+  const bool improved = evaluates && evaluate();
+  if (evaluates && !improved && policy_.early_stop && record_.evaluations_since_best >= policy_.early_stop->patience)
+    return StopReason::early_stop;
+  // The best comes with a regular checkpoint, so that no resume goes back behind it and saves a worse one as the best.
+  if (saves || (improved && policy_.checkpoint)) {
+    if (rank_states_) rank_states_->gather(guard_.last_read().state, progress_);
+    if (rank() == 0 && improved) save_best();
+    if (rank() == 0) save_checkpoint();
+  }
+  return is_asked_to_stop && progress_.batch < timetable_.batches() ? StopReason::requested : StopReason::none;
+}
+
+bool Trainer::agree_to_stop() {
+  if (options_.stop_request == nullptr) return false;
+  const double own = *options_.stop_request ? 1 : 0;
+  return sum_over_ranks({own, 0}, "request to stop after window " + std::to_string(progress_.window))[0] > 0;
+}
+
+std::array<double, 2> Trainer::sum_over_ranks(std::array<double, 2> own, const std::string& purpose) {
+  if (options_.communicator == nullptr) return own;
+  const at::Tensor host = at::from_blob(own.data(), {2}, at::kDouble);
+  options_.communicator->all_reduce(shared_pair_.copy_(host), purpose)();
+  observer_.on_host_sync();
+  host.copy_(shared_pair_);
+  return own;
 }
 
 void Trainer::exchange_gradients() {
@@ -181,6 +220,7 @@ double Trainer::nominal_units() const {
 kernels::GuardRules Trainer::rules() {
   kernels::GuardRules rules = guard_rules(policy_, rank());
   rules.discard = window_.discard;
+  if (policy_.spike) rules.spike_norm = record_.spike_norm(*policy_.spike);
   if (policy_.normalise == Normalise::units) rules.loss_divisor = nominal_units();
   if (policy_.normalise == Normalise::batches) rules.loss_divisor = static_cast<double>(policy_.accumulation);
   return rules;

@@ -2,9 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -41,6 +44,11 @@ struct TrainerOptions {
   /// sums must then use `Trainer::gradients` and tensor operations in place. By default it is on unless there is an
   /// observer or a subclass, which might not.
   std::optional<bool> fused_accumulation;
+  /// If set, its loss is measured after each epoch, or as `early_stop.every` says. `early_stop` needs it.
+  DataSource* validation = nullptr;
+  /// Once it is true on any rank, all finish their window, save and stop. Set it on every rank or on none.
+  /// `catch_sigterm` in trainer/stop_request.h gives one.
+  const std::atomic<bool>* stop_request = nullptr;
 };
 
 using StopReason = kernels::Stop;
@@ -51,7 +59,7 @@ std::string_view name_of(StopReason reason);
 /// The loop is a short list of named steps, and a subclass may replace any of them.
 class Trainer {
  public:
-  /// `data`, and the options' communicator and observer, must outlive the trainer.
+  /// `data`, and all that the options point to, must outlive the trainer.
   Trainer(const Policy& policy, Model model, DataSource& data, TrainerOptions options = {});
   virtual ~Trainer() = default;
   Trainer(const Trainer&) = delete;
@@ -76,6 +84,7 @@ class Trainer {
   /// The window's sum so far, for each parameter. An undefined one stands for zeros.
   [[nodiscard]] std::vector<at::Tensor> gradients() const { return buckets_.sum().tensors(); }
   [[nodiscard]] const Progress& progress() const { return progress_; }
+  [[nodiscard]] const TrackRecord& track_record() const { return record_; }
   /// Scalar tensors on the device.
   [[nodiscard]] const at::Tensor& loss_scale() const { return guard_.scale(); }
   [[nodiscard]] const at::Tensor& patience_count() const { return guard_.patience(); }
@@ -116,6 +125,14 @@ class Trainer {
   virtual void restore_buffers(const BufferSnapshot& snapshot);
   virtual void save_checkpoint();
 
+  // The steps of an evaluation, in order.
+  virtual void set_training(bool training);
+  /// The mean over all ranks, from this rank's.
+  virtual float share_loss(double loss, std::int64_t units);
+  [[nodiscard]] virtual bool is_best(float loss) const;
+  /// Moves the track record.
+  virtual void count_evaluation(float loss);
+
   /// The step of a resume, once the tensors are back.
   virtual void restore_counters(const kernels::GuardState& guard, const Progress& progress);
 
@@ -141,6 +158,7 @@ class Trainer {
   ForwardPass forward_pass_;
 
   Progress progress_;
+  TrackRecord record_;
   Window window_;
   kernels::Tally tally_{};
 
@@ -156,6 +174,14 @@ class Trainer {
 
   StopReason run_window();
   StopReason close_window();
+  /// Says whether any rank has been asked to.
+  bool agree_to_stop();
+  [[nodiscard]] bool evaluation_is_due() const;
+  /// Says whether the weights are the best so far.
+  bool evaluate();
+  double summed_validation_loss(const Batch& batch);
+  void save_best();
+  std::array<double, 2> sum_over_ranks(std::array<double, 2> own, const std::string& purpose);
   void run_batch(std::int64_t number);
   bool run_piece(const Piece& piece);
   Fate attempt(const Piece& piece);
@@ -166,6 +192,7 @@ class Trainer {
   std::optional<RankStates> rank_states_;
   Watch watch_;
   std::int32_t bad_losses_seen_ = 0;
+  at::Tensor shared_pair_;  ///< Made beforehand, as memory may be short when it is needed.
 };
 
 }  // namespace misstep

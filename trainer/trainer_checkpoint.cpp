@@ -9,6 +9,7 @@ namespace misstep {
 
 Checkpoint Trainer::checkpoint() {
   Checkpoint state = describe_state(model_, flat_, guard_.last_read().state, progress_);
+  state.record = record_;
   if (rank_states_) state.peers = rank_states_->peers();
   return state;
 }
@@ -19,6 +20,16 @@ void Trainer::save_checkpoint() {
   if (const auto nonfinite = first_nonfinite(state)) return observer_.on_checkpoint_refused(*nonfinite);
   observer_.on_checkpoint_saved(
       write_checkpoint(options_.checkpoint_folder, state, policy_.checkpoint->keep, report_progress()));
+}
+
+void Trainer::save_best() {
+  observer_.on_host_sync();
+  const Checkpoint state = checkpoint();
+  if (const auto nonfinite = first_nonfinite(state)) return observer_.on_checkpoint_refused(*nonfinite);
+  const std::filesystem::path path = best_checkpoint_path(options_.checkpoint_folder);
+  std::filesystem::create_directories(options_.checkpoint_folder);
+  write_safetensors(path, to_tensor_file(state), report_progress());
+  observer_.on_checkpoint_saved(path);
 }
 
 WriteProgress Trainer::report_progress() const {
@@ -33,6 +44,7 @@ void Trainer::restore_counters(const kernels::GuardState& guard, const Progress&
 void Trainer::resume(const std::filesystem::path& checkpoint_path) {
   Checkpoint state = describe_state(model_, flat_, {}, {});
   read_checkpoint(checkpoint_path, state, rank());
+  record_ = state.record;
   restore_counters(state.guard, state.progress);
 }
 

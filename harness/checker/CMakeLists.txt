@@ -39,6 +39,7 @@ misstep_library(misstep_checker
     properties/state_finite.cpp
     properties/whole_run/checkpoint_kept.cpp
     properties/whole_run/data_covered.cpp
+    properties/whole_run/early_stopping.cpp
     properties/whole_run/modes_consistent.cpp
     properties/whole_run/parameters_learn.cpp
     property.cpp

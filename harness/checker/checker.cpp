@@ -77,7 +77,7 @@ bool judges_whole_run(const Run& run) {
                                      (expect.warned && std::ranges::count(*expect.warned, property.name) > 0));
   };
   const bool expects_findings = !expect.violated.empty() || expect.warned;
-  return run.scenario.program && run.is_main && (!expects_findings || std::ranges::any_of(properties(), is_named));
+  return run.is_main && (!expects_findings || std::ranges::any_of(properties(), is_named));
 }
 
 /// Judges one optimizer's windows, and shows them to `describe`. With an `unbroken` run, it judges that in their place.

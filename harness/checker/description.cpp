@@ -113,6 +113,11 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
     lines.push_back(fmt::format("metric: {} at {}, the first after batch {}",
                                 counted(std::ssize(metrics), "evaluation"),
                                 metrics[0].source.value_or("an unknown line"), metrics[0].batch));
+  if (const auto& seen = clean.shortened; seen && seen->problem.empty())
+    lines.push_back(
+        fmt::format("shortened: for the cases that end in /short, an epoch has {} of its {}; {} of that had {} and {}",
+                    seen->to, counted(seen->from, "batch", "batches"), counted(seen->batches, "batch", "batches"),
+                    counted(seen->evaluations, "evaluation"), counted(seen->saves, "save")));
   if (const std::string health = describe_health(clean); !health.empty())
     lines.push_back("health: with no fault injected, " + health);
   if (clean.redirected)
@@ -123,9 +128,20 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
 
 std::vector<std::string> out_of_reach(const CleanRun& clean) {
   if (!clean.end.cut) return {};
-  return {fmt::format("all that comes after batch {}{}{}", clean.batches - 1,
-                      clean.epoch ? "" : ", such as an epoch's end and its tail",
-                      clean.saves.empty() ? "; no checkpoint was saved by then" : "")};
+  const Shortened seen = clean.shortened.value_or(Shortened{});
+  std::vector<std::string> missed{
+      fmt::format("all that comes after batch {}{}{}", clean.batches - 1,
+                  seen.epoch_ended ? ", but for what shortened epochs bring near"
+                  : clean.epoch    ? ""
+                                   : ", such as an epoch's end and its tail",
+                  clean.saves.empty() && seen.saves == 0 ? "; no checkpoint was saved by then" : "")};
+  if (!seen.problem.empty()) missed.push_back("shortened epochs: " + seen.problem);
+  if (seen.epoch_ended && !clean.epoch && (seen.from - seen.to) % clean.window != 0) {
+    missed.push_back(
+        fmt::format("an epoch's tail of {}: the loop may count its batches from elsewhere than `len(loader)`",
+                    counted(seen.from % clean.window, "batch", "batches")));
+  }
+  return missed;
 }
 
 }  // namespace misstep::checker

@@ -9,7 +9,17 @@
 
 namespace misstep::checker {
 
+namespace {
+
+/// That catalogue brought to programs what was found in the built-in trainer from the start.
+constexpr int kCatalogueOfOneChecker = 2;
+constexpr int kCatalogueOfShortening = 3;
+
+}  // namespace
+
 Severity Findings::severity_of(std::string_view property, const Cause& cause) const {
+  // Shortening may have made the mistake.
+  if (policy_.scenario.program.shorten) return Severity::warning;
   if (cause.gravity == Gravity::harm || policy_.declares(cause.key)) return Severity::error;
   const bool is_expected = std::ranges::count(policy_.scenario.expect.violated, property) > 0;
   return cause.gravity == Gravity::choice_unless_expected && is_expected ? Severity::error : Severity::warning;
@@ -26,6 +36,9 @@ void Findings::add(std::string_view property, const Cause& cause, const Location
   const std::string_view name =
       policy_.exhaustive && !cause.name_in_trainer.empty() ? cause.name_in_trainer : cause.name;
   const Severity severity = severity_of(property, cause);
+  if (policy_.scenario.program.shorten) message += " (seen with shortened epochs)";
+  const int in_any_run = policy_.exhaustive && cause.since <= kCatalogueOfOneChecker ? 1 : cause.since;
+  const int since = policy_.scenario.program.shorten ? std::max(in_any_run, kCatalogueOfShortening) : in_any_run;
   auto [line, library] = split_source(source);
   std::vector<Finding>& kept = ignore_for(property, line) != nullptr ? ignored_ : findings_;
   const auto earlier = std::ranges::find_if(kept, [&](const Finding& other) {
@@ -39,7 +52,7 @@ void Findings::add(std::string_view property, const Cause& cause, const Location
                     .cause = std::string(name),
                     .source = std::move(line),
                     .fix = std::string(policy_.exhaustive ? "" : cause.fix),
-                    .since = policy_.exhaustive ? 1 : cause.since,
+                    .since = since,
                     .library = std::move(library)});
   } else if (policy_.exhaustive || (earlier->where.batch != where.batch && earlier->where.rank == where.rank)) {
     ++earlier->occurrences;

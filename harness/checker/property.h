@@ -28,6 +28,8 @@ struct Run {
   const Survey& survey;
   bool is_main = true;  ///< The first optimizer, with which whatever concerns none is judged.
 
+  /// The history of one life of the loop. The built-in trainer's has several after a restart, and an unbroken one.
+  [[nodiscard]] history::History unbroken() const { return history.reference().value_or(history); }
   /// Whether the batch comes after the state was lost, or after a spike was applied as it was.
   [[nodiscard]] bool is_echo(std::int64_t batch) const { return survey.harmed_after && batch > *survey.harmed_after; }
 };
@@ -89,7 +91,7 @@ struct Property {
   std::vector<MakeCheck> checks;
   std::string_view needs;            ///< What a run must have to exercise it.
   std::string_view unit = "window";  ///< Of its evidence.
-  /// Of a script's whole run. A scenario that expects findings is judged on these only if it names one.
+  /// Of a whole run. A scenario that expects findings is judged on these only if it names one.
   bool of_whole_run = false;
 };
 

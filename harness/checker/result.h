@@ -81,12 +81,13 @@ struct FirstNonFinite {
   std::optional<std::string> source;
 };
 
-/// A `restart` fault that fired.
+/// A `restart` or a `preempt` that fired.
 struct Restart {
   std::int64_t batch = 0;
   During during = During::batch;
   std::optional<std::int64_t> resumed_at;  ///< The first window after it. Unset if the run could not resume.
   std::int64_t batches_lost = 0;           ///< Begun on rank 0, and rolled back.
+  FaultKind kind = FaultKind::restart;
 };
 
 struct Result {

@@ -30,18 +30,15 @@ void add_row(const Window& window, Result& result) {
   const RankWindow& first = window.ranks[0];
   WindowRow row{{.index = window.index, .applied = first.applied, .scale = first.scale}};
   if (row.applied) {
-    const Composition& composition = first.weights.composition;
     row.lr = first.end->lr;
-    row.gradient_norm =
-        (composition.clip ? composition.clip->before.norm * composition.since_clip : first.gradient->held.norm) *
-        first.end->multiplier;
+    row.gradient_norm = first.unclipped_norm();
   }
   for (const RankWindow& rank : window.ranks) {
     if (rank.end) row.peak_bytes = std::max(row.peak_bytes, rank.end->peak_bytes);
     for (const BatchRecord& record : rank.batches) {
       BatchResult& batch = row.batches.emplace_back(describe_batch(rank.rank, record));
-      if (std::ranges::find(result.restarts, batch.batch, &Restart::batch) != result.restarts.end()) {
-        batch.add_fault(FaultKind::restart);
+      for (const Restart& restart : result.restarts) {
+        if (restart.batch == batch.batch) batch.add_fault(restart.kind);
       }
       if (!row.applied || !record.contributed()) {
         batch.weight = 0;
@@ -68,6 +65,7 @@ bool reached(const Run& run, const Fault& fault, const RankWindow& rank, const B
                                               : updates;
     case FaultKind::nan_loss:
     case FaultKind::inf_loss:
+    case FaultKind::loss_spike:
     case FaultKind::nan_activation:
       return batch.has_loss();
     case FaultKind::nan_metric:
@@ -83,13 +81,13 @@ void count_faults(const Run& run, const FaultIndex& faults, const Window& window
   std::set<std::pair<std::int64_t, std::int64_t>> fired;
   for (const history::FaultFired& fault : rank.faults) {
     // The trainer's restarts are counted with its launches.
-    if (fault.kind == FaultKind::restart && run.known.exhaustive) continue;
+    if (relaunches(fault.kind) && run.known.exhaustive) continue;
     if (fired.emplace(fault.index, fault.batch).second) ++result.faults[fault.index].fired;
   }
   for (const BatchRecord& batch : rank.batches) {
     for (const std::int64_t index : faults.at(batch.number())) {
       const Fault& fault = run.scenario.faults[index];
-      if (fault.kind == FaultKind::restart || result.faults[index].missed) continue;
+      if (relaunches(fault.kind) || result.faults[index].missed) continue;
       const bool due = fault.rank.contains(rank.rank) && reached(run, fault, rank, batch);
       if (due && std::ranges::count(batch.faults, index, &history::FaultFired::index) == 0) {
         result.faults[index].missed = window.at(rank, batch);
@@ -107,7 +105,7 @@ void note_pending_restarts(const Scenario& scenario, const FaultIndex& faults, c
       for (const std::int64_t index : faults.at(batch.number())) {
         const Fault& fault = scenario.faults[index];
         FaultResult& tally = result.faults[index];
-        if (fault.kind != FaultKind::restart || tally.fired > 0 || tally.missed || batch.passes.empty()) continue;
+        if (!relaunches(fault.kind) || tally.fired > 0 || tally.missed || batch.passes.empty()) continue;
         if (fault.during != During::save || !excuses_saves) tally.missed = window.at(rank, batch);
       }
     }
@@ -185,7 +183,7 @@ void note_unreached_faults(const Run& run, Result& result) {
   for (std::size_t index = 0; index < result.faults.size(); ++index) {
     const Fault& fault = run.scenario.faults[index];
     FaultResult& tally = result.faults[index];
-    const bool was_reached = fault.kind != FaultKind::restart && fault.kind != FaultKind::rank_short &&
+    const bool was_reached = !relaunches(fault.kind) && fault.kind != FaultKind::rank_short &&
                              !strikes_metric(fault.kind) && fault.rank.lowest() < std::ssize(survey.ranks) &&
                              fault.batch.lowest() < survey.ranks[fault.rank.lowest()].batches;
     if (tally.fired == 0 && !tally.missed && (died_early || (run.end.outcome == Outcome::completed && !was_reached)))

@@ -13,7 +13,7 @@
 #include "harness/engine/pool.h"
 #include "harness/engine/subjects/program/policy_block.h"
 #include "harness/engine/subjects/program/standard.h"
-#include "harness/engine/subjects/program/subject.h"
+#include "harness/engine/subjects/program/test_plan.h"
 #include "harness/scenario/inheritance.h"
 #include "harness/scenario/most_ranks.h"
 #include "harness/scenario/scenario_json.h"
@@ -72,6 +72,9 @@ Scenario base_scenario(const TestOptions& options) {
   document = expand(document, overrides_of(options.suite)).front().document;
   if (const Node* faults = document.find("faults"))
     throw InputError(faults->place, "`test` chooses its own faults", "name yours with --case, or write a scenario");
+  if (const Node* shorten = document.find("shorten"))
+    throw InputError(shorten->place, "`test` shortens the epochs where it needs to",
+                     "end a --case with /short, or write a scenario");
   Scenario scenario = read_scenario(document);
   check_scenario(scenario, document, checker::property_names());
   return scenario;
@@ -94,6 +97,7 @@ std::vector<SuiteEntry> scenarios_of(const std::vector<std::string>& names, cons
   for (const std::string& name : names) {
     Scenario& scenario = suite.emplace_back(base).scenario;
     scenario.name = name;
+    scenario.program.shorten = name.ends_with(engine::program::kShortened);
     scenario.faults = engine::program::faults_of_case(name, "--case " + shell_word(name));
     for (const Fault& fault : scenario.faults) scenario.tags.emplace_back(name_of(fault.kind));
   }
@@ -122,6 +126,14 @@ int default_jobs(const engine::program::Subject& subject, const checker::CleanRu
 std::vector<engine::program::Judged> run_cases(const TestOptions& options, engine::program::Subject& subject,
                                                const std::vector<SuiteEntry>& suite, int jobs,
                                                reports::Report& report) {
+  if (suite.empty()) return {};
+  if (!engine::interrupted() && subject.learn() != nullptr) {
+    const Progress progress("preparing the cases");
+    subject.prepare_for(suite.size());
+  }
+  std::vector<Finding> earlier;
+  for (const reports::Entry& entry : report.entries)
+    std::ranges::copy(entry.result.findings, std::back_inserter(earlier));
   const auto kept = plan_kept_files(suite, options.history, /*tapes=*/false);
   std::vector<std::optional<reports::Entry>> entries(suite.size());
   std::vector<engine::program::Judged> cases(suite.size());
@@ -138,6 +150,8 @@ std::vector<engine::program::Judged> run_cases(const TestOptions& options, engin
           cases[index] = {checker::not_run(entry.scenario, Status::error, error.what())};
         }
         entry.result = cases[index].result;
+        if (entry.scenario.program.shorten)
+          engine::program::set_beside_unshortened(entry.result, earlier, !options.cases.empty());
         options.tolerance.apply(entry.result, /*by_kind=*/true);
         entry.seconds = watch.seconds();
         entry.replay = command_to_repeat_case(options, entry.scenario.name);
@@ -161,7 +175,7 @@ int test(TestOptions& options) {
   options.output.require_targets(files_in(options.command));
   plan_kept_files(scenarios_of({engine::program::kCleanCase}, base), options.history, /*tapes=*/false);
   engine::catch_interrupts();
-  engine::program::Subject subject(base);
+  engine::program::TestPlan plan;
 
   reports::Report report{.misstep_version = MISSTEP_VERSION};
   const checker::CleanRun* loop = nullptr;
@@ -169,25 +183,25 @@ int test(TestOptions& options) {
   try {
     {
       const Progress progress("learning the loop");
-      loop = subject.learn();
+      plan.learn(base, options.cases, !options.resume.empty());
     }
-    if (loop == nullptr) {
-      suite = scenarios_of({engine::program::kCleanCase}, base);
-    } else {
+    loop = plan.loop ? &*plan.loop : nullptr;
+    suite = scenarios_of(plan.cases, base);
+    if (loop != nullptr) {
       std::cout << reports::describe_loop(base.program.command, *loop) << std::flush;
-      if (suite.empty()) suite = scenarios_of(engine::program::standard_cases(*loop, !options.resume.empty()), base);
       suite = select(std::move(suite), selector);
-      const Progress progress("preparing the cases");
-      subject.prepare_for(suite.size());
     }
-    const int jobs = loop != nullptr ? default_jobs(subject, *loop) : 1;
-    const auto cases = run_cases(options, subject, suite, options.jobs.value_or(jobs), report);
+    const int jobs = options.jobs.value_or(loop != nullptr ? default_jobs(*plan.subject, *loop) : 1);
+    const auto shortened =
+        std::ranges::stable_partition(suite, [](const SuiteEntry& entry) { return !entry.scenario.program.shorten; });
+    const auto cases = run_cases(options, *plan.subject, {suite.begin(), shortened.begin()}, jobs, report);
+    if (!shortened.empty()) run_cases(options, *plan.shortened, {shortened.begin(), shortened.end()}, jobs, report);
     if (loop != nullptr) policy = engine::program::agree_on_policy(cases, *loop);
     reports::add_program_keys(loop, policy, report);
   } catch (const engine::Interrupted&) {
     report.unfinished = {engine::program::kCleanCase};
   }
-  report.torch_version = subject.torch_version();
+  if (plan.subject) report.torch_version = plan.subject->torch_version();
   report.seconds = whole.seconds();
   std::cout << reports::describe_cases(report, loop, policy, options.output.verbose, terminal_style()) << std::flush;
   return exit_code_of(report, options.output.write(report));

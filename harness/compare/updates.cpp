@@ -14,7 +14,7 @@ namespace {
 
 bool changes_a_value(FaultKind kind) {
   using enum FaultKind;
-  return kind == nan_loss || kind == nan_activation || kind == grad_overflow || kind == nan_grad || kind == inf_grad ||
+  return kind == nan_loss || kind == nan_activation || makes_spike(kind) || kind == nan_grad || kind == inf_grad ||
          kind == rank_drift || kind == degenerate_batch;
 }
 

@@ -15,8 +15,10 @@ misstep_library(misstep_engine
     subjects/program/policy_block.cpp
     subjects/program/prepared_start.cpp
     subjects/program/processes.cpp
+    subjects/program/shortening.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp
+    subjects/program/test_plan.cpp
   PUBLIC misstep_scenario misstep_checker Threads::Threads)
 misstep_program(misstep-reaper bin SOURCES landlock.cpp reaper.cpp sweeper.cpp)
 add_dependencies(misstep_engine misstep-reaper)

@@ -21,8 +21,8 @@ RankRecord::RankRecord(int rank, const std::filesystem::path& spool)
 
 void RankRecord::take(std::string_view line) {
   if (end_) return;
-  const bool matters =
-      may_be(line, "collective") || may_be(line, "end") || may_be(line, "rank_kill") || may_be(line, "restart");
+  const bool matters = may_be(line, "collective") || may_be(line, "end") || may_be(line, "rank_kill") ||
+                       may_be(line, "restart") || may_be(line, "preempt");
   std::optional<Event> event = matters ? decode(line) : std::nullopt;
   if (event && std::holds_alternative<End>(*event)) return end(std::get<End>(std::move(*event)));
 
@@ -31,9 +31,18 @@ void RankRecord::take(std::string_view line) {
   if (!event) return;
   if (auto* collective = std::get_if<Collective>(&*event)) announcements_.push_back({std::move(*collective), size_});
   if (const auto* fault = std::get_if<FaultFired>(&*event)) {
-    if (fault->kind == FaultKind::restart) restart_ = fault->index;
-    awaits_kill_ = restart_ || fault->kind == FaultKind::rank_kill;
+    // A preemption is recorded at its SIGTERM, and again if it comes to SIGKILL.
+    const bool is_again = relaunches(fault->kind) && !restarts_.try_emplace(fault->index, size_).second;
+    awaits_kill_ = is_again || fault->kind == FaultKind::restart || fault->kind == FaultKind::rank_kill;
   }
+}
+
+std::vector<std::int64_t> RankRecord::restarts() const {
+  std::vector<std::int64_t> fired;
+  for (const auto& [index, offset] : restarts_) {
+    if (announcements_.empty() || offset < announcements_.front().end_offset) fired.push_back(index);
+  }
+  return fired;
 }
 
 bool RankRecord::gave_no_verdict() const {

@@ -3,9 +3,11 @@
 #include <deque>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <ostream>
 #include <string_view>
+#include <vector>
 
 #include "harness/history/stance.h"
 
@@ -26,10 +28,10 @@ class RankRecord {
   [[nodiscard]] bool has_ended() const { return end_.has_value(); }
   /// It came to the end of its own training: it waits for no peer, and the probe did not cut it short.
   [[nodiscard]] bool has_completed() const;
-  /// It has fired a rank_kill or a restart, and waits for the signal.
+  /// It has fired a rank_kill or a restart, or outlasted a preemption's grace, and waits for the signal.
   [[nodiscard]] bool awaits_kill() const { return awaits_kill_; }
-  /// The place in the plan of the restart that it has fired, unless it got there past an unmatched collective.
-  [[nodiscard]] std::optional<std::int64_t> restart() const { return announcements_.empty() ? restart_ : std::nullopt; }
+  /// The places in the plan of the restarts and preemptions that it has fired before any unmatched collective.
+  [[nodiscard]] std::vector<std::int64_t> restarts() const;
   /// It ran out of time, or the harness failed in it.
   [[nodiscard]] bool gave_no_verdict() const;
 
@@ -49,7 +51,7 @@ class RankRecord {
   std::deque<Announcement> announcements_;
   std::optional<history::End> end_;
   bool awaits_kill_ = false;
-  std::optional<std::int64_t> restart_;
+  std::map<std::int64_t, std::size_t> restarts_;  ///< Each with the offset of its event.
 };
 
 }  // namespace misstep::engine

@@ -56,6 +56,13 @@ void resolve_of_peak(std::vector<Fault>& faults, std::int64_t peak_bytes) {
   }
 }
 
+void resolve_grace(std::vector<Fault>& faults, std::int64_t window) {
+  // A loop may finish its window, and need another for its ranks to agree.
+  for (Fault& fault : faults) {
+    if (fault.kind == FaultKind::preempt) fault.grace = fault.grace.value_or(2 * window + 1);
+  }
+}
+
 Worker& Runner::worker() {
   if (!worker_) torch_version_ = worker_.emplace(program_).torch_version();
   return *worker_;
@@ -94,8 +101,8 @@ Result Runner::run_or_throw(Scenario scenario, const std::optional<Keep>& keep) 
       return checker::not_run(scenario, Status::skipped, "it needs a GPU, and " + *lack);
   }
 
-  const auto restarts = [](const Fault& fault) { return fault.kind == FaultKind::restart; };
-  if (!scenario.trainer.checkpoint && std::ranges::any_of(scenario.faults, restarts)) {
+  resolve_grace(scenario.faults, scenario.trainer.accumulation);
+  if (!scenario.trainer.checkpoint && std::ranges::any_of(scenario.faults, relaunches, &Fault::kind)) {
     scenario.trainer.checkpoint = CheckpointPolicy{};
   }
 

@@ -25,6 +25,9 @@ void write_whole(const history::History& history, const std::filesystem::path& t
 /// Turns each memory limit that is a multiple of the clean run's peak into bytes.
 void resolve_of_peak(std::vector<Fault>& faults, std::int64_t peak_bytes);
 
+/// Gives each preemption that names no grace period the one that suits windows of this many batches.
+void resolve_grace(std::vector<Fault>& faults, std::int64_t window);
+
 /// Where to keep a run's files. Each name is `stem` and an ending.
 struct Keep {
   std::filesystem::path stem;

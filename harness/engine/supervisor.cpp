@@ -97,7 +97,7 @@ bool Supervisor::gave_no_verdict() const {
 std::set<std::int64_t> Supervisor::restarts() const {
   std::set<std::int64_t> fired;
   for (const Rank& rank : ranks_) {
-    if (const auto index = rank.record.restart()) fired.insert(*index);
+    for (const std::int64_t index : rank.record.restarts()) fired.insert(index);
   }
   return fired;
 }

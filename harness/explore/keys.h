@@ -20,7 +20,8 @@ inline constexpr auto kLoopKeys = std::to_array<std::string_view>(
     {"trainer.precision", "trainer.accumulation", "trainer.optimizer.name", "trainer.optimizer.momentum",
      "trainer.schedule.name", "trainer.schedule.every", "trainer.ema", "trainer.checkpoint.every",
      "trainer.activation_checkpointing", "trainer.patience.limit", "trainer.scaler.initial", "trainer.scaler.interval",
-     "workload.dropout", "bucket_bytes"});
+     "trainer.spike.windows", "trainer.early_stop.patience", "trainer.early_stop.every", "workload.dropout",
+     "bucket_bytes"});
 
 /// Those of the two lists that are varied even where the scenario writes them.
 inline constexpr auto kRunKeys = std::to_array<std::string_view>(

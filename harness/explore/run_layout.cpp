@@ -27,7 +27,7 @@ void learn_patience(const Policy& policy, RunLayout& layout) {
 
 bool RunLayout::admits(std::span<const Fault> faults) const {
   if (!program) return true;
-  const auto killing = std::ranges::find(faults, FaultKind::restart, &Fault::kind);
+  const auto killing = std::ranges::find_if(faults, relaunches, &Fault::kind);
   const bool restarts = killing != faults.end();
   std::int64_t last_saved = -1;
   for (const Span& window : windows) {
@@ -36,6 +36,7 @@ bool RunLayout::admits(std::span<const Fault> faults) const {
   return std::ranges::all_of(faults, [&](const Fault& fault) {
     using enum FaultKind;
     const std::int64_t first = fault.batch.listed.empty() ? fault.batch.from : std::ranges::min(fault.batch.listed);
+    if (strikes_metric(fault.kind) && !fault.batch.endless()) return false;  // No evaluation may follow it.
     if (restarts && (!resumes_from || first < *resumes_from)) return false;
     // A resumed program numbers its batches anew, so it cannot meet a fault where the unbroken run does.
     const bool is_endless = fault.batch.listed.empty() && !fault.batch.to;
@@ -63,7 +64,8 @@ std::vector<std::int64_t> RunLayout::batches_in(const Selection& selection) cons
 RunLayout planned_layout(const Scenario& scenario) {
   const Policy& policy = scenario.trainer;
   const Workload& workload = scenario.workload;
-  RunLayout layout{.ranks = policy.ranks, .modules = module_names(workload)};
+  RunLayout layout{
+      .ranks = policy.ranks, .modules = module_names(workload), .evaluates = !workload.data || workload.holdout > 0};
   if (policy.precision == Precision::fp16 && policy.scaler) layout.scale = policy.scaler->initial;
   learn_patience(policy, layout);
 
@@ -84,7 +86,10 @@ RunLayout planned_layout(const Scenario& scenario) {
 }
 
 RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::CleanRun& loop) {
-  RunLayout layout{.ranks = loop.ranks, .program = true, .resumes_from = std::nullopt};
+  RunLayout layout{.ranks = loop.ranks,
+                   .program = true,
+                   .evaluates = loop.evaluations.metrics.size() > 1,
+                   .resumes_from = std::nullopt};
   if (!scenario.program.resume.empty() && !loop.saves.empty()) layout.resumes_from = loop.saves.front() + 1;
   if (scenario.program.declares("patience")) learn_patience(scenario.trainer, layout);
   // Where a long program's clean run is cut depends on the clock, and the cases must not.

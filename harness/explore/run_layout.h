@@ -30,6 +30,7 @@ struct RunLayout {
   bool patience_counts_losses = false;
   std::vector<std::string> modules;  ///< Empty if their names are not known.
   bool program = false;
+  bool evaluates = true;  ///< The built-in loop does once a fault strikes its metric.
   /// The first batch at which a restart has something to resume from. The built-in loop needs nothing.
   std::optional<std::int64_t> resumes_from = 0;
 

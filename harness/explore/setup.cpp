@@ -32,6 +32,8 @@ constexpr int kAlternativePercent = 25;
 constexpr int kCostlyPercent = 20;
 /// A patience or a bucket so small that even a short run meets it.
 constexpr int kTightLimitPercent = 15;
+/// Of the runs that evaluate.
+constexpr int kBestCheckpointPercent = 70;
 /// Options that few faults have a bearing on.
 constexpr int kRarePercent = 10;
 
@@ -111,7 +113,8 @@ class SetupDraw {
     if (percent(kSchedulePercent)) set("trainer.schedule.name", one_of({warmup, cosine, one_cycle}));
     if (percent(kRarePercent)) set("trainer.schedule.every", SchedulePolicy::Every::epoch);
     if (percent(kEmaPercent)) set("trainer.ema", kEmaDecay);
-    if (percent(kRarePercent)) set("trainer.checkpoint.every", between(1, 3));
+    if (percent(needs_.early_stop ? kBestCheckpointPercent : kRarePercent))
+      set("trainer.checkpoint.every", between(1, 3));
     if (percent(kRarePercent)) set("trainer.activation_checkpointing", true);
     if (percent(kTightLimitPercent)) set("bucket_bytes", kSmallBucketBytes);
   }
@@ -121,6 +124,11 @@ class SetupDraw {
     const bool is_ours = !space_.has_foreign_preset();
     if (is_ours && policy.patience && (needs_.streak || percent(kTightLimitPercent)))
       set("trainer.patience.limit", one_of({1, 1, 2, 2, 3, needs_.streak ? 2 : 0}));
+    if (is_ours && needs_.spike) set("trainer.spike.windows", between(1, 2));
+    if (is_ours && needs_.early_stop) {
+      set("trainer.early_stop.patience", between(1, 2));
+      if (coin_flip()) set("trainer.early_stop.every", 1);
+    }
     if (policy.precision != Precision::fp16 || !policy.scaler) return;
 
     const double floor = policy.scaler->min.value_or(1);
@@ -140,7 +148,8 @@ class SetupDraw {
 
   [[nodiscard]] std::int64_t windows_needed(const Policy& policy) const {
     const std::int64_t patience = policy.patience ? policy.patience->limit : 0;
-    std::int64_t windows = kLeastWindows + (needs_.streak ? 2 * patience + 1 : 0);
+    std::int64_t windows = kLeastWindows + (needs_.streak ? 2 * patience + 1 : 0) +
+                           (needs_.spike && policy.spike ? policy.spike->windows : 0);
     if (const auto& scaler = policy.scaler; scaler && needs_.scale == Scale::near_floor && scaler->backoff < 1) {
       const double back_offs = std::log(scaler->min.value_or(1) / scaler->initial) / std::log(scaler->backoff);
       windows += static_cast<std::int64_t>(std::clamp<double>(back_offs + scaler->hysteresis, 0, kFarthestWindow));
@@ -153,7 +162,9 @@ class SetupDraw {
   void choose_length(const Scenario& scenario) {
     const Policy& policy = scenario.trainer;
     const std::int64_t needed = windows_needed(policy);
-    const std::int64_t epochs = is_open("workload.epochs") ? one_of({1, 2, 2, 3}) : scenario.workload.epochs;
+    const std::int64_t epochs = !is_open("workload.epochs") ? scenario.workload.epochs
+                                : needs_.early_stop         ? one_of({4, 5})
+                                                            : one_of({1, 2, 2, 3});
     const std::int64_t tail = percent(kTailWindowPercent) ? between(0, policy.accumulation - 1) : 0;
     const std::int64_t batches = (needed + epochs - 1) / epochs * policy.accumulation + tail;
     const std::int64_t batch_size = scenario.workload.batch_size;

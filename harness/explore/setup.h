@@ -15,6 +15,8 @@ struct Needs {
   bool several_ranks = false;
   bool batch_norm = false;
   bool streak = false;  ///< Room for bursts longer than the patience.
+  bool spike = false;
+  bool early_stop = false;
 };
 
 /// Call it inside rc::gen::exec.

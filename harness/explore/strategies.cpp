@@ -205,8 +205,8 @@ bool scatter(Planner& plan) {
 }
 
 /// It kills every rank, whichever it names.
-bool add_restart(Planner& plan, std::int64_t window, During during = During::batch) {
-  Fault& fault = plan.add_in(restart, window);
+bool add_restart(Planner& plan, std::int64_t window, During during = During::batch, FaultKind kind = restart) {
+  Fault& fault = plan.add_in(kind, window);
   fault.rank = {};
   fault.during = during;
   return plan.layout.resumes_from.has_value();
@@ -243,6 +243,37 @@ bool restart_in_streak(Planner& plan) {
 
 bool restart_among_faults(Planner& plan) { return scatter(plan) && restart_anywhere(plan); }
 
+bool preemption(Planner& plan) {
+  const During during = plan.in_turn({During::batch, During::batch, During::save});
+  return add_restart(plan, std::max(plan.any_window(), plan.first_resumable()), during, preempt);
+}
+
+/// Mostly late, when there are enough norms to measure it against.
+bool spike(Planner& plan) {
+  plan.add_in(loss_spike, plan.in_turn({true, true, false})
+                              ? plan.windows() - between(1, std::min<std::int64_t>(plan.windows(), 2))
+                              : plan.any_window());
+  return true;
+}
+
+bool bad_metric(Planner& plan) {
+  plan.add(plan.in_turn({nan_metric, flat_metric}), {.from = plan.batch_in(between(0, 2))});
+  plan.meets(Edge::endless);
+  return plan.layout.evaluates;
+}
+
+bool one_rank_metric(Planner& plan) {
+  plan.add(plan.in_turn({flat_metric, nan_metric}), {.from = plan.batch_in(between(0, 2))}).rank = plan.one_rank();
+  return plan.layout.evaluates && plan.layout.ranks > 1;
+}
+
+bool endless_lack_of_memory(Planner& plan) {
+  // A pass that fails may be split, and an update may not.
+  plan.add(alloc_failure, {.from = plan.batch_in(1)}).phase = plan.layout.program ? Phase::forward : Phase::update;
+  plan.meets(Edge::endless);
+  return true;
+}
+
 constexpr std::array kStrategies{
     Strategy{"no fault", {}, no_fault},
     Strategy{"a bad loss", {}, bad_loss},
@@ -267,6 +298,11 @@ constexpr std::array kStrategies{
     Strategy{"a restart inside a bad streak", {.scale = Scale::none, .streak = true}, restart_in_streak},
     Strategy{"a memory limit", {}, tight_memory},
     Strategy{"one rank astray", {.several_ranks = true}, one_rank_astray},
+    Strategy{"a preemption", {}, preemption},
+    Strategy{"a spike", {.spike = true}, spike},
+    Strategy{"a bad metric", {.early_stop = true}, bad_metric},
+    Strategy{"a bad metric on one rank", {.several_ranks = true, .early_stop = true}, one_rank_metric},
+    Strategy{"an endless lack of memory", {.streak = true}, endless_lack_of_memory},
     Strategy{"two faults at once", {}, two_at_once},
     Strategy{"scattered faults", {}, scatter},
     Strategy{"a restart among faults", {}, restart_among_faults},

@@ -196,6 +196,10 @@ struct End {
   Source source;
   std::optional<bool> redirected;  ///< From CUDA to the CPU.
   std::optional<bool> joins;       ///< The program provides for ranks with uneven inputs.
+  std::optional<bool> catches_sigterm;
+  std::optional<bool> allocator;  ///< False if a script's memory was estimated from its tensors, and not measured.
+  std::optional<std::int64_t> epoch_batches;  ///< How many the loader that it trains on has, before any shortening.
+  std::optional<bool> follows_loader;         ///< Its last window of an epoch depends on no length but the loader's.
 };
 
 /// The rank's events from here on are those of a new process.

@@ -186,6 +186,10 @@ void fields(auto& field, MaybeConst<End> auto& event) {
   field("source", event.source);
   field("redirected", event.redirected);
   field("joins", event.joins);
+  field("catches_sigterm", event.catches_sigterm);
+  field("allocator", event.allocator);
+  field("epoch_batches", event.epoch_batches);
+  field("follows_loader", event.follows_loader);
 }
 
 void fields(auto& field, MaybeConst<Launch> auto& event) { field("reference", event.reference); }
@@ -236,6 +240,7 @@ void fields(auto& field, MaybeConst<Metric> auto& event) {
   field("dropout", event.dropout);
   field("batch_norm", event.batch_norm);
   field("source", event.source);
+  field("units", event.units);
 }
 
 void fields(auto& field, MaybeConst<LoaderPass> auto& event) {
@@ -251,6 +256,7 @@ void fields(auto& field, MaybeConst<LoaderPass> auto& event) {
   field("indices", event.indices);
   field("rows", event.rows);
   field("draws", event.draws);
+  field("shortened", event.shortened);
   field("source", event.source);
 }
 

@@ -60,6 +60,7 @@ struct Metric {
   Layers dropout = Layers::absent;  ///< Leaving out what is on in order to sample, as in MC dropout.
   Layers batch_norm = Layers::absent;
   Source source;
+  std::optional<std::int64_t> units;  ///< Set if `value` is the very mean that the loop goes on with.
 };
 
 /// One of the first passes over a data loader that was trained on.
@@ -77,7 +78,11 @@ struct LoaderPass {
   std::vector<std::int64_t> rows;   ///< Digests of the first samples, for a stream or with several ranks.
   std::vector<std::int64_t> draws;  ///< For each worker and generator: a digest of its way through the first batch.
   Source source;
+  std::optional<bool> shortened;  ///< The probe ended it early.
 };
+
+/// The `site` of the built-in trainer's save of its best weights.
+inline constexpr const char* kSiteOfBest = "best";
 
 /// A save that holds the weights.
 struct WeightsSaved {

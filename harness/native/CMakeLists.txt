@@ -26,3 +26,20 @@ misstep_native(misstep-follow follow/follow.cpp)
 
 misstep_native(misstep-fold sketch/sketch.cpp)
 target_compile_options(misstep-fold PRIVATE -O3)
+
+# It takes c10 from the script's own PyTorch, which has loaded that by then, and so has no search path.
+if(MISSTEP_WITH_TORCH)
+  add_library(misstep-allocator MODULE allocator/allocator.cpp)
+  target_include_directories(misstep-allocator SYSTEM PRIVATE
+    $<TARGET_PROPERTY:misstep_libtorch,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_link_libraries(misstep-allocator PRIVATE misstep_settings c10 Threads::Threads)
+  target_compile_options(misstep-allocator PRIVATE -fno-sanitize=all)
+  target_link_options(misstep-allocator PRIVATE -fno-sanitize=all)
+  set_target_properties(misstep-allocator PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/misstep"
+    CXX_VISIBILITY_PRESET hidden
+    SKIP_BUILD_RPATH ON
+    INSTALL_RPATH ""
+    INSTALL_RPATH_USE_LINK_PATH OFF)
+  add_dependencies(misstep misstep-allocator)
+endif()

@@ -43,6 +43,11 @@ class CpuMemoryMeter final : public MemoryMeter, public c10::Allocator {
   }
   [[nodiscard]] std::int64_t refusals() const override { return refusals_; }
   [[nodiscard]] std::int64_t peak_bytes() const override { return peak_bytes_; }
+  void adopt(const c10::StorageImpl& storage) override {
+    if (storage.allocator() == this || storage.device_type() != c10::kCPU) return;
+    const std::lock_guard lock(mutex_);
+    peak_bytes_ = std::max(peak_bytes_, live_bytes_ += static_cast<std::int64_t>(storage.nbytes()));
+  }
   void restart_peak() override {
     const std::lock_guard lock(mutex_);
     peak_bytes_ = live_bytes_;

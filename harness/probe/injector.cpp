@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <csignal>
 #include <set>
 #include <stdexcept>
 #include <thread>
@@ -17,6 +18,10 @@ constexpr double kWeightDrift = 0x1p-10;
 constexpr double kLargestScaleToRaise = 0x1p24;
 /// What `grad_overflow` makes of the loss scale by default: far beyond fp16, while its square still fits fp32.
 constexpr double kOverflowingScale = 0x1p40;
+/// In batches, for a plan that the engine has not fitted to the loop.
+constexpr std::int64_t kGrace = 16;
+/// For each evaluation. It is far above rounding, and too little to be taken for a run that diverges.
+constexpr double kWorseBy = 0.02;
 
 }  // namespace
 
@@ -24,9 +29,9 @@ using enum FaultKind;
 
 Injector::Injector(std::vector<Fault> faults, int rank, Link& link, MemoryMeter& meter)
     : faults_(std::move(faults)), index_(faults_), rank_(rank), link_(link), meter_(meter) {
-  // A restart takes every rank, whichever it names.
+  // A restart or a preemption takes every rank, whichever it names.
   for (Fault& fault : faults_) {
-    if (fault.kind == restart) fault.rank = {};
+    if (relaunches(fault.kind)) fault.rank = {};
   }
 }
 
@@ -93,16 +98,29 @@ void Injector::stall_or_kill(std::int64_t batch) {
   if (const auto waiting = restarts(During::save); !waiting.empty() && !restart_at_save_) restart_at_save_ = waiting[0];
   std::vector<history::FaultFired> kills = restarts(During::batch);
   if (kills.empty()) kills = due(rank_kill, batch, {});
+  if (kills.empty()) send_sigterm(batch);
+  for (const auto& [index, sigterm] : preemptions_) {
+    if (batch >= sigterm.batch + faults_[index].grace.value_or(kGrace)) kills.push_back(sigterm);
+  }
   if (kills.empty()) return;
   // The signal may follow the first event at once, so a second would be recorded only sometimes.
   link_.record(kills.front());
-  link_.halt();
+  link_.die();
+}
+
+void Injector::send_sigterm(std::int64_t batch) {
+  for (const history::FaultFired& event : due(preempt, batch, {})) {
+    if (!preemptions_.try_emplace(event.index, event).second) continue;
+    if (faults_[event.index].during == During::save && !restart_at_save_) restart_at_save_ = event;
+    link_.record(event);
+    std::raise(SIGTERM);
+  }
 }
 
 void Injector::kill_in_save() {
   if (!restart_at_save_) return;
   link_.record(*restart_at_save_);
-  link_.halt();
+  link_.die();
 }
 
 void Injector::arm(Phase phase, std::span<const std::int64_t> batches) {
@@ -132,9 +150,26 @@ at::Tensor Injector::spoil_output(std::int64_t batch, std::string_view module, c
 }
 
 at::Tensor Injector::spoil_loss(std::int64_t batch, at::Tensor loss) {
+  for (const Fault& fault : fire(loss_spike, batch)) loss = loss.mul(fault.factor.value_or(kLossSpikeFactor));
   if (!fire(nan_loss, batch).empty()) loss = loss.mul(std::nan(""));
   if (!fire(inf_loss, batch).empty()) loss = loss.add(HUGE_VAL);
   return loss;
+}
+
+double Injector::spoil_metric(std::int64_t first_batch, std::int64_t last_batch, double loss,
+                              std::optional<double> best) {
+  std::set<FaultKind> striking;
+  for (std::int64_t index = 0; index < std::ssize(faults_); ++index) {
+    const Fault& fault = faults_[index];
+    if (!strikes_metric(fault.kind) || !fault.rank.contains(rank_) || !fault.batch.meets(first_batch, last_batch))
+      continue;
+    link_.record(history::FaultFired{index, fault.kind, last_batch});
+    striking.insert(fault.kind);
+  }
+  if (striking.empty()) return *(last_metric_ = loss);
+  if (worsens_ && last_metric_) return *last_metric_ += kWorseBy * std::abs(*last_metric_);
+  if (striking.contains(nan_metric)) return std::nan("");
+  return best.value_or(last_metric_.value_or(loss));
 }
 
 std::optional<double> Injector::overflow_factor(std::int64_t batch, double scale) {

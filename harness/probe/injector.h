@@ -33,7 +33,8 @@ class Injector {
   void drift(std::int64_t batch, const at::Tensor& weights, const at::Tensor& scale,
              const std::function<history::State()>& measure);
   void stall_or_kill(std::int64_t batch);
-  /// Fires a restart that waits for a save, once its batch has begun.
+  /// Whether a restart or a preemption waits for a save, which `kill_in_save` would end.
+  [[nodiscard]] bool kills_in_save() const { return restart_at_save_.has_value(); }
   void kill_in_save();
 
   /// Arms an allocation failure if any of `batches` has one in this phase that has not struck yet.
@@ -43,12 +44,17 @@ class Injector {
 
   at::Tensor spoil_output(std::int64_t batch, std::string_view module, const at::Tensor& output);
   at::Tensor spoil_loss(std::int64_t batch, at::Tensor loss);
+  /// For an evaluation that follows these batches. `best` is what a flat metric repeats, in place of the last.
+  double spoil_metric(std::int64_t first_batch, std::int64_t last_batch, double loss, std::optional<double> best);
+  /// From now on a metric that is struck gets a little worse each time, whatever the fault.
+  void worsen_metrics() { worsens_ = true; }
   /// What the gradient is multiplied by as it enters the loss, if anything.
   std::optional<double> overflow_factor(std::int64_t batch, double scale);
   /// The value that one gradient element is to get, if any.
   std::optional<double> bad_element(std::int64_t batch, bool after_reduce);
 
  private:
+  void send_sigterm(std::int64_t batch);
   /// Records and returns the faults of `kind` that strike this batch, among those that `applies` to.
   std::vector<Fault> fire(FaultKind kind, std::int64_t batch, const std::function<bool(const Fault&)>& applies = {});
   [[nodiscard]] std::vector<history::FaultFired> due(FaultKind kind, std::int64_t batch,
@@ -64,6 +70,10 @@ class Injector {
   std::array<std::int64_t, kNames<Phase>.size()> last_struck_batch_{-1, -1, -1};
   std::optional<std::string> first_module_;
   std::optional<history::FaultFired> restart_at_save_;
+  /// The preemptions that are under way, by their index, each with its SIGTERM.
+  std::map<std::int64_t, history::FaultFired> preemptions_;
+  std::optional<double> last_metric_;
+  bool worsens_ = false;
   /// The `lasting` overflows that are under way, by their index, with the loss scale at which each began.
   std::map<std::int64_t, double> lasting_scales_;
 };

@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <torch/version.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
+#include <csignal>
 #include <cstdint>
 #include <system_error>
 
@@ -56,16 +58,16 @@ class Board {
 
 class EngineLink : public Link {
  public:
-  EngineLink(const history::RunFolder& folder, int rank)
-      : rank_(rank), socket_(connect_to(folder.socket(rank))), board_(folder.board()) {}
+  EngineLink(const history::RunFolder& folder, const std::filesystem::path& socket, int rank)
+      : rank_(rank), socket_(connect_to(socket)), board_(folder.board()) {}
 
-  void record(const history::Event& event) override {
-    if (!socket_.send(history::encode(rank_, event))) _exit(1);
-  }
+  void record(const history::Event& event) override { send(history::encode(rank_, event)); }
 
   void announce(const history::Collective& collective) override {
     record(collective);
-    if (!board_.agrees(static_cast<std::uint32_t>(hash_bytes(history::encode(0, collective))))) halt();
+    history::Collective from_any_line = collective;
+    from_any_line.source.reset();
+    if (!board_.agrees(static_cast<std::uint32_t>(hash_bytes(history::encode(0, from_any_line))))) halt();
   }
 
   [[noreturn]] void halt() override {
@@ -76,16 +78,44 @@ class EngineLink : public Link {
     _exit(1);
   }
 
+ protected:
+  void send(std::string_view line) const {
+    if (!socket_.send(line)) _exit(1);
+  }
+
  private:
   int rank_;
   Descriptor socket_;
   Board board_;
 };
 
+class ProgramLink : public EngineLink {
+ public:
+  ProgramLink(const history::RunFolder& folder, int rank, int ranks)
+      : EngineLink(folder, folder.path / "events.socket", rank) {
+    send(R"({"rank":)" + std::to_string(rank) + R"(,"type":"hello","ranks":)" + std::to_string(ranks) +
+         R"(,"torch":")" TORCH_VERSION "\"}\n");
+  }
+
+  void record(const history::Event& event) override {
+    if (!ended_) EngineLink::record(event);
+    ended_ = ended_ || std::holds_alternative<history::End>(event);
+  }
+
+  void die() override { std::raise(SIGKILL); }
+
+ private:
+  bool ended_ = false;
+};
+
 }  // namespace
 
 std::unique_ptr<Link> link_to_engine(const history::RunFolder& folder, int rank) {
-  return std::make_unique<EngineLink>(folder, rank);
+  return std::make_unique<EngineLink>(folder, folder.socket(rank), rank);
+}
+
+std::unique_ptr<Link> link_from_program(const history::RunFolder& folder, int rank, int ranks) {
+  return std::make_unique<ProgramLink>(folder, rank, ranks);
 }
 
 }  // namespace misstep::probe

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/StorageImpl.h>
 
 #include <cstdint>
 #include <optional>
@@ -21,6 +22,8 @@ class MemoryMeter {
   virtual bool disarm() = 0;
   [[nodiscard]] virtual std::int64_t refusals() const = 0;
   [[nodiscard]] virtual std::int64_t peak_bytes() const = 0;
+  /// Counts a tensor's storage that was allocated before the meter was installed, as if it stayed for good.
+  virtual void adopt(const c10::StorageImpl& /*storage*/) {}
   /// Lets the peak start again from what is in use. Only within an Aside.
   virtual void restart_peak() = 0;
 

@@ -1,4 +1,5 @@
-// The run and its windows. What happens inside a batch is in probe_batch.cpp.
+// The run and its windows. What happens inside a batch is in probe_batch.cpp, and between windows in
+// probe_whole_run.cpp.
 
 #include "harness/probe/probe.h"
 
@@ -9,6 +10,8 @@
 #include <algorithm>
 #include <cctype>
 #include <utility>
+
+#include "harness/probe/whole_run/whole_run.h"
 
 namespace misstep::probe {
 namespace {
@@ -34,7 +37,8 @@ Probe::Probe(std::vector<Fault> faults, int rank, at::Device device, Link& link)
     : link_(link),
       device_(device),
       meter_(device.is_cuda() ? cuda_memory_meter(device) : cpu_memory_meter()),
-      injector_(std::move(faults), rank, link, meter_) {
+      injector_(std::move(faults), rank, link, meter_),
+      whole_run_(std::make_unique<WholeRun>()) {
   // A device's own thread would still be freeing a failed pass's graph when the next batch looks for one.
   c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
   had_device_threads_ = autograd.get_multithreading_enabled();
@@ -68,8 +72,11 @@ void Probe::start(Subject subject) {
         [this, i](at::Tensor gradient) { return on_gradient(i, std::move(gradient)); }));
   }
   refusals_ = meter_.refusals();
-  link_.record(history::Start{c10::DeviceTypeName(subject_.parameters.at(0).device().type(), /*lower_case=*/true),
-                              count, subject_.mixes_samples, measure_state(), resumed_at_});
+  whole_run_->parameters.emplace(subject_, device_, meter_);
+  const history::Start start{c10::DeviceTypeName(subject_.parameters.at(0).device().type(), /*lower_case=*/true), count,
+                             subject_.mixes_samples, measure_state(), resumed_at_};
+  weights_digest_ = start.state.weights.digest;
+  link_.record(start);
 }
 
 void Probe::sending(std::size_t first_parameter, std::size_t end_parameter) {
@@ -81,31 +88,39 @@ void Probe::sending(std::size_t first_parameter, std::size_t end_parameter) {
 
 void Probe::collective(std::string op, std::string purpose, const at::Tensor& tensor) {
   notice_failure();
-  link_.announce({std::move(op), std::move(purpose), type_name(tensor.scalar_type()), tensor.numel()});
+  link_.announce({std::move(op), std::move(purpose), type_name(tensor.scalar_type()), tensor.numel(), source_});
 }
 
 void Probe::gradients_final() {
+  link_.record(final_gradient());
+  injector_.arm(Phase::update, window_batches_);
+}
+
+void Probe::gradients_complete() {
+  complete_gradient_ = final_gradient();
+  if (subject_.loss_scale.defined()) complete_gradient_->scale = scale();
+  injector_.arm(Phase::update, window_batches_);
+}
+
+history::Gradient Probe::final_gradient() {
   notice_failure();
   // Otherwise the limit of a rank whose data has ended would be whichever came last, and a restart would change it.
   if (window_batches_.empty()) meter_.set_limit(std::nullopt);
-  {
-    const Aside aside(meter_);
-    const std::vector<at::Tensor> sums = gradients();
-    const auto target =
-        std::ranges::find_if(sums, [](const at::Tensor& sum) { return sum.defined() && sum.numel() > 0; });
-    for (const std::int64_t batch : window_batches_) {
-      const auto value = target != sums.end() ? injector_.bad_element(batch, /*after_reduce=*/true) : std::nullopt;
-      if (!value) continue;
-      target->detach().as_strided({}, {}).fill_(*value);
-      if (!window_has_nonfinite_)
-        note_nonfinite({.batch = batch, .phase = Phase::update, .op = "aten::fill_", .injected = true});
-    }
-    history::Gradient event{.held = summarise_like_parameters(sums)};
-    if (!sent_->empty()) event.sent = sent_->take();
-    link_.record(event);
+  const Aside aside(meter_);
+  const std::vector<at::Tensor> sums = gradients();
+  const auto target =
+      std::ranges::find_if(sums, [](const at::Tensor& sum) { return sum.defined() && sum.numel() > 0; });
+  for (const std::int64_t batch : window_batches_) {
+    const auto value = target != sums.end() ? injector_.bad_element(batch, /*after_reduce=*/true) : std::nullopt;
+    if (!value) continue;
+    target->detach().as_strided({}, {}).fill_(*value);
+    if (!window_has_nonfinite_)
+      note_nonfinite({.batch = batch, .phase = Phase::update, .op = "aten::fill_", .injected = true});
   }
+  history::Gradient event{.held = summarise_like_parameters(sums), .source = source_};
+  if (!sent_->empty()) event.sent = sent_->take();
   phase_ = Phase::update;
-  injector_.arm(Phase::update, window_batches_);
+  return event;
 }
 
 void Probe::end_window(double multiplier, double clip, double lr) {
@@ -113,7 +128,14 @@ void Probe::end_window(double multiplier, double clip, double lr) {
   pass_phase();
   phase_.reset();
   const Aside aside(meter_);
+  if (auto gradient = std::exchange(complete_gradient_, std::nullopt)) {
+    // A loop that skips may have cleared it.
+    if (history::Summary left = summarise_like_parameters(gradients()); !left.zero()) gradient->held = std::move(left);
+    link_.record(*gradient);
+  }
   const history::State state = measure_state();
+  const bool moved = std::exchange(weights_digest_, state.weights.digest) != state.weights.digest;
+  whole_run_->parameters->window_ended(moved && state.weights.finite(), lr);
   const bool finite = state.weights.finite() && state.optimizer.finite();
   if (!finite && !window_has_nonfinite_ && !window_batches_.empty())
     note_nonfinite({.batch = batch_, .phase = Phase::update, .op = "the optimizer's step"});
@@ -124,21 +146,13 @@ void Probe::end_window(double multiplier, double clip, double lr) {
   window_has_nonfinite_ = false;
 }
 
-void Probe::checkpoint_saved(const Subject::Tensors& read) {
-  const Aside aside(meter_);
-  link_.record(history::Checkpoint{.saved = true, .nonfinite = summariser_->of(read()).nonfinite});
-}
+void Probe::finish(history::Ending ending, std::string reason) { finish({ending, std::move(reason)}); }
 
-void Probe::checkpoint_refused() { link_.record(history::Checkpoint{.saved = false}); }
-
-void Probe::evaluate(const std::function<history::Evaluation()>& evaluate) {
-  const Aside aside(meter_);
-  link_.record(evaluate());
-}
-
-void Probe::finish(history::Ending ending, std::string reason) {
+void Probe::finish(history::End end) {
   record_failure();
-  link_.record(history::End{ending, std::move(reason), std::max(earlier_peak_bytes_, meter_.peak_bytes())});
+  record_whole_run();
+  end.peak_bytes = std::max(earlier_peak_bytes_, meter_.peak_bytes());
+  link_.record(end);
 }
 
 void Probe::notice_failure() {

@@ -3,10 +3,12 @@
 #include <ATen/Context.h>
 #include <ATen/core/grad_mode.h>
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 #include "harness/probe/probe.h"
+#include "harness/probe/whole_run/whole_run.h"
 #include "trainer/random.h"
 
 namespace misstep::probe {
@@ -31,7 +33,13 @@ std::vector<Fault> Probe::degenerations(std::int64_t batch) {
 }
 
 void Probe::begin_batch(std::int64_t batch, std::int64_t samples, std::int64_t units, std::uint64_t data) {
+  begin_batch({batch, samples, units, std::to_string(data)});
+}
+
+void Probe::begin_batch(history::Batch event) {
+  const std::int64_t batch = event.batch;
   notice_failure();
+  files_tidied();
   phase_.reset();
   batch_ = batch;
   batch_has_nonfinite_ = false;
@@ -39,7 +47,8 @@ void Probe::begin_batch(std::int64_t batch, std::int64_t samples, std::int64_t u
   {
     const Aside aside(meter_);
     injector_.drift(batch, subject_.parameters[0], subject_.loss_scale, [this] { return measure_state(); });
-    link_.record(history::Batch{batch, samples, units, std::to_string(data), scale()});
+    event.scale = scale();
+    link_.record(event);
   }
   injector_.limit_memory(batch);
   injector_.stall_or_kill(batch);
@@ -47,10 +56,13 @@ void Probe::begin_batch(std::int64_t batch, std::int64_t samples, std::int64_t u
 
 void Probe::begin_forward(std::int64_t first_sample, std::int64_t samples, std::int64_t units) {
   notice_failure();
-  history::Forward event{first_sample, samples, units};
+  history::Forward event{.first_sample = first_sample, .samples = samples, .units = units, .source = source_};
+  // A loop's variable may hold the last one.
+  if (const std::int64_t losses = whole_run_->loss_token.use_count() - 1; losses > 1) event.held_losses = losses;
   saved_tensors_->begin_pass(batch_, event);
   link_.record(event);
   generator_before_ = generator_digest();
+  whole_run_->modes.forward_begins(samples);
   phase_ = Phase::forward;
   injector_.arm(Phase::forward, {&batch_, 1});
 }
@@ -76,9 +88,13 @@ at::Tensor Probe::module_output(std::string_view module, at::Tensor output) {
 
 at::Tensor Probe::loss(at::Tensor loss) {
   pass_phase();
+  history::Mode mode{.batch = batch_, .training = !subject_.is_training || subject_.is_training(), .source = source_};
+  mode.trainable =
+      std::ranges::count_if(subject_.parameters, [](const at::Tensor& each) { return each.requires_grad(); });
+  if (whole_run_->modes.forward_ended(mode)) link_.record(mode);
   const Aside aside(meter_);
   const at::Tensor own = std::exchange(loss, injector_.spoil_loss(batch_, loss));
-  history::Loss event{loss.item<double>(), saved_tensors_->precision()};
+  history::Loss event{.value = loss.item<double>(), .precision = saved_tensors_->precision(), .source = source_};
   if (generator_digest() != generator_before_) event.noise = generator_before_;
   link_.record(event);
   if (!std::isfinite(event.value)) {
@@ -86,7 +102,7 @@ at::Tensor Probe::loss(at::Tensor loss) {
   }
   phase_ = Phase::backward;
   if (!loss.requires_grad()) return loss;
-  loss.register_hook([this](const at::Tensor& seed) {
+  loss.register_hook([this, token = whole_run_->loss_token](const at::Tensor& seed) {
     const Aside inner(meter_);
     if (backward_) backward_->seed += seed.item<double>();
     // The factor counts as a part of the loss function, so the batch's weight is still what the loop gave it.
@@ -103,7 +119,7 @@ at::Tensor Probe::loss(at::Tensor loss) {
 void Probe::begin_backward() {
   {
     const Aside aside(meter_);
-    backward_ = {.before = summarise_like_parameters(gradients())};
+    backward_ = {.before = summarise_like_parameters(gradients()), .source = source_};
   }
   last_finite_module_ = "loss";
   gradients_seen_ = 0;

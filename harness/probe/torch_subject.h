@@ -19,6 +19,8 @@ inline Subject subject_of(const torch::nn::Module& module, const torch::optim::O
       if (parameter.requires_grad()) subject.parameters.push_back(parameter);
     }
   }
+  for (const auto& item : module.named_parameters()) subject.model_parameters.emplace_back(item.key(), item.value());
+  subject.is_training = [&module] { return module.is_training(); };
   subject.buffers = [&module] { return module.buffers(); };
   subject.other_optimizer_state = [&optimizer, parameters = subject.parameters] {
     std::vector<at::Tensor> tensors;
@@ -35,6 +37,14 @@ inline Subject subject_of(const torch::nn::Module& module, const torch::optim::O
     }
     return tensors;
   };
+  return subject;
+}
+
+/// The same for a loop with a loss scale, which must outlive the result too. Under misstep the scale may be changed.
+inline Subject subject_of(const torch::nn::Module& module, const torch::optim::Optimizer& optimizer,
+                          double& loss_scale) {
+  Subject subject = subject_of(module, optimizer);
+  subject.loss_scale = at::from_blob(&loss_scale, {}, at::kDouble);
   return subject;
 }
 

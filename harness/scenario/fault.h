@@ -29,9 +29,17 @@ enum class FaultKind {
   restart,
   nan_metric,
   flat_metric,
+  loss_spike,
+  preempt,
 };
 
-/// It strikes a script's evaluations, and not its batches.
+/// It ends the run's processes, which are then started again.
+constexpr bool relaunches(FaultKind kind) { return kind == FaultKind::restart || kind == FaultKind::preempt; }
+
+/// It makes a gradient far too large, and leaves it finite where the precision allows.
+constexpr bool makes_spike(FaultKind kind) { return kind == FaultKind::grad_overflow || kind == FaultKind::loss_spike; }
+
+/// It strikes evaluations, and not batches.
 constexpr bool strikes_metric(FaultKind kind) {
   return kind == FaultKind::nan_metric || kind == FaultKind::flat_metric;
 }
@@ -68,8 +76,19 @@ inline constexpr std::array kFaultCatalogue{
               "the batch to change (default: all)."},
     FaultInfo{"restart", "Every rank is killed with SIGKILL, once, and the run resumes from its last checkpoint.",
               "`during`: `batch` (default) kills before the batch; `save`, halfway through the next save after it."},
-    FaultInfo{"nan_metric", "In a script's next evaluation every loss is NaN, and the accuracy falls.", "", 3},
-    FaultInfo{"flat_metric", "A script's next evaluation has the very results of the one before it.", "", 3},
+    FaultInfo{"nan_metric", "In the next evaluation every loss is NaN, and the accuracy falls.", "", 3},
+    FaultInfo{"flat_metric",
+              "The next evaluation is no better: it has the very results of the one before it or, in the built-in "
+              "trainer, of the best.",
+              "", 3},
+    FaultInfo{"loss_spike", "The loss and its gradient are too large, and finite.", "`factor` (default: 1000).", 3},
+    FaultInfo{
+        "preempt",
+        "Every rank gets SIGTERM before the batch, once, and SIGKILL if it outlasts the grace period. Then the run "
+        "resumes.",
+        "`grace`: in batches (default: two windows and one batch). `during`: `save` sends the SIGKILL halfway "
+        "through a save in that period.",
+        3},
 };
 
 template <>
@@ -106,11 +125,19 @@ struct Selection {
     if (!listed.empty()) return std::ranges::find(listed, number) != listed.end();
     return number >= from && number <= to.value_or(number);
   }
+  /// Whether it has any number of this inclusive range.
+  [[nodiscard]] bool meets(std::int64_t first, std::int64_t last) const {
+    if (listed.empty()) return std::max(from, first) <= std::min(to.value_or(last), last);
+    return std::ranges::any_of(listed, [&](std::int64_t number) { return number >= first && number <= last; });
+  }
   [[nodiscard]] std::int64_t lowest() const { return listed.empty() ? from : std::ranges::min(listed); }
   [[nodiscard]] bool endless() const { return listed.empty() && !to; }
   /// The highest number that was written down.
   [[nodiscard]] std::int64_t highest() const { return listed.empty() ? to.value_or(from) : std::ranges::max(listed); }
 };
+
+/// Far beyond what batches differ by, and an ordinary loss times this still fits fp16.
+inline constexpr double kLossSpikeFactor = 1000;
 
 /// A number of bytes, which a file may also write with a unit.
 struct ByteCount {
@@ -134,6 +161,7 @@ struct Fault {
   Selection samples;
   During during = During::batch;
   bool lasting = false;
+  std::optional<std::int64_t> grace;
 
   [[nodiscard]] bool targets(int rank_number, std::int64_t batch_number) const {
     return rank.contains(rank_number) && batch.contains(batch_number);

@@ -100,6 +100,7 @@ struct Program {
   bool has_timeout = false;
   std::optional<std::string> loss;  ///< The FILE:LINE at which its loss is made, where that is not found by itself.
   std::vector<std::string> local;   ///< Patterns for the names of the parameters that are a rank's own.
+  bool shorten = false;             ///< Its epochs are cut short, so that their ends come soon.
 
   explicit operator bool() const { return !command.empty(); }
   /// Whether `key` was written, or a preset that fills it.
@@ -123,6 +124,11 @@ struct Scenario {
   std::optional<std::string> defect;
   std::vector<Fault> faults;
   Expectation expect;
+
+  /// Whether the built-in trainer evaluates as it runs.
+  [[nodiscard]] bool evaluates() const {
+    return trainer.early_stop || std::ranges::any_of(faults, strikes_metric, &Fault::kind);
+  }
 };
 
 }  // namespace misstep

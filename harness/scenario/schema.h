@@ -76,6 +76,17 @@ void fields(auto& field, OnSkipPolicy& on_skip) {
   field("buffers", on_skip.buffers);
 }
 
+void fields(auto& field, SpikePolicy& spike) {
+  field("factor", spike.factor, Range{.low = 1, .high = FLT_MAX, .open_low = true});
+  field("windows", spike.windows, Range{1, 1e4});
+}
+
+void fields(auto& field, EarlyStopPolicy& early_stop) {
+  field("patience", early_stop.patience, kCountOrZero);
+  field("min_delta", early_stop.min_delta, kNonNegative);
+  field("every", early_stop.every, kCount);
+}
+
 /// The keys that a preset's values depend on.
 void preset_inputs(auto& field, Policy& policy) {
   field("precision", policy.precision);
@@ -102,6 +113,8 @@ void fields(auto& field, Policy& policy) {
   field("agreement", policy.agreement);
   field("replica_check", policy.replica_check, kCount);
   field("oom", policy.oom);
+  field("spike", policy.spike);
+  field("early_stop", policy.early_stop);
 }
 
 void fields(auto& field, Workload& workload) {
@@ -153,6 +166,11 @@ void fields(auto& field, Fault& fault) {
       return field("samples", fault.samples);
     case FaultKind::restart:
       return field("during", fault.during);
+    case FaultKind::loss_spike:
+      return field("factor", fault.factor, Range{.low = 0, .high = 1e30, .open_low = true});
+    case FaultKind::preempt:
+      field("grace", fault.grace, kCountOrZero);
+      return field("during", fault.during);
     default:
       return;
   }
@@ -203,6 +221,7 @@ void fields(auto& field, Scenario& scenario) {
   field("needs", scenario.program.needs);
   field("loss", scenario.program.loss);
   field("local", scenario.program.local);
+  field("shorten", scenario.program.shorten);
   field("trainer", scenario.trainer);
   field("defect", scenario.defect);
   field("faults", scenario.faults);

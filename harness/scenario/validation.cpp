@@ -38,6 +38,9 @@ class Validator {
     require(!workload.batch_norm || workload.model == ModelKind::mlp, "workload.batch_norm",
             "only the mlp has batch_norm");
     require(workload.holdout == 0 || classifies, "workload.holdout", "only mlp, snn and lm can be tested on a holdout");
+    require(!scenario_.evaluates() || !workload.data || workload.holdout > 0,
+            scenario_.trainer.early_stop ? "trainer.early_stop" : "faults",
+            "a validation loss needs rows to measure it on", "set workload.holdout, for example to 0.2");
     require(!scenario_.expect.min_accuracy || workload.holdout > 0, "expect.min_accuracy",
             "an accuracy needs data to measure it on", "set workload.holdout, for example to 0.2");
     check_model_size(workload, /*columns=*/0, document_);
@@ -66,9 +69,6 @@ class Validator {
               fmt::format("{} {} is past the last {}, {}", noun, selection.highest(), noun, count - 1),
               fmt::format("{} has {}, numbered from 0", holder, counted(count, noun, plural)));
     };
-    require(
-        !strikes_metric(fault.kind), path + ".kind",
-        fmt::format("{} needs a \"command\": the built-in trainer does not evaluate as it runs", name_of(fault.kind)));
     const Timetable timetable(scenario_.trainer, workload.samples, workload.batch_size, workload.epochs);
     require_within(fault.batch, "batch", "batch", "batches", timetable.batches(), "each rank");
     require_within(fault.rank, "rank", "rank", "ranks", scenario_.trainer.ranks, "the run");
@@ -76,8 +76,7 @@ class Validator {
     require(fault.kind != FaultKind::memory_limit || fault.bytes.has_value() != fault.of_peak.has_value(), path,
             R"(a memory_limit needs either "bytes" or "of_peak")");
     // A new process does not know which overflow was under way, and the resume would be blamed for the difference.
-    const auto is_restart = [](const Fault& other) { return other.kind == FaultKind::restart; };
-    require(!fault.lasting || std::ranges::none_of(scenario_.faults, is_restart), path + ".lasting",
+    require(!fault.lasting || std::ranges::none_of(scenario_.faults, relaunches, &Fault::kind), path + ".lasting",
             "a lasting overflow cannot be carried over a restart", "list the batches that overflow instead");
     if (fault.module && modules_.empty()) modules_ = module_names(workload);
     if (fault.module) require_known(*fault.module, path + ".module", "module", modules_, "");

@@ -20,6 +20,7 @@ misstep_library(misstep_subject
     defects/ranks.cpp
     defects/resuming.cpp
     defects/skipping.cpp
+    defects/whole_run.cpp
     model_copy.cpp
     probed.cpp
     rank.cpp

@@ -61,9 +61,27 @@ void ProbedLoop::on_start() {
     return buffers;
   };
   subject.find_op = [this, &model](std::optional<double> gradient) {
-    return find_op_on_model_copy(scenario_, task_, model, {.data = *piece_, .seed = seed_, .gradient = gradient});
+    return find_op_on_model_copy(scenario_, network_.task, model,
+                                 {.data = *piece_, .seed = seed_, .gradient = gradient});
   };
+  for (const Parameter& parameter : network_.model().parameters)
+    subject.model_parameters.push_back({parameter.name, parameter.tensor});
+  subject.is_training = [this] { return network_.training; };
+  subject.best_metric = [this] { return trainer_->track_record().best_loss; };
   probe_.start(std::move(subject));
+}
+
+void ProbedLoop::on_batch(const BatchRequest& request, const Batch& batch) {
+  const Workload& workload = scenario_.workload;
+  if (std::exchange(epoch_, request.epoch) != request.epoch) {
+    batches_in_epoch_ = 0;
+    probe_.begin_epoch({.size = workload.samples, .shuffles = workload.shuffle, .shards = scenario_.trainer.ranks});
+  }
+  probe_.drew(request.batch, request.samples);
+  if (++batches_in_epoch_ ==
+      Timetable(scenario_.trainer, workload.samples, workload.batch_size, workload.epochs).batches_per_epoch())
+    probe_.end_epoch();
+  probe_.begin_batch(request.batch, batch.samples(), batch.units(), data_.digest());
 }
 
 void ProbedLoop::on_forward(const Batch& piece, std::int64_t first_sample) {
@@ -73,12 +91,14 @@ void ProbedLoop::on_forward(const Batch& piece, std::int64_t first_sample) {
 }
 
 void ProbedLoop::on_checkpoint_saved(const std::filesystem::path& path) {
-  probe_.checkpoint_saved([&] {
+  const bool is_best = path == best_checkpoint_path(path.parent_path());
+  probe_.file_saved(path, is_best ? history::kSiteOfBest : "regular", [&] {
     TensorFile file = read_safetensors(path);
     std::vector<at::Tensor> tensors{at::scalar_tensor(std::stod(file.metadata.at("loss_scale")))};
     for (auto& [name, tensor] : file.tensors) tensors.push_back(std::move(tensor));
     return tensors;
   });
+  probe_.files_tidied();
 }
 
 }  // namespace misstep::worker

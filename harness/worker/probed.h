@@ -4,7 +4,7 @@
 // They use only the probe's public calls, as any other loop would.
 
 #include "harness/probe/probe.h"
-#include "harness/worker/workloads/task_data.h"
+#include "harness/worker/workloads/network.h"
 #include "trainer/trainer.h"
 
 namespace misstep::worker {
@@ -45,15 +45,13 @@ class ProbedCommunicator : public Communicator {
 
 class ProbedLoop : public Observer {
  public:
-  ProbedLoop(const Scenario& scenario, const workloads::Task& task, const ProbedData& data, probe::Probe& probe)
-      : scenario_(scenario), task_(task), data_(data), probe_(probe) {}
+  ProbedLoop(const Scenario& scenario, workloads::Network& network, const ProbedData& data, probe::Probe& probe)
+      : scenario_(scenario), network_(network), data_(data), probe_(probe) {}
 
   void watch(const Trainer& trainer) { trainer_ = &trainer; }
 
   void on_start() override;
-  void on_batch(const BatchRequest& request, const Batch& batch) override {
-    probe_.begin_batch(request.batch, batch.samples(), batch.units(), data_.digest());
-  }
+  void on_batch(const BatchRequest& request, const Batch& batch) override;
   void on_forward(const Batch& piece, std::int64_t first_sample) override;
   at::Tensor on_output(std::string_view module, at::Tensor output) override {
     return probe_.module_output(module, std::move(output));
@@ -67,6 +65,11 @@ class ProbedLoop : public Observer {
   void on_window_end(const WindowResult& result) override {
     probe_.end_window(result.multiplier, result.clip, result.lr);
   }
+  void on_evaluation_begin() override { probe_.begin_evaluation(); }
+  double on_validation_loss(double loss, std::int64_t units) override {
+    return probe_.validation_loss(loss, units, trainer_->track_record().batches_at_evaluation,
+                                  trainer_->progress().batch - 1);
+  }
   void on_checkpoint_progress(std::size_t written, std::size_t total) override {
     if (2 * written >= total) probe_.saving();
   }
@@ -75,13 +78,15 @@ class ProbedLoop : public Observer {
 
  private:
   const Scenario& scenario_;
-  const workloads::Task& task_;
+  workloads::Network& network_;
   const ProbedData& data_;
   probe::Probe& probe_;
   const Trainer* trainer_ = nullptr;
   // Of the open pass. The batch is not held, which would change what the allocator counts.
   const Batch* piece_ = nullptr;
   std::uint64_t seed_ = 0;
+  std::int64_t epoch_ = -1;
+  std::int64_t batches_in_epoch_ = 0;
 };
 
 }  // namespace misstep::worker

@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <optional>
 
@@ -11,6 +12,7 @@
 #include "harness/worker/defects/defects.h"
 #include "harness/worker/probed.h"
 #include "harness/worker/workloads/network.h"
+#include "trainer/stop_request.h"
 
 namespace misstep::worker {
 namespace {
@@ -33,7 +35,9 @@ StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device
   const Workload& workload = scenario.workload;
   const auto network = workloads::make_network({workload, task, scenario.seed, device});
   ProbedData data(task, workload.samples, probe);
-  ProbedLoop observer(scenario, task, data, probe);
+  workloads::ValidationData validation(task, workload);
+  const bool is_preempted = std::ranges::count(scenario.faults, FaultKind::preempt, &Fault::kind) > 0;
+  ProbedLoop observer(scenario, *network, data, probe);
   std::optional<ProbedCommunicator> communicator;
   if (peers != nullptr) communicator.emplace(*peers, probe);
 
@@ -47,7 +51,9 @@ StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device
                                               .observer = &observer,
                                               .bucket_bytes = scenario.bucket_bytes.count,
                                               // Some defects work on the flat buffer itself.
-                                              .fused_accumulation = !scenario.defect});
+                                              .fused_accumulation = !scenario.defect,
+                                              .validation = scenario.evaluates() ? &validation : nullptr,
+                                              .stop_request = is_preempted ? &catch_sigterm() : nullptr});
   observer.watch(*trainer);
   probe.resume([&] { return trainer->resume_latest() ? std::optional(trainer->progress().window) : std::nullopt; });
   const StopReason stop = trainer->run();

@@ -16,7 +16,16 @@ struct GradientStats {
   std::int64_t nonfinite;
 };
 
-enum class Stop : std::int32_t { none, patience, bad_gradients, scale_at_min, scale_watch, drift };
+enum class Stop : std::int32_t {
+  none,
+  patience,
+  bad_gradients,
+  scale_at_min,
+  scale_watch,
+  drift,
+  early_stop,
+  requested
+};
 
 struct GuardState {
   float scale;
@@ -78,6 +87,7 @@ struct GuardRules {
   double loss_divisor;  ///< What each loss was divided by on its way into backward, and the update must undo.
   double clip_norm;     ///< 0 for none.
   ScalerRules scaler;
+  double spike_norm;  ///< Above which a window is skipped. 0 for none.
 };
 
 struct Decision {
@@ -91,6 +101,7 @@ struct Decision {
   double clip;
   double norm;  ///< Unscaled, before clipping.
   double loss;  ///< This rank's mean over its finite losses.
+  std::int32_t spike;
 };
 
 MISSTEP_HOST_DEVICE inline bool is_finite(float value) { return value >= -FLT_MAX && value <= FLT_MAX; }
@@ -185,8 +196,9 @@ MISSTEP_HOST_DEVICE inline void decide(const GuardRules& rules, const Ballot* ba
   const ScalerRules& scaler = rules.scaler;
   const bool can_back_off = scaler.enabled && scaler.backoff < 1 && state.scale > scaler.min;
   decision.overflow = judged && total.bad_gradients > 0;
-  decision.apply = judged && (!decision.overflow || rules.apply_bad_gradients);
   if (judged) weigh_gradient(rules, divisor, stats.sum_squares, decision);
+  decision.spike = !decision.overflow && rules.spike_norm > 0 && decision.norm > rules.spike_norm;
+  decision.apply = judged && !decision.spike && (!decision.overflow || rules.apply_bad_gradients);
 
   if (scaler.enabled && rules.watch_limit >= 0) {
     const bool outside = state.scale < rules.watch_low || state.scale > rules.watch_high;
@@ -195,7 +207,8 @@ MISSTEP_HOST_DEVICE inline void decide(const GuardRules& rules, const Ballot* ba
   }
   if (scaler.enabled && judged && !move_scale(scaler, decision.overflow, state)) decision.stop = Stop::scale_at_min;
   if (rules.patience_limit >= 0) {
-    if (total.bad_losses > 0 || total.tally.lost_to_memory > 0 || (decision.overflow && !can_back_off)) {
+    if (total.bad_losses > 0 || total.tally.lost_to_memory > 0 || decision.spike ||
+        (decision.overflow && !can_back_off)) {
       if (++state.patience > rules.patience_limit) decision.stop = Stop::patience;
     } else if (!decision.overflow && rules.patience_resets_when_clean) {
       state.patience = 0;

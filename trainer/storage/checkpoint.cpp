@@ -75,6 +75,21 @@ void put_counters(TensorFile& file, std::size_t rank, const kernels::GuardState&
   file.metadata[prefix + "loss_scale"] = std::isfinite(guard.scale) ? nlohmann::json(guard.scale).dump() : "inf";
 }
 
+std::string to_text(const TrackRecord& record) {
+  nlohmann::json keys{{"norms", record.norms},
+                      {"evaluations_since_best", record.evaluations_since_best},
+                      {"batches_at_evaluation", record.batches_at_evaluation}};
+  if (record.best_loss) keys["best_loss"] = *record.best_loss;
+  return keys.dump();
+}
+
+TrackRecord parse_record(const std::string& text) {
+  const auto keys = nlohmann::json::parse(text);
+  return {keys.at("norms").get<std::vector<double>>(),
+          keys.contains("best_loss") ? std::optional(keys.at("best_loss").get<float>()) : std::nullopt,
+          keys.at("evaluations_since_best").get<std::int64_t>(), keys.at("batches_at_evaluation").get<std::int64_t>()};
+}
+
 Checkpoint parse(TensorFile file, std::size_t rank) {
   if (file.metadata["misstep_checkpoint"] != kFormat) {
     throw std::runtime_error("it is not a misstep checkpoint of format " + std::string(kFormat));
@@ -96,6 +111,7 @@ Checkpoint parse(TensorFile file, std::size_t rank) {
   nlohmann::json::parse(file.metadata[own + "guard"]).get_to(stored.guard);
   stored.guard.scale = static_cast<float>(std::stod(file.metadata[own + "loss_scale"]));
   if (!std::isfinite(stored.guard.scale)) throw std::runtime_error("\"loss_scale\" is not finite");
+  if (file.metadata.contains("record")) stored.record = parse_record(file.metadata["record"]);
   if (std::min({stored.progress.batch, stored.progress.window, stored.progress.updates}) < 0) {
     throw std::runtime_error("its position in the run is negative");
   }
@@ -134,6 +150,7 @@ std::optional<std::string> first_nonfinite(const Checkpoint& checkpoint) {
 TensorFile to_tensor_file(const Checkpoint& checkpoint) {
   TensorFile file{checkpoint.tensors, {{"misstep_checkpoint", std::string(kFormat)}}};
   put_counters(file, 0, checkpoint.guard, checkpoint.progress);
+  if (checkpoint.record != TrackRecord{}) file.metadata["record"] = to_text(checkpoint.record);
   for (std::size_t rank = 1; rank <= checkpoint.peers.size(); ++rank) {
     const RankState& peer = checkpoint.peers[rank - 1];
     put_counters(file, rank, peer.guard, peer.progress);
@@ -147,6 +164,8 @@ fs::path checkpoint_path(const fs::path& folder, std::int64_t windows) {
   number.insert(0, kPaddedDigits - std::min(number.size(), kPaddedDigits), '0');
   return folder / (std::string(kPrefix) + number + std::string(kExtension));
 }
+
+fs::path best_checkpoint_path(const fs::path& folder) { return folder / ("best" + std::string(kExtension)); }
 
 fs::path write_checkpoint(const fs::path& folder, const Checkpoint& checkpoint, std::int64_t keep,
                           const WriteProgress& progress) {
@@ -170,6 +189,7 @@ void read_checkpoint(const fs::path& path, Checkpoint& checkpoint, int rank) {
     for (const auto& [name, tensor] : checkpoint.tensors) tensor.copy_(stored.tensors.at(name));
     checkpoint.guard = stored.guard;
     checkpoint.progress = stored.progress;
+    checkpoint.record = stored.record;
   } catch (const std::exception& error) {
     throw std::runtime_error(path.string() + ": cannot resume from this checkpoint: " + error.what());
   }

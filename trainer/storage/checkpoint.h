@@ -9,6 +9,7 @@
 #include "trainer/kernels/guard.h"
 #include "trainer/model.h"
 #include "trainer/state/flat_state.h"
+#include "trainer/state/track_record.h"
 #include "trainer/storage/safetensors.h"
 
 namespace misstep {
@@ -35,6 +36,7 @@ struct Checkpoint {
   kernels::GuardState guard{};
   Progress progress;
   std::vector<RankState> peers;  ///< Of ranks 1 and up. The members above are rank 0's.
+  TrackRecord record;
 };
 
 Checkpoint describe_state(const Model& model, const FlatState& flat, const kernels::GuardState& guard,
@@ -45,6 +47,8 @@ std::optional<std::string> first_nonfinite(const Checkpoint& checkpoint);
 
 TensorFile to_tensor_file(const Checkpoint& checkpoint);
 std::filesystem::path checkpoint_path(const std::filesystem::path& folder, std::int64_t windows);
+/// Of the checkpoint with the lowest validation loss. `keep` does not count it, and `list_checkpoints` leaves it out.
+std::filesystem::path best_checkpoint_path(const std::filesystem::path& folder);
 
 /// Writes the file whole or not at all, and only then removes the checkpoints before the last `keep`.
 std::filesystem::path write_checkpoint(const std::filesystem::path& folder, const Checkpoint& checkpoint,

@@ -62,6 +62,17 @@ struct Repeatability {
   double noise = 0;                           ///< The largest distance between their weights, over the weights' norm.
 };
 
+/// What a second clean run came to, whose epochs were cut short.
+struct Shortened {
+  std::int64_t from = 0;
+  std::int64_t to = 0;
+  std::int64_t batches = 0;
+  std::int64_t evaluations = 0;
+  std::int64_t saves = 0;
+  bool epoch_ended = false;
+  std::string problem;  ///< Why there was none.
+};
+
 struct CleanRun {
   RunEnd end;
   Survey survey;
@@ -83,6 +94,7 @@ struct CleanRun {
   std::string schedule_source;
   std::optional<Repeatability> rerun;
   Evaluations evaluations;
+  std::optional<Shortened> shortened;  ///< `misstep test` adds it, for its report.
 
   /// The first optimizer's, which reports show.
   [[nodiscard]] const OptimizerProfile& main() const { return optimizers.begin()->second; }

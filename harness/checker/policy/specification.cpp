@@ -61,7 +61,12 @@ Rulings Specification::rule(const Window& window, const std::optional<history::S
     rulings.over_skip = skips_->follow(window);
   }
   const auto every = [&](std::int64_t period) { return (window.index + 1) % period == 0; };
-  rulings.replica_check_due = policy_.replica_check && (every(*policy_.replica_check) ||
+  if (calendar_ != nullptr && known_.scenario.evaluates()) {
+    const std::optional<std::int64_t> period = policy_.early_stop.value_or(EarlyStopPolicy{}).every;
+    rulings.evaluation_due =
+        period ? every(*period) : calendar_->epoch_of(next_batch_) > calendar_->epoch_of(rulings.declared.first);
+  }
+  rulings.replica_check_due = policy_.replica_check && (every(*policy_.replica_check) || rulings.evaluation_due ||
                                                         (policy_.checkpoint && every(policy_.checkpoint->every)) ||
                                                         (calendar_ != nullptr && next_batch_ == calendar_->batches()));
   rulings.replicas_differ =
@@ -90,13 +95,17 @@ Rulings Specification::rule(const Window& window, const std::optional<history::S
   }
   if (known_.exhaustive && policy_.agreement == Agreement::vote && !window.complete()) return rulings;
 
+  const std::optional<Stop> early_stop = count_evaluation(window, rulings);
   for (const RankWindow& rank : window.ranks) {
     // A program that stops for a bad window may do so at any point of it.
     if (!rank.closed && (known_.exhaustive || !rank.stopped())) continue;
     Ruling& ruling = rulings.ranks[rank.rank];
     decide(window, rank, as_known_to(rank, window, facts), rulings);
+    if (!ruling.stop) ruling.stop = early_stop;
     ruling.stepped =
         rank.applied || (ruling.action == Action::apply && rank.end && step_is_invisible(policy_, rank, *start));
+    if (policy_.spike && ruling.stepped && !ruling.overflow && rank.end)
+      counters_[rank.rank].spikes.applied(rank.unclipped_norm(), *policy_.spike);
     // A loop that stops too soon leaves its window half done, which is for patience-exact alone to report.
     const bool is_half_done = rank.stopped() && !rank.applied && (!ruling.stop || !known_.exhaustive);
     if (is_half_done && ruling.action == Action::apply) ruling.action = Action::stop;
@@ -221,9 +230,11 @@ void Specification::decide(const Window& window, const RankWindow& rank, const F
                       : rank.gradient || (facts.bad_gradient && (!facts.bad_loss || rank.scale_after != rank.scale));
   ruling.overflow = ruling.judged && facts.bad_gradient;
   ruling.backs_off = ruling.overflow && known_.can_back_off(rank.scale);
-  ruling.troubled = ruling.overflow || facts.bad_loss || facts.lost_to_memory;
+  judge_norm(rank, ruling);
+  ruling.troubled = ruling.overflow || ruling.spike || facts.bad_loss || facts.lost_to_memory;
   const bool steps_on_bad = policy_.bad_grads == BadGrads::apply || policy_.bad_grads == BadGrads::zero;
-  ruling.action = !known_.exhaustive                                    ? action_left_open(window, rank, rulings)
+  ruling.action = ruling.spike                                          ? Action::skip
+                  : !known_.exhaustive                                  ? action_left_open(window, rank, rulings)
                   : !rulings.declared.steps                             ? Action::discard
                   : ruling.judged && (!ruling.overflow || steps_on_bad) ? Action::apply
                                                                         : Action::skip;

@@ -11,6 +11,7 @@
 #include "harness/checker/policy/answers.h"
 #include "harness/checker/policy/calendar.h"
 #include "harness/checker/policy/known_policy.h"
+#include "harness/checker/policy/running_rules.h"
 
 namespace misstep::checker {
 
@@ -33,8 +34,10 @@ struct Ruling {
   std::vector<bool> accepted;  ///< For each of the rank's batches: the policy keeps it.
   bool judged = false;         ///< Its gradient was up for an update, and so counts for the scaler.
   bool overflow = false;
-  bool backs_off = false;  ///< It overflowed at a scale that can still fall.
-  bool troubled = false;   ///< Something happened that a rule for stopping might count.
+  bool backs_off = false;            ///< It overflowed at a scale that can still fall.
+  std::optional<double> spike_norm;  ///< The limit that a declared `spike` put on its finite gradient.
+  bool spike = false;
+  bool troubled = false;  ///< Something happened that a rule for stopping might count.
   /// An accepted batch's weight is its units over this, under `normalise: units`, and otherwise 1 over this.
   double divisor = 0;
   double next_scale = 1;
@@ -48,6 +51,9 @@ struct Rulings {
   std::vector<Ruling> ranks;
   bool replica_check_due = false;
   bool replicas_differ = false;  ///< In their weights or scales, after the window.
+  bool evaluation_due = false;
+  std::optional<float> validation_loss;  ///< Over all ranks, if they evaluated.
+  bool is_best = false;
   // Where the workload is declared, a calendar says which batches the window has.
   DeclaredWindow declared;
   std::optional<Location> stray_batch;    ///< One that belongs to another window.
@@ -86,6 +92,7 @@ class Specification {
     std::int64_t windows_outside_band = 0;
     std::int64_t data_ended_in_epoch = -1;
     bool buffers_move = false;
+    SpikeModel spikes;
   };
 
   void compare_batches(const Window& window, const RankWindow& rank, Rulings& rulings);
@@ -96,6 +103,8 @@ class Specification {
   [[nodiscard]] Facts as_known_to(const RankWindow& rank, const Window& window, const std::vector<Facts>& all) const;
   void decide(const Window& window, const RankWindow& rank, const Facts& facts, Rulings& rulings);
   [[nodiscard]] Action action_left_open(const Window& window, const RankWindow& rank, const Rulings& rulings) const;
+  void judge_norm(const RankWindow& rank, Ruling& ruling);
+  std::optional<Stop> count_evaluation(const Window& window, Rulings& rulings);
   void apply_stop_rules(const RankWindow& rank, const Facts& facts, Ruling& ruling);
 
   const KnownPolicy& known_;
@@ -105,6 +114,7 @@ class Specification {
   std::optional<TailFinder> tails_;
   std::optional<SkipFollower> skips_;
   std::vector<Counters> counters_;
+  EarlyStopModel early_stop_;
   std::int64_t next_batch_ = 0;
   bool derailed_ = false;
 };

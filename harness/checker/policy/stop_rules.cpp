@@ -1,10 +1,12 @@
-// The part of the specification that says when a run must stop, and how its loss scale must move.
+// The part of the specification that says when a run must stop, what counts toward that, and how its loss scale must
+// move.
 
 #include <fmt/format.h>
 
 #include <utility>
 
 #include "harness/checker/policy/specification.h"
+#include "harness/support/text.h"
 
 namespace misstep::checker {
 
@@ -28,6 +30,32 @@ void Specification::count_loss(const BatchRecord& batch, Counters& counters, Fac
   }
 }
 
+void Specification::judge_norm(const RankWindow& rank, Ruling& ruling) {
+  // The loop's norm and the probe's are summed in other orders, so this near the limit either answer is right.
+  constexpr double kNormRounding = 1e-4;
+  if (!policy_.spike || !ruling.judged || ruling.overflow || !rank.end) return;
+  ruling.spike_norm = counters_[rank.rank].spikes.limit(*policy_.spike);
+  ruling.spike = ruling.spike_norm &&
+                 rank.unclipped_norm() > *ruling.spike_norm * (rank.applied ? 1 + kNormRounding : 1 - kNormRounding);
+}
+
+std::optional<Stop> Specification::count_evaluation(const Window& window, Rulings& rulings) {
+  double sum = 0;
+  double units = 0;
+  for (const RankWindow& rank : window.ranks) {
+    if (!rank.metric) return std::nullopt;
+    const auto own = static_cast<double>(rank.metric->units.value_or(1));
+    sum += rank.metric->value * own;
+    units += own;
+  }
+  const EarlyStopPolicy rule = policy_.early_stop.value_or(EarlyStopPolicy{});
+  rulings.validation_loss = static_cast<float>(sum / units);
+  rulings.is_best = early_stop_.evaluated(*rulings.validation_loss, rule.min_delta);
+  if (!policy_.early_stop || rulings.is_best || early_stop_.waited() < rule.patience) return std::nullopt;
+  return Stop{fmt::format("{} in a row had no better validation loss, and the patience is {}",
+                          counted(early_stop_.waited(), "evaluation"), rule.patience)};
+}
+
 void Specification::apply_stop_rules(const RankWindow& rank, const Facts& facts, Ruling& ruling) {
   Counters& counters = counters_[rank.rank];
   const double scale = rank.scale;
@@ -45,7 +73,7 @@ void Specification::apply_stop_rules(const RankWindow& rank, const Facts& facts,
     }
   }
   if (const auto& patience = policy_.patience; patience && patience->counts == Counts::window) {
-    if (facts.bad_loss || facts.lost_to_memory || (ruling.overflow && !ruling.backs_off)) {
+    if (facts.bad_loss || facts.lost_to_memory || ruling.spike || (ruling.overflow && !ruling.backs_off)) {
       if (++counters.patience > patience->limit) {
         ruling.stop = {
             fmt::format("bad window number {} exceeds the patience of {}", counters.patience, patience->limit)};

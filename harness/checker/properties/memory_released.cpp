@@ -92,11 +92,21 @@ class MemoryReleased : public Check {
 
   /// Backward frees a graph's tensors, and its nodes stay for as long as its loss does.
   void check_losses(const history::Forward& forward, const Location& where, const std::deque<Earlier>& earlier) {
-    if (forward.held_losses < run_.profile.usual_size + kGraphsPiledUp) return;
+    if (forward.held_losses < run_.policy.accumulation + kGraphsPiledUp) return;
     found(kLossesKept, where, earlier.front().loss_source,
           fmt::format(
               "memory grows with each batch: the autograd nodes of {} earlier ones were alive when batch {} began",
               *forward.held_losses, *where.batch));
+  }
+
+  void on_end() override {
+    const auto is_estimated = [](const Survey::Rank& rank) { return rank.end.allocator == false; };
+    if (run_.survey.fired.contains(FaultKind::memory_limit) && std::ranges::any_of(run_.survey.ranks, is_estimated)) {
+      run_.findings.add_not_tested(
+          "a limit on real allocations: misstep has no allocator for this PyTorch or device, so it counted only "
+          "weights, "
+          "gradients, the optimizer's state and saved tensors");
+    }
   }
 
   void check_recomputation(const BatchRecord& batch, const Location& where) {

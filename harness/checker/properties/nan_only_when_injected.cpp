@@ -48,7 +48,9 @@ class NanOnlyWhenInjected : public Check {
     for (const RankWindow& rank : window.ranks) {
       const Ruling& ruling = evidence.ruling(rank);
       if (ruling.judged && run_.known.exhaustive) backing_off_ = ruling.backs_off;
-      const auto has_spike = [](const BatchRecord& batch) { return batch.has_fault({FaultKind::grad_overflow}); };
+      const auto has_spike = [](const BatchRecord& batch) {
+        return batch.has_fault({FaultKind::grad_overflow, FaultKind::loss_spike});
+      };
       // A spike that was applied whole may blow up any later batch, and a fault did put it there.
       spiked_ = spiked_ || (rank.applied && !run_.policy.clip_norm && std::ranges::any_of(rank.batches, has_spike));
     }

@@ -22,16 +22,6 @@ constexpr Cause kRetriesForEver{.name = "retries-for-ever",
                                 .fix = "count the batches in a row that ran out of memory, and raise after a few",
                                 .gravity = Gravity::choice,
                                 .since = 3};
-constexpr Cause kNanResetsPatience{.name = "nan-resets-patience",
-                                   .fix = "reset the count only if the metric is better, as in `if loss < best`",
-                                   .gravity = Gravity::choice,
-                                   .since = 3};
-constexpr Cause kTieResetsPatience{.name = "tie-resets-patience",
-                                   .fix = "reset the count only if the metric is strictly better",
-                                   .gravity = Gravity::choice,
-                                   .since = 3};
-/// The first NaN, or the first tie, may be let pass.
-constexpr std::int64_t kEvaluationsOfGrace = 1;
 /// Fewer show nothing: any patience would outlast them.
 constexpr std::int64_t kFewestBadBatches = 8;
 
@@ -53,10 +43,12 @@ class PatienceExact : public Check {
       if (rank.out_of_memory() && checks("oom")) check_memory(window, rank);
       const Ruling& ruling = evidence.ruling(rank);
       const bool found_drift = evidence.rulings.replica_check_due && evidence.rulings.replicas_differ;
-      if (ruling.action == Action::nothing) continue;
+      if (ruling.action == Action::nothing && !ruling.stop) continue;
       if (ruling.stop || (ruling.troubled && has_rule_for_stopping())) exercised();
       if (ruling.stop) {
         check_stopped(window, rank, *ruling.stop);
+      } else if (rank.stopped() && run_.survey.was_preempted()) {
+        continue;
       } else if (rank.stopped() && !run_.known.declares("patience")) {
         // Without a declared patience any stop is sound.
         if (first_trouble_) exercised();
@@ -74,7 +66,6 @@ class PatienceExact : public Check {
   }
 
   void on_end() override {
-    if (run_.is_main) check_early_stopping();
     if (!run_.is_main || !run_.survey.endless_fault || !first_trouble_ || run_.survey.harmed_after) return;
     const bool has_declared_stop = run_.known.declares("patience") || run_.policy.bad_grads == BadGrads::stop;
     const std::int64_t batches = run_.survey.batches() - *run_.survey.first_fault;
@@ -89,29 +80,10 @@ class PatienceExact : public Check {
                       run_.end.cut ? "was still going" : "ended as if all were well"));
     }
     found(kNeverStops, *first_trouble_, source_,
-          fmt::format("no stop under endless NaNs: the run went through {} in a row, applied nothing, and {}",
+          fmt::format("no stop under endless {}: the run went through {} in a row, applied nothing, and {}",
+                      run_.survey.fired == std::set{FaultKind::loss_spike} ? "spikes" : "NaNs",
                       counted(batches, "bad batch", "bad batches"),
                       run_.end.cut ? "was still going" : "ended as if all were well"));
-  }
-
-  /// A script has early stopping if it ends sooner under a metric that gets worse than it does here, or when clean.
-  void check_early_stopping() {
-    const history::History* worsened = run_.history.run(history::Role::worsened);
-    if (worsened == nullptr || !run_.survey.endless_fault) return;
-    const RunEnd end = find_run_end(*worsened, std::max(worsened->ranks(), 1));
-    const Evaluations own = evaluations_of(run_.history);
-    const std::int64_t stop = std::ssize(evaluations_of(*worsened).metrics);
-    if (end.cut || end.outcome != Outcome::completed || !own.first_struck || stop < own.first_struck) return;
-    if (std::ssize(own.metrics) <= stop + kEvaluationsOfGrace) {
-      if (stop < std::ssize(run_.clean.evaluations.metrics)) set_evidence(1);
-      return;
-    }
-    const bool is_nan = run_.survey.fired.contains(FaultKind::nan_metric);
-    const history::Metric& due = own.metrics[stop - 1];
-    found(is_nan ? kNanResetsPatience : kTieResetsPatience, {.batch = due.batch}, due.source.value_or(""),
-          fmt::format("early stopping ends the run after {} with a worse metric, and it went through {} with {}",
-                      counted(stop - *own.first_struck + 1, "evaluation"), run_.survey.metrics_struck,
-                      is_nan ? "a NaN" : "the same one"));
   }
 
   bool has_rule_for_stopping() {
@@ -167,15 +139,18 @@ class PatienceExact : public Check {
 
 }  // namespace
 
+std::unique_ptr<Check> check_early_stopping(const Run& run, std::string_view property);
+
 Property patience_exact() {
   return {"patience-exact",
           "policy",
           "The run stops exactly when the policy says: no sooner and no later.",
-          "A model of `patience`, `scale_watch`, `scaler.at_min`, `bad_grads: stop` and `oom` is fed the measured "
+          "A model of `patience`, `scale_watch`, `scaler.at_min`, `bad_grads: stop`, `early_stop` and `oom` is fed the "
+          "measured "
           "losses, gradients and refusals. Exercised when something happens that a declared rule might count, or a "
           "script stops after a fault. A script's early stopping is held to what it does when its metric gets worse.",
           "count first, then compare with >, and clear the count where the policy says",
-          {make_check<PatienceExact>},
+          {make_check<PatienceExact>, check_early_stopping},
           "a fault that the loop stops for, or that lasts and does no harm"};
 }
 

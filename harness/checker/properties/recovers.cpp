@@ -20,6 +20,8 @@ constexpr Cause kOverflowStops{.name = "overflow-stops",
                                    "a GradScaler overflows by design as it grows: let `scaler.step()` skip the window, "
                                    "and stop only after many in a row",
                                .since = 2};
+constexpr Cause kCrashOnSigterm{
+    .name = "crash-on-sigterm", .fix = "let the handler only set a flag, and save when the window is over", .since = 3};
 /// A program may rest for a window or two after a fault.
 constexpr std::int64_t kWindowsToRecover = 3;
 
@@ -77,7 +79,11 @@ class Recovers : public Check {
     if (run_.known.exhaustive && last_fault_) {
       found(kCrash, end_, "",
             fmt::format("the loop crashed after the fault in window {}: {}", *last_fault_, run_.end.reason));
-    } else if (survey.last_fault && !survey.endless_fault && !survey.fired.contains(FaultKind::restart)) {
+    } else if (survey.was_preempted()) {
+      // A death by a signal has no line.
+      if (const history::Source& source = survey.ranks[run_.end.rank].end.source)
+        found(kCrashOnSigterm, end_, *source, "the script crashed as it answered SIGTERM: " + run_.end.reason);
+    } else if (survey.last_fault && !survey.endless_fault && !survey.relaunched_at) {
       found(kCrash, end_, survey.ranks[run_.end.rank].end.source.value_or(""),
             fmt::format("the script crashed after the fault in batch {}: {}",
                         std::min(*survey.last_fault, end_.batch.value_or(*survey.last_fault)), run_.end.reason));
@@ -152,12 +158,14 @@ class Recovers : public Check {
     bool overflowed = false;
     for (const RankWindow& any : window.ranks) {
       for (const BatchRecord& batch : any.batches) {
-        if (batch.bad_loss() || batch.has_fault({FaultKind::nan_grad, FaultKind::inf_grad, FaultKind::nan_activation}))
+        if (batch.bad_loss() || batch.has_fault({FaultKind::nan_grad, FaultKind::inf_grad, FaultKind::nan_activation,
+                                                 FaultKind::loss_spike}))
           return;
         overflowed = overflowed || batch.bad_gradient;
       }
     }
-    if (!overflowed || run_.survey.endless_fault || !run_.known.can_back_off(rank.scale)) return;
+    if (!overflowed || run_.survey.was_preempted() || run_.survey.endless_fault || !run_.known.can_back_off(rank.scale))
+      return;
     found(kOverflowStops, window.at_culprit(rank),
           run_.survey.ranks[rank.rank].end.source.value_or(rank.batches.back().loss_source()),
           fmt::format(

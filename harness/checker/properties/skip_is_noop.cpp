@@ -12,6 +12,7 @@ constexpr Cause kSkipMoves{
 constexpr Cause kBadGradsNotAsDeclared{"not-as-declared", "change the loop, or `bad_grads`"};
 constexpr Cause kBuffersNotAsDeclared{
     .name = "buffers-not-as-declared", .fix = "change the loop, or `on_skip.buffers`", .since = 2};
+constexpr Cause kSpikeApplied{.name = "spike-applied", .fix = "change the loop, or `spike`", .since = 3};
 
 class SkipIsNoop : public Check {
  public:
@@ -20,16 +21,27 @@ class SkipIsNoop : public Check {
  private:
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
-    if (evidence.harmed_before || (evidence.harmed_after && !run_.known.exhaustive)) return;
+    const bool spikes = std::ranges::any_of(evidence.rulings.ranks, &Ruling::spike);
+    if (evidence.harmed_before || (evidence.harmed_after && !run_.known.exhaustive && !spikes)) return;
     for (const RankWindow& rank : window.ranks) {
       const Ruling& ruling = evidence.ruling(rank);
       if (ruling.action == Action::skip) exercised();
-      if (ruling.action == Action::skip && rank.applied) {
+      if (ruling.spike || (!rank.applied && has_spike(rank))) checks("spike");
+      if (ruling.spike && rank.applied) {
+        found(kSpikeApplied, window.first_trouble().value_or(window.at(rank)), rank.step_source(),
+              fmt::format(
+                  "window {} was applied, and its gradient's norm of {:.4g} is above the {:.4g} that `spike` allows",
+                  window.index, rank.unclipped_norm(), *ruling.spike_norm));
+      } else if (ruling.action == Action::skip && rank.applied) {
         report_change(window, rank);
       } else {
         check_answers(window, rank, ruling.answers);
       }
     }
+  }
+
+  static bool has_spike(const RankWindow& rank) {
+    return std::ranges::any_of(rank.faults, makes_spike, &history::FaultFired::kind);
   }
 
   void report_change(const Window& window, const RankWindow& rank) {

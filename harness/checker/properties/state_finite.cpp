@@ -128,7 +128,7 @@ class StateFinite : public Check {
         in_weights ? "weights" : "optimizer's state");
     const bool by_gradient = summed_bad_gradient(rank);
     // A finite spike that overflows the optimizer's state is the fault's own doing.
-    if (!run_.known.exhaustive && !by_gradient && run_.survey.fired.contains(FaultKind::grad_overflow)) return;
+    if (!run_.known.exhaustive && !by_gradient && std::ranges::any_of(run_.survey.fired, makes_spike)) return;
     const Cause& cause = by_gradient ? (in_weights ? kPoisonedWeights : kPoisonedOptimizer)
                                      : (in_weights ? kBadUpdateOfWeights : kBadUpdateOfOptimizer);
     note(rank, Part::weights,

@@ -265,8 +265,9 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
     resumption.doubt = std::move(why);
     return resumption;
   };
-  const auto restart = std::ranges::find(scenario.faults, FaultKind::restart, &Fault::kind);
-  if (!survey.fired.contains(FaultKind::restart) || restart == scenario.faults.end()) return resumption;
+  const auto restart = std::ranges::find_if(
+      scenario.faults, [&](const Fault& fault) { return relaunches(fault.kind) && survey.fired.contains(fault.kind); });
+  if (restart == scenario.faults.end()) return resumption;
   const history::History* second = history.run(Role::resumed);
   const history::History* clean_run = history.run(Role::clean);
   if (second == nullptr || clean_run == nullptr) return doubt("the history does not hold the resumed run");
@@ -275,7 +276,10 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   const Outline resumed = outline_of(*second, clean);
   const std::int64_t last = survey.batches() - 1;
   const Location where{0, std::nullopt, last};
-  Restart& row = result.restarts.emplace_back(Restart{last, restart->during});
+  Restart& row = result.restarts.emplace_back(
+      Restart{.batch = survey.relaunched_at.value_or(last), .during = restart->during, .kind = restart->kind});
+  const std::string ended =
+      fmt::format("{} at batch {}", restart->kind == FaultKind::preempt ? "preempted" : "killed", row.batch);
   result.outcome = resumed.end.outcome.value_or(Outcome::crashed);
   result.reason = resumed.end.reason;
   if (resumed.end.outcome == Outcome::timeout) return doubt("the resumed run timed out");
@@ -299,8 +303,7 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
     Cause cause = kResumeDiffers;
     cause.fix = fix;
     resumption.flaws.push_back(
-        {cause, where, fmt::format("killed at batch {}, the run does not go on as an unbroken one: {}", last, how),
-         source});
+        {cause, where, fmt::format("{}, the run does not go on as an unbroken one: {}", ended, how), source});
     return resumption;
   };
   const auto state_after = [&](std::int64_t batch) { return killed.state_after(resumed.states.begin()->first, batch); };
@@ -340,9 +343,9 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   }
   if (comparison.random_state_alone) {
     resumption.flaws.push_back({kRandomStateLost, where,
-                                fmt::format("killed at batch {}, the run resumed after batch {} and lost only its "
+                                fmt::format("{}, the run resumed after batch {} and lost only its "
                                             "random state: it draws other numbers than an unbroken one",
-                                            last, *kept),
+                                            ended, *kept),
                                 source});
   }
   return comparison.windows() > 0 ? resumption

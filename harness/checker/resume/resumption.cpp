@@ -31,10 +31,10 @@ Achieved achieved_by(const Scenario& scenario, const history::History& launch, c
     const std::int64_t index = first_window + window->index;
     for (const RankWindow& rank : window->ranks) {
       for (const history::FaultFired& fault : rank.faults) {
-        if (fault.kind == FaultKind::restart) achieved.restarts.emplace(fault.index, fault.batch);
+        if (relaunches(fault.kind)) achieved.restarts.emplace(fault.index, fault.batch);
       }
       for (const Save& save : rank.saves) {
-        if (save.checkpoint.saved && save.checkpoint.nonfinite == 0) achieved.saved = index + 1;
+        if (save.checkpoint.saved && save.checkpoint.nonfinite == 0 && !save.is_of_best()) achieved.saved = index + 1;
       }
     }
     if (index < resumed_at) continue;
@@ -44,15 +44,37 @@ Achieved achieved_by(const Scenario& scenario, const history::History& launch, c
   return achieved;
 }
 
+bool is_relaunch(const history::Event& event) {
+  const auto* fault = std::get_if<history::FaultFired>(&event);
+  return fault != nullptr && relaunches(fault->kind);
+}
+
+/// The updates that came before the first restart or preemption, on any rank.
+std::int64_t updates_before_relaunch(const history::History& launch) {
+  std::int64_t fewest = INT64_MAX;
+  for (int rank = 0; rank < launch.ranks(); ++rank) {
+    history::Stream stream = launch.stream(rank);
+    std::int64_t updates = 0;
+    for (auto event = stream.next(); event && updates < fewest; event = stream.next()) {
+      if (is_relaunch(*event)) fewest = updates;
+      updates += std::holds_alternative<history::Gradient>(*event) ? 1 : 0;
+    }
+  }
+  return fewest;
+}
+
 /// Whether the first launch did just what the reference did, for as long as it lived.
 bool began_alike(const history::History& first, const history::History& reference) {
+  // A rank whose data has ended gets no signal, and learns of a preemption from its peers.
+  const std::int64_t most_updates = updates_before_relaunch(first);
   for (int rank = 0; rank < first.ranks(); ++rank) {
     history::Stream ours = first.stream(rank);
     history::Stream theirs = reference.stream(rank);
     theirs.next();
+    std::int64_t updates = 0;
     for (auto a = ours.next(), b = theirs.next(); a && b; a = ours.next(), b = theirs.next()) {
-      const auto* fault = std::get_if<history::FaultFired>(&*a);
-      if (std::holds_alternative<history::End>(*a) || (fault != nullptr && fault->kind == FaultKind::restart)) break;
+      updates += std::holds_alternative<history::Gradient>(*a) ? 1 : 0;
+      if (std::holds_alternative<history::End>(*a) || is_relaunch(*a) || updates > most_updates) break;
       if (history::encode(rank, *a) != history::encode(rank, *b)) return false;
     }
   }
@@ -190,7 +212,8 @@ Resumption follow_restarts(const Scenario& scenario, const history::History& his
     }
     for (const auto& [index, batch] : achieved.restarts) {
       if (std::exchange(result.faults[index].fired, scenario.trainer.ranks) > 0) continue;
-      result.restarts.push_back({batch, scenario.faults[index].during, next.first_window, achieved.batches_lost});
+      const Fault& fault = scenario.faults[index];
+      result.restarts.push_back({batch, fault.during, next.first_window, achieved.batches_lost, fault.kind});
     }
     saved = achieved.saved.value_or(saved);
     const Location where{0, next.first_window, achieved.restarts.begin()->second};
@@ -226,7 +249,7 @@ void require_resumed(const history::History& history, const Window& window, cons
   if (result.outcome == Outcome::timeout) return;
   for (const RankWindow& rank : window.ranks) {
     for (const history::FaultFired& fault : rank.faults) {
-      if (fault.kind != FaultKind::restart || result.faults[fault.index].fired > 0) continue;
+      if (!relaunches(fault.kind) || result.faults[fault.index].fired > 0) continue;
       throw InputError({history.source()},
                        fmt::format("the history is cut off: nothing follows the restart at batch {}", fault.batch));
     }

@@ -10,9 +10,17 @@
 namespace misstep::checker {
 namespace {
 
+template <typename... Types>
+bool is_any_of(const history::Event& event) {
+  return (std::holds_alternative<Types>(event) || ...);
+}
+
 bool trails_a_window(const history::Event& event) {
-  return std::holds_alternative<history::Checkpoint>(event) || std::holds_alternative<history::Evaluation>(event) ||
-         std::holds_alternative<history::Collective>(event) || std::holds_alternative<history::End>(event);
+  using namespace history;
+  // A preemption's SIGKILL may come in a save.
+  const auto* fault = std::get_if<FaultFired>(&event);
+  return (fault != nullptr && (strikes_metric(fault->kind) || fault->kind == FaultKind::preempt)) ||
+         is_any_of<Checkpoint, Evaluation, Collective, End, Metric, Parameters, LoaderPass>(event);
 }
 
 }  // namespace
@@ -117,6 +125,9 @@ void RankReader::take(Ledger::Entry entry) {
           },
           [&](Checkpoint& checkpoint) { saves_.push_back({std::move(checkpoint), newest_ ? newest_->batch : 0}); },
           [&](Evaluation& evaluation) { evaluation_ = evaluation; },
+          [&](Metric& metric) {
+            if (!reading_.usual_size && !updates_.empty()) updates_.back().metric = std::move(metric);
+          },
           [&](End& end) { finish(end); },
           [](auto& /*other*/) {},
       },

@@ -10,6 +10,8 @@ namespace {
 
 /// An injected spike has a norm near 2^40 times the gradient's, and a healthy gradient's is far below this.
 constexpr double kSpikeNorm = 1e4;
+/// A `loss_spike` is far smaller. It has got through if the update is so many times the largest before it.
+constexpr double kSpikeOverLargest = 4;
 
 /// The distances between one optimizer's updates.
 class Spacing {
@@ -49,6 +51,7 @@ struct Surveyed {
   std::int64_t poison_at_start = 0;
   std::string weights;
   double norm = 0;
+  double largest_norm = 0;  ///< That was applied.
   std::optional<std::int64_t> poisoned_after;
 };
 
@@ -61,7 +64,7 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
   using namespace history;
   std::optional<std::int64_t> first_spike;
   for (const Fault& fault : faults) {
-    if (fault.kind == FaultKind::grad_overflow) lower(first_spike, fault.batch.lowest());
+    if (makes_spike(fault.kind)) lower(first_spike, fault.batch.lowest());
   }
   Survey::Rank& rank = survey.ranks.emplace_back();
   std::map<std::int64_t, Surveyed> optimizers;
@@ -69,6 +72,7 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
   std::int64_t first_of_epoch = 0;
   std::int64_t collectives = 0;
   std::int64_t metrics_struck = 0;
+  const bool loss_spiked = std::ranges::count(faults, FaultKind::loss_spike, &Fault::kind) > 0;
   const auto note_trouble = [&](std::int64_t number, bool is_fault) {
     survey.last_trouble = std::max(survey.last_trouble.value_or(number), number);
     if (!is_fault) return;
@@ -94,14 +98,17 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
       [&](const WindowEnd& window) {
         Surveyed& optimizer = optimizers[window.lane.value_or(0)];
         const bool moved = std::exchange(optimizer.weights, window.state.weights.digest) != window.state.weights.digest;
-        if (moved && first_spike && batch.batch >= first_spike &&
-            optimizer.norm * window.multiplier * window.clip > kSpikeNorm)
-          lower(survey.harmed_after, batch.batch);
+        const double norm = moved ? optimizer.norm * window.multiplier * window.clip : 0;
+        const double spike =
+            loss_spiked ? std::min(kSpikeOverLargest * optimizer.largest_norm, kSpikeNorm) : kSpikeNorm;
+        if (first_spike && batch.batch >= first_spike && norm > spike) lower(survey.harmed_after, batch.batch);
+        optimizer.largest_norm = std::max(optimizer.largest_norm, norm);
         if (poison_in(window.state) > optimizer.poison_at_start) return lower(optimizer.poisoned_after, batch.batch);
         survey.healed |= std::exchange(optimizer.poisoned_after, std::nullopt).has_value();
       },
       [&](const FaultFired& fired) {
         survey.fired.insert(fired.kind);
+        if (relaunches(fired.kind)) lower(survey.relaunched_at, batch.batch);
         if (strikes_metric(fired.kind)) survey.metrics_struck = std::max(survey.metrics_struck, ++metrics_struck);
         if (disturbs(fired.kind)) note_trouble(fired.batch, /*is_fault=*/true);
         if (fired.index < std::ssize(faults) && fired.kind != FaultKind::memory_limit)
@@ -146,8 +153,9 @@ Survey survey_run(const history::History& history, const RunEnd& end, const std:
     }
   }
   if (survey.usual_size.empty()) survey.usual_size[optimizers.empty() ? 0 : optimizers.begin()->first] = 1;
-  survey.left_loop = end.outcome == Outcome::completed && !end.cut && clean != nullptr &&
-                     survey.batches() < clean->batches() && survey.ended_in_trouble(survey.batches());
+  survey.left_loop =
+      end.outcome == Outcome::completed && !end.cut && clean != nullptr &&
+      ((survey.batches() < clean->batches() && survey.ended_in_trouble(survey.batches())) || survey.was_preempted());
   return survey;
 }
 

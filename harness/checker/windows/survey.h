@@ -30,8 +30,9 @@ struct Survey {
   std::optional<std::int64_t> last_fault;
   std::optional<std::int64_t> last_trouble;  ///< Disturbed or bad.
   std::set<FaultKind> fired;
-  std::int64_t metrics_struck = 0;  ///< On the rank with the most.
-  bool endless_fault = false;       ///< One that never ends had begun.
+  std::optional<std::int64_t> relaunched_at;  ///< The batch of the first restart or preemption.
+  std::int64_t metrics_struck = 0;            ///< On the rank with the most.
+  bool endless_fault = false;                 ///< One that never ends had begun.
   /// The batch after which the state was non-finite for good.
   std::optional<std::int64_t> poisoned_after;
   bool healed = false;  ///< The state was non-finite, and then good again.
@@ -42,6 +43,7 @@ struct Survey {
   bool left_loop = false;
 
   [[nodiscard]] std::int64_t batches() const { return ranks.empty() ? 0 : ranks[0].batches; }
+  [[nodiscard]] bool was_preempted() const { return fired.contains(FaultKind::preempt); }
   [[nodiscard]] std::int64_t main_size() const { return usual_size.empty() ? 1 : usual_size.begin()->second; }
   [[nodiscard]] bool before_faults(std::int64_t batch) const { return !first_fault || batch < *first_fault; }
   /// Whether something was wrong within its last two windows.

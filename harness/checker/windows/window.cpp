@@ -44,12 +44,12 @@ bool BatchRecord::has_fault(std::initializer_list<FaultKind> kinds) const {
 }
 
 bool BatchRecord::bad_loss_injected() const {
-  return has_fault({FaultKind::nan_loss, FaultKind::inf_loss, FaultKind::nan_activation});
+  return has_fault({FaultKind::nan_loss, FaultKind::inf_loss, FaultKind::nan_activation, FaultKind::loss_spike});
 }
 
 bool BatchRecord::bad_gradient_injected() const {
   using enum FaultKind;
-  return has_fault({nan_loss, nan_activation, grad_overflow, nan_grad, inf_grad});
+  return has_fault({nan_loss, nan_activation, grad_overflow, nan_grad, inf_grad, loss_spike});
 }
 
 bool BatchRecord::disturbed() const {
@@ -97,6 +97,12 @@ const history::Summary* RankWindow::opening_gradient(std::size_t from) const {
     }
   }
   return gradient && gradient->sent ? &*gradient->sent : nullptr;
+}
+
+double RankWindow::unclipped_norm() const {
+  const Composition& composition = weights.composition;
+  return (composition.clip ? composition.clip->before.norm * composition.since_clip : gradient->held.norm) *
+         end->multiplier;
 }
 
 std::optional<double> RankWindow::clip_limit() const {

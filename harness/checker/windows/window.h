@@ -75,6 +75,11 @@ struct BatchRecord {
 struct Save {
   history::Checkpoint checkpoint;
   std::int64_t batch = 0;  ///< The last that had begun.
+
+  /// In the built-in trainer.
+  [[nodiscard]] bool is_of_best() const {
+    return checkpoint.weights && checkpoint.weights->site == history::kSiteOfBest;
+  }
 };
 
 /// What the ledger found in one rank's final gradient.
@@ -112,6 +117,7 @@ struct RankWindow {
   std::vector<BatchRecord> batches;
   std::vector<history::FaultFired> faults;
   std::vector<Save> saves;
+  std::optional<history::Metric> metric;  ///< Of an evaluation at its end. Only the built-in trainer's is read.
   /// As the last window left it, or as a drift in this one did.
   history::State before;
   /// Both are unset if the loop moved on without calling its optimizer, or did not get that far.
@@ -144,6 +150,8 @@ struct RankWindow {
   [[nodiscard]] std::optional<double> clip_limit() const;
   /// Of the gradient that the update read, unscaled and clipped.
   [[nodiscard]] double applied_norm() const { return gradient->held.norm * end->multiplier * end->clip; }
+  /// The same before it was clipped.
+  [[nodiscard]] double unclipped_norm() const;
   /// Where the optimizer was called.
   [[nodiscard]] std::string step_source() const { return gradient ? gradient->source.value_or("") : ""; }
   [[nodiscard]] const BatchRecord* find(std::int64_t batch) const;

@@ -165,3 +165,10 @@ def loops_around(*stacks: Stack) -> list[tuple[str, ast.For | ast.While]]:
         for stack in stacks
     )
     return [loop for loop in first if all(loop in other for other in others)]
+
+
+def tests_within_loop(opener: Stack, place: Stack) -> list[ast.If]:
+    """The user's `if`s around `place`, inside the innermost loop that also holds `opener`."""
+    loops = loops_around(opener, place)
+    around = [node for file, line in place if is_users(file) for node, _ in _enclosing(file, line)]
+    return [node for node in around[around.index(loops[-1][1]) :] if isinstance(node, ast.If)] if loops else []

@@ -7,8 +7,8 @@ namespace misstep::defects {
 
 std::vector<Defect> all() {
   std::vector<Defect> defects;
-  for (const auto& family :
-       {accumulation_defects(), skipping_defects(), counting_defects(), rank_defects(), resuming_defects()}) {
+  for (const auto& family : {accumulation_defects(), skipping_defects(), counting_defects(), rank_defects(),
+                             resuming_defects(), whole_run_defects()}) {
     defects.insert(defects.end(), family.begin(), family.end());
   }
   return defects;

@@ -29,6 +29,7 @@ std::vector<Defect> skipping_defects();
 std::vector<Defect> counting_defects();
 std::vector<Defect> rank_defects();
 std::vector<Defect> resuming_defects();
+std::vector<Defect> whole_run_defects();
 
 std::vector<Defect> all();
 

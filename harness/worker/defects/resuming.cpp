@@ -74,6 +74,24 @@ struct CheckpointOverwrittenInPlace : Trainer {
   }
 };
 
+/// As a handler does that saves where the signal finds the loop.
+struct SavesInsideWindow : Trainer {
+  using Trainer::Trainer;
+  void end_batch(bool all_losses_finite) override {
+    Trainer::end_batch(all_losses_finite);
+    const bool is_asked = options_.stop_request != nullptr && *options_.stop_request;
+    if (!is_asked || has_saved || rank() > 0 || progress_.batch + 1 == window_.end) return;
+    ++progress_.batch;
+    Trainer::save_checkpoint();
+    --progress_.batch;
+    has_saved = true;
+  }
+  void save_checkpoint() override {
+    if (!has_saved) Trainer::save_checkpoint();
+  }
+  bool has_saved = false;
+};
+
 }  // namespace
 
 std::vector<Defect> resuming_defects() {
@@ -82,7 +100,8 @@ std::vector<Defect> resuming_defects() {
           {"patience-not-restored", plant<PatienceNotRestored>},
           {"libtorch-options-not-restored", plant<OptionsNotRestored>},
           {"data-position-not-restored", plant<DataPositionNotRestored>},
-          {"checkpoint-overwritten-in-place", plant<CheckpointOverwrittenInPlace>}};
+          {"checkpoint-overwritten-in-place", plant<CheckpointOverwrittenInPlace>},
+          {"saves-inside-window-on-sigterm", plant<SavesInsideWindow>}};
 }
 
 }  // namespace misstep::defects

@@ -35,6 +35,7 @@ Model Network::model() {
   model.loss = [this](const Batch& batch, ForwardPass& pass) { return loss(batch, pass); };
   model.reset = [this] { reset(); };
   model.mixes_samples = workload.batch_norm;
+  model.set_training = [this](bool on) { training = on; };
   return model;
 }
 

@@ -8,6 +8,9 @@
 namespace misstep::workloads {
 namespace {
 
+/// Enough for the validation loss to fall as the model learns, and few enough to cost a run little.
+constexpr std::int64_t kMostUnaskedSamples = 32;
+
 /// One row for each sample. The memory is aligned as LibTorch's own is, because MKL's results depend on alignment.
 template <typename Part>
 at::Tensor rows(std::span<const Sample> samples, const Part& part_of) {
@@ -36,6 +39,17 @@ std::vector<Sample> TaskData::draw(const BatchRequest& request) const {
   samples.reserve(request.samples.size());
   for (const std::int64_t index : request.samples) samples.push_back(task_.training(index));
   return samples;
+}
+
+ValidationData::ValidationData(const Task& task, const Workload& workload)
+    : task_(task),
+      samples_(task.held_out_samples > 0 ? task.held_out_samples : std::min(workload.samples, kMostUnaskedSamples)) {}
+
+std::optional<Batch> ValidationData::fetch(const BatchRequest& request) {
+  std::vector<Sample> samples;
+  samples.reserve(request.samples.size());
+  for (const std::int64_t index : request.samples) samples.push_back(task_.held_out(index));
+  return collate(task_, samples);
 }
 
 }  // namespace misstep::workloads

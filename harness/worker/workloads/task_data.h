@@ -31,4 +31,17 @@ class TaskData : public DataSource {
   std::int64_t samples_;
 };
 
+/// The held-out samples. Synthetic data has some even if none are held out.
+class ValidationData : public DataSource {
+ public:
+  ValidationData(const Task& task, const Workload& workload);
+
+  [[nodiscard]] std::int64_t size() const override { return samples_; }
+  std::optional<Batch> fetch(const BatchRequest& request) override;
+
+ private:
+  const Task& task_;
+  std::int64_t samples_;
+};
+
 }  // namespace misstep::workloads

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "harness/checker/property.h"
 
@@ -35,9 +36,28 @@ class CheckpointKept : public Check {
   using Check::Check;
 
  private:
+  /// The built-in trainer declares what its best is.
+  void on_window(const Evidence& evidence) override {
+    if (!run_.known.exhaustive) return;
+    for (const Save& save : evidence.window.ranks[0].saves) {
+      if (!save.checkpoint.weights) continue;
+      if (save.checkpoint.weights->earlier > 0) exercised();
+      check_save(save.checkpoint, /*is_poisoned=*/save.checkpoint.nonfinite > 0);
+      const std::optional<float>& loss = evidence.rulings.validation_loss;
+      if (!save.is_of_best() || !loss || evidence.rulings.is_best) continue;
+      tell(std::isnan(*loss) ? kNanReplacesBest : kWorseAsBest, save.checkpoint,
+           fmt::format(
+               "window {}'s weights were saved as the best, with a validation loss of {:.6g}, which is no better",
+               evidence.window.index, *loss));
+    }
+  }
+
   void on_end() override {
+    if (run_.known.exhaustive) return;
     own_ = evaluations_of(run_.history);
-    for (const Checkpoint& save : own_.saves) check_save(save);
+    const auto& poisoned_after = run_.survey.poisoned_after;
+    for (const Checkpoint& save : own_.saves)
+      check_save(save, poisoned_after && save.weights->batch >= *poisoned_after);
     set_evidence(std::ranges::count_if(own_.saves, [](const Checkpoint& save) { return save.weights->earlier > 0; }));
     const history::History* worsened = run_.history.run(history::Role::worsened);
     if (worsened == nullptr || !own_.first_struck) return;
@@ -52,22 +72,21 @@ class CheckpointKept : public Check {
           std::move(message));
   }
 
-  void check_save(const Checkpoint& save) {
+  void check_save(const Checkpoint& save, bool is_poisoned) {
     const WeightsSaved& weights = *save.weights;
-    const auto& poisoned_after = run_.survey.poisoned_after;
-    if (poisoned_after && weights.batch >= *poisoned_after) {
+    if (is_poisoned) {
       if (save.nonfinite == 0 || !weights.displaces) return;
       return tell(weights.left == 0 ? kEvictsLastGood : kEvictsGood, save,
                   fmt::format("the save after batch {} held non-finite weights, and took the place of {}",
                               weights.batch, weights.left == 0 ? "the last good checkpoint" : "a good checkpoint"));
     }
     // What is saved after a fault may be a file for debugging.
-    if (!run_.survey.before_faults(weights.batch)) return;
+    if (!run_.survey.before_faults(weights.batch) && !run_.survey.was_preempted()) return;
     if (weights.in_place) {
       tell(kSavedInPlace, save,
            fmt::format("the save after batch {} was written into a good checkpoint, which a kill would leave torn",
                        weights.batch));
-    } else if (weights.earlier > 0 && weights.intact == 0 && own_.saving_ranks == 1) {
+    } else if (weights.earlier > 0 && weights.intact == 0 && own_.saving_ranks <= 1) {
       tell(kRemovedFirst, save,
            fmt::format("the last good checkpoint was removed before the save after batch {} was whole", weights.batch));
     }
@@ -125,12 +144,11 @@ Property checkpoint_kept() {
   return {"checkpoint-kept",
           "safety",
           "A good checkpoint is never replaced or evicted by a non-finite, worse-as-best or half-written one.",
-          "The files of `torch.save` that hold the weights are followed through renames and removals. A save depends "
-          "on the metric if it is missing from a run in which only the metric differs. Exercised by a script's second "
-          "save.",
+          "The saved files that hold the weights are followed through renames and removals. A save depends "
+          "on the metric if it is missing from a run in which only the metric differs. Exercised by a second save.",
           "test the weights, save under a temporary name, rename, and only then remove older files",
           {make_check<CheckpointKept>},
-          "a script that saves its weights twice with `torch.save`",
+          "two saves of the weights",
           "save",
           /*of_whole_run=*/true};
 }

@@ -44,13 +44,15 @@ constexpr Cause kSameDraws{.name = "same-draws",
                            .since = 3};
 
 constexpr std::size_t kMostPasses = 16;
-/// So many distinct samples come in the same order by chance once in 40,320 shuffles.
-constexpr std::size_t kLeastSamples = 8;
+/// So many distinct samples come in the same order by chance once in 3.6 million shuffles.
+constexpr std::size_t kLeastSamples = 10;
 /// Draws with replacement are 63% distinct, and from so many on never nearly all.
 constexpr std::size_t kLeastDraws = 48;
 constexpr double kNearlyAll = 0.9;
 /// Two passes that break off alike may be a trial and the real run.
 constexpr std::size_t kPassesThatStall = 3;
+
+Numbers samples_of(const LoaderPass& pass) { return pass.size ? pass.indices : pass.rows; }
 
 std::size_t distinct_in(Numbers numbers) { return std::set(numbers.begin(), numbers.end()).size(); }
 
@@ -65,9 +67,10 @@ class DataCovered : public Check {
  private:
   void on_end() override {
     std::map<std::int64_t, std::vector<Epoch>> all;
-    for (int rank = 0; rank < run_.history.ranks(); ++rank) {
+    const history::History unbroken = run_.unbroken();
+    for (int rank = 0; rank < unbroken.ranks(); ++rank) {
       std::map<std::int64_t, std::size_t> passes;
-      for (LoaderPass& pass : history::first_of<LoaderPass>(run_.history.stream(rank), kMostPasses)) {
+      for (LoaderPass& pass : history::first_of<LoaderPass>(unbroken.stream(rank), kMostPasses)) {
         std::vector<Epoch>& epochs = all[pass.series];
         const std::size_t number = passes[pass.series]++;
         epochs.resize(std::max(epochs.size(), number + 1));
@@ -79,7 +82,7 @@ class DataCovered : public Check {
       check_order(epochs);
       check_draws(epochs);
       for (const Epoch& epoch : epochs) {
-        for (const LoaderPass& pass : epoch) samples += std::ssize(pass.size ? pass.indices : pass.rows);
+        for (const LoaderPass& pass : epoch) samples += std::ssize(samples_of(pass));
         epoch[0].size ? check_repeats(epoch[0]) : check_workers(epoch[0]);
         if (std::ssize(epoch) == run_.history.ranks() && !epoch[0].replacement) check_ranks(epoch);
       }
@@ -96,14 +99,15 @@ class DataCovered : public Check {
     for (std::size_t i = 1; i < epochs.size(); ++i) {
       const LoaderPass& before = epochs[i - 1][0];
       const LoaderPass& pass = epochs[i][0];
-      const std::size_t shared = std::min(before.indices.size(), pass.indices.size());
-      const Numbers start = Numbers(pass.indices).first(shared);
-      const bool is_same = std::ranges::equal(start, Numbers(before.indices).first(shared));
+      const std::size_t shared = std::min(samples_of(before).size(), samples_of(pass).size());
+      const Numbers start = samples_of(pass).first(shared);
+      const bool is_same = std::ranges::equal(start, samples_of(before).first(shared));
       // A short pass may be a trial, as for the batch size.
-      if (is_same && pass.shuffles && 2 * shared >= pass.indices.size() && distinct_in(start) >= kLeastSamples)
+      if (is_same && pass.shuffles && 2 * shared >= samples_of(pass).size() && distinct_in(start) >= kLeastSamples)
         return tell(kSameOrder, pass, "the loader shuffles, and two passes over it in a row had the same order");
       const std::int64_t drawn = std::ssize(pass.indices) * std::ssize(epochs[i]);
-      const bool stalls = pass.size && !pass.complete && before.indices == pass.indices && 2 * drawn <= *pass.size;
+      const bool stalls =
+          pass.size && !pass.complete && !pass.shortened && before.indices == pass.indices && 2 * drawn <= *pass.size;
       alike = stalls ? alike + 1 : 1;
       if (alike < kPassesThatStall) continue;
       return tell(kSameStart, pass,
@@ -188,17 +192,16 @@ class DataCovered : public Check {
 }  // namespace
 
 Property data_covered() {
-  return {
-      "data-covered",
-      "safety",
-      "An epoch has each sample once, over all ranks and workers. Shuffling and augmentation do not repeat.",
-      "The first passes over each DataLoader that is trained on are listed, by index or by a digest of each sample, "
-      "with the generators that its workers draw from. Exercised by a script's run without faults.",
-      "give each rank and worker its own share and its own seed, anew for each epoch",
-      {make_check<DataCovered>},
-      "a script with a DataLoader",
-      "sample",
-      /*of_whole_run=*/true};
+  return {"data-covered",
+          "safety",
+          "An epoch has each sample once, over all ranks and workers. Shuffling and augmentation do not repeat.",
+          "The first passes over each loader that is trained on are listed, by index or by a digest of each sample, "
+          "with the generators that its workers draw from. Exercised by such a pass.",
+          "give each rank and worker its own share and its own seed, anew for each epoch",
+          {make_check<DataCovered>},
+          "a DataLoader, or `Loop::epoch`",
+          "sample",
+          /*of_whole_run=*/true};
 }
 
 }  // namespace misstep::checker

@@ -46,8 +46,9 @@ class ModesConsistent : public Check {
   void on_window(const Evidence& evidence) override { windows_ += evidence.window.ranks[0].applied ? 1 : 0; }
 
   void on_end() override {
-    for (int rank = 0; rank < run_.history.ranks(); ++rank) {
-      const std::vector<Mode> modes = history::first_of<Mode>(run_.history.stream(rank), kMostModes);
+    const history::History unbroken = run_.unbroken();
+    for (int rank = 0; rank < unbroken.ranks(); ++rank) {
+      const std::vector<Mode> modes = history::first_of<Mode>(unbroken.stream(rank), kMostModes);
       if (!modes.empty()) set_evidence(windows_);
       std::map<std::string, const Mode*> last;
       for (const Mode& mode : modes) {
@@ -56,8 +57,8 @@ class ModesConsistent : public Check {
         if (before != nullptr && check_training(rank, *before, mode)) break;
       }
     }
-    if (!run_.scenario.faults.empty()) return;
-    for (const history::Metric& metric : run_.clean.evaluations.metrics) check_evaluation(metric);
+    if (!run_.known.exhaustive && !run_.scenario.faults.empty()) return;
+    for (const history::Metric& metric : evaluations_of(unbroken).metrics) check_evaluation(metric);
   }
 
   /// Says whether it has found something.
@@ -104,10 +105,10 @@ Property modes_consistent() {
       "safety",
       "Training keeps its mode across an evaluation. Evaluation runs in eval mode, and changes no state.",
       "Each dropout and BatchNorm operation shows its mode as it runs. An evaluation is a call of the model without a "
-      "graph, whose output is compared with targets. Exercised by a script's run without faults that has such layers.",
+      "graph, whose output is compared with targets. Exercised by a run that has such layers.",
       "call `model.eval()` before each evaluation, and `model.train()` after it",
       {make_check<ModesConsistent>},
-      "a script with dropout or BatchNorm",
+      "dropout or BatchNorm",
       "window",
       /*of_whole_run=*/true};
 }

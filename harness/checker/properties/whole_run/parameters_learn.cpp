@@ -77,15 +77,16 @@ class ParametersLearn : public Check {
 
  private:
   void on_end() override {
-    groups_ = history::first_of<Parameters>(run_.history.stream(0), kMostGroups);
-    if (groups_.empty() || run_.survey.harmed_after) return;
+    groups_ = history::first_of<Parameters>(run_.unbroken().stream(0), kMostGroups);
+    const bool is_clean = run_.scenario.faults.empty();
+    if (groups_.empty() || run_.survey.harmed_after || !(is_clean || run_.known.exhaustive)) return;
     check_optimizers();
     check_movement();
     check_gradients();
     set_evidence(take([](const Parameters& each) { return each.moved && each.nonzero; }).count);
     const Chosen rest =
         take([](const Parameters& each) { return each.in_model && each.optimizers > 0 && !each.moved; });
-    if (rest.count > 0)
+    if (rest.count > 0 && is_clean)
       run_.findings.add_not_tested(fmt::format("the learning of {}: no update moved them in this run", rest.text()));
   }
 
@@ -197,10 +198,11 @@ Property parameters_learn() {
       "A trainable parameter that the loss uses gets a gradient, belongs to an optimizer, and moves. The "
       "optimizer's state lasts.",
       "Each parameter is followed until it has had a gradient and has moved. Those that get none are filled with NaN "
-      "in one more run, which shows whether the loss uses them. Exercised by a script's run without faults.",
+      "in one more run, which shows whether the loss uses them. Exercised by an update, which in a program must be in "
+      "a run without faults.",
       "make the optimizer once, from the finished model, and freeze with `requires_grad_(False)`",
       {make_check<ParametersLearn>},
-      "a script's run without faults",
+      "an update in a run without faults",
       "parameter",
       /*of_whole_run=*/true};
 }

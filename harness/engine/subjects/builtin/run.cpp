@@ -126,7 +126,7 @@ void supervise(Worker& worker, const Scenario& scenario, const history::RunFolde
   std::filesystem::copy_file(folder.scenario(), unbroken.scenario());
   std::ofstream all_restarts(unbroken.spent_faults());
   for (std::size_t index = 0; index < scenario.faults.size(); ++index) {
-    if (scenario.faults[index].kind == FaultKind::restart) all_restarts << index << '\n';
+    if (relaunches(scenario.faults[index].kind)) all_restarts << index << '\n';
   }
   flush_or_throw(all_restarts, unbroken.spent_faults());
   run_launch(worker, scenario, unbroken, /*record_tapes=*/false, history::Launch{.reference = true}, file);

@@ -18,7 +18,7 @@ constexpr std::int64_t kSpareBatches = 16;
 /// A case that has cost this much ends as soon as its loop has recovered, or has stepped on with poisoned weights.
 constexpr double kWorkOfCase = 2;
 
-bool needs_whole_run(const Fault& fault) { return fault.kind == FaultKind::restart || strikes_metric(fault.kind); }
+bool needs_whole_run(const Fault& fault) { return relaunches(fault.kind) || strikes_metric(fault.kind); }
 
 }  // namespace
 

@@ -79,7 +79,7 @@ Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan) {
 void Execution::require_own_end(std::int64_t earlier_kills) const {
   const history::End& last = survey.ranks[*failed_rank_].end;
   const bool was_killed = last.reason.ends_with(" died") || last.reason.ends_with(describe_exit(SIGKILL));
-  const bool by_fault = survey.fired.contains(FaultKind::restart) || survey.fired.contains(FaultKind::rank_kill);
+  const bool by_fault = survey.relaunched_at || survey.fired.contains(FaultKind::rank_kill);
   if (was_killed && !by_fault && kills_for_memory() > earlier_kills)
     throw std::runtime_error(
         "the machine ran out of memory, and killed the run. Use fewer --jobs, or a smaller model or batch");

@@ -1,6 +1,8 @@
 #include "harness/engine/subjects/program/launcher.h"
 
 #include <fmt/format.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
 
 #include <cstdlib>
 #include <system_error>
@@ -25,6 +27,16 @@ Descriptor ask_server(const std::filesystem::path& socket, const std::string& re
   }
 }
 
+/// One that the kernel has just had free on the loopback interface, or 0.
+int free_port() {
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot make a socket");
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  auto* any = reinterpret_cast<sockaddr*>(&address);
+  return bind(probe.number(), any, size) == 0 && getsockname(probe.number(), any, &size) == 0 ? ntohs(address.sin_port)
+                                                                                              : 0;
+}
+
 }  // namespace
 
 Launcher::Launcher(const Scenario& scenario)
@@ -46,6 +58,7 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
   variables.merge(Variables{
       {"PWD", program_.directory},
       {"MISSTEP_FOLD_LIBRARY", (installation_prefix() / "lib/misstep/libmisstep-fold.so").string()},
+      {"MISSTEP_ALLOCATOR_LIBRARY", (installation_prefix() / "lib/misstep/libmisstep-allocator.so").string()},
       {"PYTHONUNBUFFERED", "1"},
       {"MPLBACKEND", "agg"},
       {"GLOO_SOCKET_IFNAME", "lo"},
@@ -65,7 +78,7 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
   for (const char* name : {"RANK", "LOCAL_RANK", "ROLE_RANK"}) variables[name] = std::to_string(rank);
   for (const char* name : {"WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"})
     variables[name] = std::to_string(ranks_);
-  // The ranks meet through a file, so the port is only there to be read.
+  // A script's ranks meet through a file, so for them the port is only there to be read.
   variables.merge(Variables{{"GROUP_RANK", "0"},
                             {"GROUP_WORLD_SIZE", "1"},
                             {"MASTER_ADDR", "127.0.0.1"},
@@ -102,9 +115,12 @@ std::vector<std::unique_ptr<Process>> Launcher::start(const std::filesystem::pat
   const bool forks = plan.prepared || (plan.fork && !command_.python.empty());
   if (plan.prepared) copy_prepared_files(*plan.prepared, folder);
   if (forks && !plan.prepared) start_servers();
+  // A LibTorch program does listen on it, and cases run side by side.
+  const int port = ranks_ > 1 && command_.python.empty() ? free_port() : 0;
   std::vector<std::unique_ptr<Process>> processes;
   for (int rank = 0; rank < ranks_; ++rank) {
     Variables variables = variables_of(rank, folder, plan.resumes.value_or(folder) / "shadow");
+    if (port > 0) variables["MASTER_PORT"] = std::to_string(port);
     variables["MISSTEP_RUN"] = folder.string();
     variables["MISSTEP_SEED"] = std::to_string(plan.seed);
     std::vector<std::string> arguments = plan.resumes ? reveal_secrets(program_.resume) : std::vector<std::string>{};

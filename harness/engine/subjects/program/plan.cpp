@@ -26,6 +26,10 @@ void write_plan(const std::filesystem::path& folder, const Scenario& scenario, c
     json.field("spoils", plan.spoils);
     json.field("worsens", plan.worsens);
     json.field("prepares_up_to", plan.prepares_up_to);
+    if (!plan.shortening) return;
+    json.field("shortens_from", plan.shortening->from);
+    json.field("shortens_to", plan.shortening->to);
+    json.field("shortens_all", plan.shortening->all_loaders);
   });
   if (!(std::ofstream(path) << json.take() << std::flush))
     throw std::system_error(errno, std::generic_category(), path.string());

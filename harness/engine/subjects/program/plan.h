@@ -21,6 +21,13 @@ struct Budget {
   bool awaits_moments = false;  ///< A cheap loop goes on further, to its first save and its first epoch's end.
 };
 
+/// A data loader with `from` batches ends after `to`.
+struct Shortening {
+  std::int64_t from = 0;
+  std::int64_t to = 0;
+  bool all_loaders = true;  ///< So does any other that is longer, such as an evaluation's.
+};
+
 /// What the probe is asked to do, beside the scenario's faults.
 struct Plan {
   Budget budget;
@@ -35,6 +42,7 @@ struct Plan {
   std::optional<std::filesystem::path> resumes;  ///< The folder of the run whose files it starts from.
   std::optional<std::int64_t> prepares_up_to;    ///< It stops, before this batch at the latest, for cases to be forked.
   std::optional<std::filesystem::path> prepared;  ///< The folder of such a run, from which this one is forked.
+  std::optional<Shortening> shortening;
 };
 
 /// Leaves it in the run's folder, where the probe looks. Throws std::system_error.

@@ -16,6 +16,8 @@ using checker::CleanRun;
 
 /// One to compare with, one to strike, and one to show that the run went on.
 constexpr std::size_t kLeastEvaluations = 3;
+/// From there on, each case costs a good part of the clean run.
+constexpr std::int64_t kLateBatch = 256;
 
 class Cases {
  public:
@@ -32,6 +34,22 @@ class Cases {
  private:
   std::int64_t end_;
 };
+
+/// One rank alone is the harder case.
+std::string last_rank_of(const CleanRun& loop) { return loop.ranks > 1 ? fmt::format("/rank{}", loop.ranks - 1) : ""; }
+
+bool catches_sigterm(const CleanRun& loop) { return loop.survey.ranks[0].end.catches_sigterm.value_or(false); }
+
+/// Without a handler, SIGTERM is one more kill.
+void add_preemptions(const CleanRun& loop, Cases& cases) {
+  const std::int64_t first = loop.saves.empty() ? loop.steady : loop.saves.front() + 1;
+  // The resumed run must have something left to do.
+  if (first + 2 * loop.window + 1 >= loop.batches && catches_sigterm(loop)) return cases.add("preempt", loop.steady);
+  if (!loop.saves.empty() || catches_sigterm(loop)) cases.add("preempt", first);
+  if (!catches_sigterm(loop)) return;
+  cases.add("preempt", first + loop.window / 2);
+  if (!loop.saves.empty()) cases.add("preempt:save", first);
+}
 
 void add_restarts(const CleanRun& loop, Cases& cases) {
   const std::int64_t first_save = loop.saves.empty() ? loop.batches / 2 : loop.saves.front();
@@ -60,8 +78,17 @@ void add_metrics(const CleanRun& loop, Cases& cases) {
     cases.add("flat_metric", metrics[1].batch, fmt::format("-/rank{}", loop.ranks - 1));
 }
 
-/// Just before a save that takes the place of an earlier one.
-void add_bad_save(const CleanRun& loop, Cases& cases) {
+/// Around the first epoch's end, evaluation and save, and just before a save that takes the place of an earlier one.
+void add_moments(const CleanRun& loop, const std::string& one_rank, Cases& cases) {
+  if (loop.epoch && *loop.epoch != loop.window) {
+    for (const char* kind : {"nan_loss", "nan_grad"}) cases.add(kind, *loop.epoch - 1, one_rank);
+  }
+  const auto& metrics = loop.evaluations.metrics;
+  for (const std::int64_t last : {metrics.empty() ? -1 : metrics[0].batch, loop.saves.empty() ? -1 : loop.saves[0]}) {
+    if (last < 0) continue;
+    cases.add("nan_loss", last, one_rank);
+    if (last < kLateBatch) cases.add("nan_loss", last + 1, one_rank);
+  }
   const auto& saves = loop.evaluations.saves;
   const auto save = std::ranges::find_if(saves, [](const history::Checkpoint& any) { return any.weights->displaces; });
   if (save != saves.end()) cases.add("nan_grad", save->weights->batch);
@@ -94,8 +121,8 @@ Fault fault_of(const std::string& text, const Place& place) {
   };
   fault.lasting = fault.kind == FaultKind::grad_overflow && parts.str(2) == "lasting";
   if (parts[2].matched && !fault.lasting && !choose(FaultKind::alloc_failure, fault.phase) &&
-      !choose(FaultKind::restart, fault.during) && !choose(FaultKind::rank_drift, fault.what) &&
-      !choose(FaultKind::degenerate_batch, fault.how)) {
+      !choose(FaultKind::restart, fault.during) && !choose(FaultKind::preempt, fault.during) &&
+      !choose(FaultKind::rank_drift, fault.what) && !choose(FaultKind::degenerate_batch, fault.how)) {
     throw InputError(place, fmt::format("{} has no option {}", parts.str(1), in_quotes(parts.str(2))));
   }
   return fault;
@@ -111,17 +138,14 @@ std::vector<std::string> standard_cases(const CleanRun& loop, bool can_resume) {
   // With several optimizers, successive batches strike them in turn.
   std::set<std::int64_t> places{first, first + (loop.window - 1) / 2, last};
   if (loop.optimizers.size() > 1) places.insert(first + 1);
-  // One rank alone is the harder case.
-  const std::string one = loop.ranks > 1 ? fmt::format("/rank{}", loop.ranks - 1) : "";
+  const std::string one = last_rank_of(loop);
   for (const char* kind : {"nan_loss", "inf_loss", "nan_activation", "grad_overflow", "nan_grad", "inf_grad"}) {
     for (const std::int64_t batch : places) cases.add(kind, batch, one);
   }
   // As a real overflow does, it comes again until the scale has backed off.
   if (loop.has_scaler) cases.add("grad_overflow:lasting", first, one);
   cases.add("nan_loss", 0, one);
-  if (loop.epoch && *loop.epoch != loop.window) {
-    for (const char* kind : {"nan_loss", "nan_grad"}) cases.add(kind, *loop.epoch - 1, one);
-  }
+  add_moments(loop, one, cases);
   for (const char* kind : {"nan_loss", "nan_activation", "nan_grad"}) {
     if (loop.ranks > 1) cases.add(kind, last, "/rank0");
     if (loop.ranks > 1) cases.add(kind, last);
@@ -133,13 +157,25 @@ std::vector<std::string> standard_cases(const CleanRun& loop, bool can_resume) {
   // No DDP module can go on from a backward pass that failed halfway.
   if (loop.ranks == 1) cases.add("alloc_failure:backward", last);
   if (loop.ranks == 1) cases.add("alloc_failure", first, "-");
-  add_bad_save(loop, cases);
+  cases.add("loss_spike", last, one);
   add_metrics(loop, cases);
-  if (can_resume) add_restarts(loop, cases);
+  // A loop may save only when it is told to leave.
+  if (can_resume && (!loop.saves.empty() || !catches_sigterm(loop))) add_restarts(loop, cases);
+  if (can_resume) add_preemptions(loop, cases);
   return cases.names;
 }
 
-std::vector<Fault> faults_of_case(const std::string& name, const std::string& place) {
+std::vector<std::string> shortened_cases(const CleanRun& loop, bool can_resume) {
+  Cases cases(loop);
+  add_moments(loop, last_rank_of(loop), cases);
+  add_metrics(loop, cases);
+  if (can_resume) add_restarts(loop, cases);
+  for (std::string& name : cases.names) name += kShortened;
+  return cases.names;
+}
+
+std::vector<Fault> faults_of_case(std::string name, const std::string& place) {
+  if (name.ends_with(kShortened)) name.resize(name.size() - kShortened.size());
   std::vector<Fault> faults;
   if (name == kCleanCase) return faults;
   std::istringstream parts(name + "+");

@@ -12,6 +12,7 @@
 #include "harness/engine/runner.h"
 #include "harness/engine/subjects/program/caches.h"
 #include "harness/engine/subjects/program/ignores.h"
+#include "harness/engine/subjects/program/shortening.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/support/text.h"
 
@@ -28,12 +29,17 @@ constexpr double kQuarterScale = 0.25;
 /// With fewer cases, one more start of the program costs more than it saves.
 constexpr std::size_t kLeastCasesToPrepare = 3;
 
-bool is_restart(const Fault& fault) { return fault.kind == FaultKind::restart; }
+bool is_restart(const Fault& fault) { return relaunches(fault.kind); }
 
 Scenario without_faults(Scenario scenario) {
   scenario.faults.clear();
   scenario.expect = {};
   scenario.program.batches.reset();
+  return scenario;
+}
+
+Scenario without_shortening(Scenario scenario) {
+  scenario.program.shorten = false;
   return scenario;
 }
 
@@ -74,14 +80,14 @@ void add_run(Record& record, Role role, const Execution& run) {
 }  // namespace
 
 std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
-  static std::mutex mutex;
+  static std::recursive_mutex mutex;
   static std::map<std::string, std::weak_ptr<Subject>> alive;
   const Program& program = scenario.program;
   const std::string key =
-      fmt::format("{} {:?} {:?} {} {} {} {} {} {} {} {} {}", program.command, program.directory,
+      fmt::format("{} {:?} {:?} {} {} {} {} {} {} {} {} {} {}", program.command, program.directory,
                   program.loss.value_or(""), program.local, program.declares("ranks") ? scenario.trainer.ranks : 0,
                   scenario.seed, program.redirect, program.fork, program.hides_gpu, scenario.timeout,
-                  program.has_timeout, program.declares("ema") && scenario.trainer.ema);
+                  program.has_timeout, program.declares("ema") && scenario.trainer.ema, program.shorten);
   const std::lock_guard lock(mutex);
   std::shared_ptr<Subject> subject = alive[key].lock();
   if (!subject) alive[key] = subject = std::make_shared<Subject>(scenario);
@@ -90,14 +96,15 @@ std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
 
 Subject::Subject(const Scenario& scenario)
     : clean_scenario_(without_faults(scenario)),
-      launcher_(scenario),
+      unshortened_(scenario.program.shorten ? of(without_shortening(scenario)) : nullptr),
+      launcher_(unshortened_ ? unshortened_->launcher_ : std::make_shared<Launcher>(scenario)),
       plan_{.budget = kCleanBudget, .fork = scenario.program.fork, .seed = scenario.seed % (1U << 31U)} {}
 
 std::unique_ptr<Execution> Subject::execute(const Scenario& scenario, Plan plan) {
-  if (clean_) plan.learned = clean_->folder().string();
-  auto run = std::make_unique<Execution>(launcher_, scenario, plan);
+  if (const Subject* teacher = clean_ ? this : unshortened_.get()) plan.learned = teacher->clean_->folder().string();
+  auto run = std::make_unique<Execution>(*launcher_, scenario, plan);
   if (!clean_) publish_downloads(run->folder() / "shadow");
-  if (!run->survey.fired.contains(FaultKind::restart)) run->drop_files();
+  if (!run->survey.relaunched_at) run->drop_files();
   return run;
 }
 
@@ -107,7 +114,7 @@ void Subject::prepare_for(std::size_t cases) {
   plan.learned = clean_->folder().string();
   plan.prepares_up_to = loop_.steady;
   try {
-    prepared_ = std::make_unique<PreparedStart>(launcher_, clean_scenario_, plan);
+    prepared_ = std::make_unique<PreparedStart>(*launcher_, clean_scenario_, plan);
   } catch (const std::runtime_error&) {
     return;  // The cases will meet the same lack, and report it.
   }
@@ -141,14 +148,14 @@ void Subject::find_a_way_to_run() {
   for (;;) {
     clean_.reset();
     clean_ = execute(clean_scenario_, plan_);
-    failure_ = failure_of(*clean_, launcher_.command());
+    failure_ = failure_of(*clean_, launcher_->command());
     if (!failure_ || failure_->status != Status::error || failure_->missing) return;
-    if (clean_scenario_.program.redirect && !launcher_.hides_gpus() && clean_->mark("too-few-gpus")) {
-      launcher_.hide_gpus();
+    if (clean_scenario_.program.redirect && !launcher_->hides_gpus() && clean_->mark("too-few-gpus")) {
+      launcher_->hide_gpus();
     } else if (plan_.pretend && clean_->mark("pretended")) {
       plan_.pretend = false;
       when_redirected = failure_;
-    } else if (plan_.fork && !launcher_.command().python.empty()) {
+    } else if (plan_.fork && !launcher_->command().python.empty()) {
       plan_.fork = false;
     } else {
       // A script that insists on a GPU now says only that, which hides why the redirection did not do.
@@ -159,11 +166,37 @@ void Subject::find_a_way_to_run() {
   }
 }
 
+void Subject::find_a_way_to_shorten() {
+  const checker::CleanRun* whole = unshortened_->learn();
+  failure_ = unshortened_->failure_;
+  if (whole == nullptr) return;
+  plan_ = unshortened_->plan_;
+  plan_.shortening = shortening_for(*whole);
+  if (!plan_.shortening) {
+    failure_ = {Status::inconclusive,
+                "its epochs cannot be shortened: that takes a DataLoader with a length of several windows"};
+    return;
+  }
+  plan_.budget = shortened_budget(*plan_.shortening, *whole);
+  // An evaluation may count on all of its data.
+  for (const bool all_loaders : {true, false}) {
+    plan_.shortening->all_loaders = all_loaders;
+    clean_.reset();
+    clean_ = execute(clean_scenario_, plan_);
+    const bool fails = clean_->failed_rank() && !clean_->survey.ended_in_trouble(clean_->survey.batches());
+    failure_ = failure_of(*clean_, launcher_->command());
+    if (fails) failure_ = {Status::inconclusive, clean_->end.reason, clean_->output()};
+    if (!failure_) return;
+  }
+  failure_->status = Status::inconclusive;
+  failure_->problem = "it fails once its epochs are shortened: " + failure_->problem;
+}
+
 std::unique_ptr<Execution> Subject::execute_reference(Plan plan) {
   auto run = execute(clean_scenario_, plan);
   const bool fails_alone =
       run->failed_rank() && !clean_->failed_rank() && !run->survey.ended_in_trouble(run->survey.batches());
-  if (!fails_alone || !plan.fork || launcher_.command().python.empty()) return run;
+  if (!fails_alone || !plan.fork || launcher_->command().python.empty()) return run;
   // An import that the server has now done ahead of it, such as one that starts CUDA, does not survive a fork.
   plan_.fork = plan.fork = false;
   return execute(clean_scenario_, plan);
@@ -188,7 +221,7 @@ void Subject::make_references() {
 const checker::CleanRun* Subject::learn() {
   std::call_once(learned_, [this] {
     try {
-      find_a_way_to_run();
+      unshortened_ ? find_a_way_to_shorten() : find_a_way_to_run();
       if (failure_) return;
       // Batches that went by before the loss was known count the second time.
       if (clean_->mark("missed-batches")) {
@@ -196,7 +229,7 @@ const checker::CleanRun* Subject::learn() {
         if (second->survey.stepped) clean_ = std::move(second);
       }
       loop_ = checker::study_clean_run(clean_->history());
-      make_references();
+      if (!unshortened_) make_references();
       const Record record = record_of(clean_scenario_, *clean_, RunAs::standard_case);
       loop_ = checker::study_clean_run(record.history);
       if (!loop_.survey.last_trouble) return;
@@ -217,6 +250,9 @@ Record Subject::record_of(const Scenario& scenario, const Execution& run, RunAs 
                              run_as == RunAs::standard_case ? std::optional(true) : std::nullopt, run.mark("gave-up")});
   if (&run != clean_.get()) add_run(record, Role::clean, *clean_);
   for (const auto& [role, reference] : references_) add_run(record, role, *reference);
+  // The first updates are the same in a short epoch.
+  if (unshortened_ && unshortened_->references_.contains(Role::quarter_scale))
+    add_run(record, Role::quarter_scale, *unshortened_->references_.at(Role::quarter_scale));
   return record;
 }
 
@@ -327,6 +363,7 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
   const auto peak =
       std::ranges::max(loop_.survey.ranks, {}, [](const auto& rank) { return rank.end.peak_bytes; }).end.peak_bytes;
   resolve_of_peak(scenario.faults, peak);
+  resolve_grace(scenario.faults, loop_.window);
 
   Plan plan = plan_;
   plan.budget = budget_for(scenario, run_as, loop_);
@@ -343,7 +380,7 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
     if (run.end.outcome == Outcome::crashed || run.end.outcome == Outcome::timeout ||
         (run.failed_rank() && !run.survey.last_trouble))
       record.output = run.output();
-    if (run.survey.fired.contains(FaultKind::restart)) add_restart(record, run, plan);
+    if (run.survey.relaunched_at) add_restart(record, run, plan);
     if (run.survey.metrics_struck > 0) add_worsened(record, plan);
     Result result = judge(record);
     if (const auto traced = own ? trace_origin(record, result) : nullptr) {

@@ -47,11 +47,17 @@ class Subject {
     return references_.contains(history::Role::rerun) ? references_.at(history::Role::rerun)->seconds : 0;
   }
 
+  /// After `learn`, for a scenario with `shorten`.
+  [[nodiscard]] const std::optional<Shortening>& shortening() const { return plan_.shortening; }
+  /// Why `learn` gave nothing.
+  [[nodiscard]] std::string problem() const { return failure_ ? failure_->problem : ""; }
+
   /// Empty until the program has been learned.
   [[nodiscard]] std::string torch_version() const { return clean_ ? clean_->torch_version : ""; }
 
  private:
   void find_a_way_to_run();
+  void find_a_way_to_shorten();
   void make_references();
   /// Afresh from now on, if a forked run fails where the clean one did not.
   std::unique_ptr<Execution> execute_reference(Plan plan);
@@ -69,7 +75,8 @@ class Subject {
   [[nodiscard]] Result refusal(const Scenario& scenario) const;
 
   Scenario clean_scenario_;
-  Launcher launcher_;
+  std::shared_ptr<Subject> unshortened_;
+  std::shared_ptr<Launcher> launcher_;  ///< Shared with that, for its imports.
   std::once_flag learned_;
   Plan plan_;
   std::optional<Failure> failure_;

@@ -73,6 +73,11 @@ class Epochs:
         return self._lengths.get(self._training) if self._number == 0 and self._training is not None else None
 
     @property
+    def training(self) -> int | None:
+        """The identity of the data set that is trained on."""
+        return self._training
+
+    @property
     def has_turned(self) -> bool:
         return self._number > 0
 

@@ -27,7 +27,7 @@ _DEPTH = 3  # The arguments, a `*args` among them, and a list of tensors in that
 def ending_of(error: BaseException) -> str:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "out_of_memory"
-    if isinstance(error, SystemExit) or any(words in str(error) for words in _ASKED_FOR):
+    if isinstance(error, (SystemExit, KeyboardInterrupt)) or any(words in str(error) for words in _ASKED_FOR):
         return "stopped"
     trace = _innermost(error)
     if trace is None:

@@ -22,7 +22,7 @@ from misstep.probe.buffers import InBackward
 from misstep.probe.plan import Plan
 from misstep.probe.run import Run, builds_graph, can_read_values
 from misstep.probe.tracked_optimizer import is_pytorchs_own
-from misstep.probe.unobserved import unobserved
+from misstep.probe.unobserved import aside, unobserved
 from misstep.probe.whole_run import workers
 
 _STOCK_LAYERS = {nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.GroupNorm, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh}
@@ -64,6 +64,7 @@ def install() -> None:
     _follow_scalers()
     _follow_clipping()
     _follow_data()
+    _shorten_data()
     _follow_saves()
     _follow_setup()
 
@@ -317,7 +318,9 @@ def _follow_data() -> None:
         iterator = original(loader)
         iterator._misstep_pass = (id(loader.dataset), next(passes))
         iterator._misstep_yielded = 0
-        iterator._misstep_listed = run.recorder.whole_run.loaders.pass_begins(loader)
+        iterator._misstep_listed = run.recorder.whole_run.loaders.pass_begins(
+            loader, run.recorder.shortening.is_cut(iterator)
+        )
         return iterator
 
     @_hook(pytorch.LOADER_NEXT)
@@ -328,6 +331,7 @@ def _follow_data() -> None:
         is_known = hasattr(iterator, "_misstep_pass")
         # A data set may call modules of its own, and runs ahead of the batches.
         run.module_depth += 1
+        aside.value += 1  # What it allocates is the host's.
         try:
             item = original(iterator)
         except StopIteration:
@@ -337,6 +341,7 @@ def _follow_data() -> None:
             raise
         finally:
             run.module_depth -= 1
+            aside.value -= 1
             asked = indices.take(iterator)
         if is_known:
             dataset, number = iterator._misstep_pass
@@ -354,6 +359,34 @@ def _follow_data() -> None:
         if _run is None or not _run.recorder.whole_run.loaders.is_on:
             return original(fetcher, asked)
         return workers.fetch(_run.recorder.plan, functools.partial(original, fetcher, asked), fetcher)
+
+
+def _shorten_data() -> None:
+    """In any thread, since a script may fetch ahead in one of its own."""
+
+    @pytorch.LOADER_LENGTH.around
+    def length(original: Function, loader: Any) -> int:
+        whole: int = original(loader)
+        return whole if _run is None else _run.recorder.shortening.length(loader.dataset, whole)
+
+    @pytorch.LOADER_PASS_LENGTH.around
+    def length_of_pass(original: Function, iterator: Any) -> int:
+        whole: int = original(iterator)
+        return whole if _run is None else _run.recorder.shortening.length(iterator._dataset, whole)
+
+    def begin(original: Function, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        if _run is not None:
+            _run.recorder.shortening.pass_begins(iterator, loader)
+        original(iterator, loader, *args, **kwargs)
+
+    pytorch.LOADER_PASS_INIT.around(begin)
+    pytorch.LOADER_RESET.around(begin)
+
+    @pytorch.LOADER_INDEX.around
+    def next_index(original: Function, iterator: Any) -> Any:
+        if _run is not None:
+            _run.recorder.shortening.count_batch(iterator)
+        return original(iterator)
 
 
 def _follow_saves() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 import os
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from misstep.probe import preemption
 from misstep.probe.channel import Channel
 from misstep.probe.models import Models
 from misstep.probe.plan import METRIC_FAULTS, Plan, selects
@@ -22,6 +22,7 @@ from misstep.probe.tracked_optimizer import TrackedOptimizer
 _WEIGHT_DRIFT = 0.01  # Far above rounding, and too little to upset the training.
 _LARGE_INPUT_FACTOR = 1e4  # Inputs of order one stay finite in fp16, and their products do not.
 _OVERFLOWING_SEED = 2.0**40  # Far beyond fp16's 65504, and far within fp32 and bf16.
+_LOSS_SPIKE_FACTOR = 1000.0  # As in harness/scenario/fault.h.
 _LEAST_SCALE = 1e-20  # A scale that has collapsed must not make the factor itself overflow fp32.
 
 
@@ -38,6 +39,8 @@ class Injector:
         self._fired: set[int] = set()
         self._lasting: dict[int, float] = {}  # Overflows that go on, each with the scale at which it began.
         self._kills_in_save: int | None = None
+        self._kills_at: float = math.inf  # The batch with which a preemption's grace period is over.
+        self._owes_sigterm = False
         self.struck_module: torch.nn.Module | None = None
         self.awaits_modules = False
         self.limit: float = math.inf
@@ -72,6 +75,20 @@ class Injector:
                 self._kills_in_save = index
             else:
                 self._die(index)
+        if batch >= self._kills_at:
+            preemption.kill()
+        for index, fault in self._waiting("preempt") if self._kills_at == math.inf else ():
+            self._fire(index)
+            self._kills_at, self._owes_sigterm = batch + fault["grace"], True
+            self._kills_in_save = index if fault["during"] == "save" else self._kills_in_save
+
+    def send_signals(self) -> None:
+        """After `begin_batch`, once the probe has stepped back, since the script's own handler will run."""
+        if self._owes_sigterm:
+            self._owes_sigterm = False
+            preemption.send_sigterm()
+            if self._batch >= self._kills_at:
+                preemption.kill()
 
     def ends_data(self) -> bool:
         """Whether the loader must say that it has nothing for the next batch."""
@@ -122,6 +139,9 @@ class Injector:
             factor = enough if fault["factor"] is None else float(fault["factor"])
             loss.register_hook(functools.partial(self._overflow, index, factor))  # type: ignore[no-untyped-call]
             loss = loss + 0  # The gradient that enters the loss is measured here, before the fault.
+        for index, fault in self._waiting("loss_spike"):
+            self._fire(index)
+            loss = loss * (_LOSS_SPIKE_FACTOR if fault["factor"] is None else fault["factor"])
         for index, fault in self._waiting("nan_loss", "inf_loss"):
             self._fire(index)
             loss = loss * math.nan if fault["kind"] == "nan_loss" else loss + math.inf
@@ -166,7 +186,7 @@ class Injector:
             raise torch.cuda.OutOfMemoryError(f"CUDA out of memory (injected by misstep): {cause}")
 
     def saved(self, file: Any) -> None:
-        """Leaves half of a file that was just saved, and dies, if a restart is due in a save."""
+        """Leaves half of a file that was just saved, and dies, if a kill is due in a save."""
         if self._kills_in_save is None:
             return
         if isinstance(file, (str, os.PathLike)):
@@ -177,8 +197,9 @@ class Injector:
         self._die(self._kills_in_save)
 
     def _die(self, index: int) -> None:
-        self._fire(index)
-        os.kill(os.getpid(), signal.SIGKILL)
+        if self._plan.faults[index]["kind"] != "preempt":
+            self._fire(index)
+        preemption.kill()
 
     def _planned_for(self, batch: int) -> Iterator[tuple[int, dict[str, Any]]]:
         if self._indexed is not self._plan.faults:
@@ -190,7 +211,8 @@ class Injector:
                     self._by_batch[key].append(index)
         for index in sorted(self._by_batch.get(batch, []) + self._by_batch[None]):
             fault = self._plan.faults[index]
-            if selects(fault["batch"], batch) and selects(fault["rank"], self._channel.rank):
+            is_ours = fault["kind"] == "preempt" or selects(fault["rank"], self._channel.rank)
+            if selects(fault["batch"], batch) and is_ours:
                 yield index, fault
 
     def _waiting(self, *kinds: str) -> list[tuple[int, dict[str, Any]]]:

@@ -45,6 +45,10 @@ class Plan:
     settled_from: int | None = None  # Work does not end it before a telling update at this batch or later.
     awaits_moments: bool = False  # A cheap loop goes on further, to its first save and its first epoch's end.
     prepares_up_to: int | None = None  # It stops, before this batch at the latest, for cases to be forked from it.
+    # A data loader with so many batches ends after so many. With `shortens_all`, so does any other that is longer.
+    shortens_from: int | None = None
+    shortens_to: int = 0
+    shortens_all: bool = False
 
     @staticmethod
     def load(folder: str) -> Plan:

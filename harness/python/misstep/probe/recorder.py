@@ -11,7 +11,7 @@ import torch
 
 from misstep import devices, sites
 from misstep.attach import cuda_on_cpu
-from misstep.probe import checkpoints, ending, generators, linearity, losses
+from misstep.probe import checkpoints, ending, generators, linearity, losses, preemption
 from misstep.probe.batches import Batch, Batches, Opening
 from misstep.probe.budget import Budget
 from misstep.probe.buffers import Buffers
@@ -22,12 +22,14 @@ from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
 from misstep.probe.injector import Injector
 from misstep.probe.loop_profile import LoopProfile
+from misstep.probe.memory import Memory
 from misstep.probe.models import Models
 from misstep.probe.optimizers import Optimizers
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
 from misstep.probe.prepared import Moments
 from misstep.probe.scalers import Scalers
+from misstep.probe.shortening import Shortening
 from misstep.probe.tracked_optimizer import Surroundings, TrackedOptimizer, precision_of
 from misstep.probe.unobserved import unobserved, without_function_modes
 from misstep.probe.whole_run import WholeRun
@@ -42,6 +44,7 @@ class Recorder:
         self.channel = Channel(plan, ending.watch_system_exit)
         self.models = Models(profile)
         self.epochs = Epochs(profile)
+        self.shortening = Shortening(plan)
         self.divisors = Divisors(profile)
         self.scalers = Scalers(profile, plan.scale_factor)
         self.checkpoints = checkpoints.Checkpoints(self.channel)
@@ -65,9 +68,9 @@ class Recorder:
         self._budget = Budget(plan, self.graphs, self.epochs)
         self._last_loss = math.nan
         self._has_sent_window = False
+        self._catches_sigterm = False  # A framework takes its handler away again as its training ends.
         self._started: set[int] = set()
-        self._state_bytes = 0
-        self._peak_bytes = self._window_peak_bytes = 0
+        self._memory = Memory(self._allocation_refused)
 
     @property
     def batch(self) -> Batch | None:
@@ -82,6 +85,7 @@ class Recorder:
                 return {}
             self._begin_batch(opening)
             self.origin.forget()
+        self.injector.send_signals()
         return self.injector.inputs(inputs)
 
     def scalar_made(self, name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> torch.Tensor:
@@ -98,6 +102,7 @@ class Recorder:
             opening = term and self.batches.at_term(term, list(losses.tensors_in(args)))
             if opening:
                 self._begin_batch(opening)
+        self.injector.send_signals()
         batch = self.batch
         if term is not None and batch is not None:
             is_anchor = term.site in self.batches.profile.anchors
@@ -192,6 +197,7 @@ class Recorder:
     def update_begins(self) -> None:
         assert self.batch is not None
         self.epochs.stepped(self.batch.opening.stack)
+        self.shortening.stepped(self.batch.opening.stack)
         self.send_loss()
 
     def send_starts(self) -> None:
@@ -217,13 +223,13 @@ class Recorder:
         for tracked in self.optimizers.tracked:
             if tracked.stepping:
                 if tracked.updates <= _UPDATES_THAT_ALLOCATE:
-                    self._state_bytes = self.optimizers.bytes()
+                    self._memory.state_bytes = self.optimizers.bytes()
                 self._has_sent_window = True
                 if tracked.is_sound:
                     self.whole_run.learning.updated()
-                tracked.close_window(self._window_peak_bytes)
+                tracked.close_window(self._memory.window_peak())
                 if tracked is self.optimizers.tracked[0]:
-                    self._window_peak_bytes = self._state_bytes
+                    self._memory.window_ended()
 
     def saved(self, contents: Any, target: Any) -> None:
         assert self.batch is not None
@@ -238,6 +244,7 @@ class Recorder:
     def finish(self, how: str, reason: str, source: str | None, cut: bool = False) -> None:
         if not self.channel.opened or self.channel.closed:
             return
+        self._memory.limit()
         self.checkpoints.send(tidied=True)
         with unobserved():
             self._end_batch()
@@ -247,11 +254,14 @@ class Recorder:
             "end",
             ending=how,
             reason=reason,
-            peak_bytes=self._peak_bytes,
+            peak_bytes=self._memory.peak(),
             cut=cut or None,
             source=source,
             redirected=cuda_on_cpu.used() or None,
             joins=self.joins or None,
+            catches_sigterm=self._catches_sigterm or None,
+            allocator=self._memory.is_measured,
+            **self.shortening.keys(self.epochs.training),
         )
         self.channel.closed = True
         if self.channel.ranks > 1 and (cut or how != "completed"):
@@ -294,6 +304,9 @@ class Recorder:
             ending.cut_short()
         if upcoming == 0 and devices.started():  # The script may have chosen otherwise as it set itself up.
             devices.prefer_deterministic_algorithms()
+        if upcoming == 0:
+            self._memory.training_begins(self.models)
+        self._catches_sigterm = preemption.is_caught()
         held_losses = self.whole_run.batch_begins(self.batch, upcoming)
         batch = self.batches.begin(opening)
         self.models.training_begins()
@@ -314,14 +327,25 @@ class Recorder:
         source = sites.source(opening.stack)
         held = {**opening.held, "held_losses": held_losses}
         send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **held, source=source)
-        self._state_bytes = self._state_bytes or self.optimizers.bytes()
+        self._memory.state_bytes = self._memory.state_bytes or self.optimizers.bytes()
         self.injector.begin_batch(batch.number, self.optimizers.tracked)
+        self._memory.limit(self.injector.limit)
         return batch
 
     def _graph_grows(self, live_bytes: int) -> None:
-        self.allocate("backward" if self.in_backward else "forward", self._state_bytes + live_bytes)
-        self._window_peak_bytes = max(self._window_peak_bytes, self._state_bytes + live_bytes)
-        self._peak_bytes = max(self._peak_bytes, self._window_peak_bytes)
+        total_bytes = self._memory.estimate(live_bytes)
+        self.allocate("backward" if self.in_backward else "forward", total_bytes)
+        self._memory.reached(total_bytes)
+
+    def _allocation_refused(self) -> None:
+        assert self.batch is not None
+        phase = "backward" if self.in_backward else "update" if self.batch.backward_passes else "forward"
+        self.channel.send("out_of_memory", phase=phase)
+        self._batch_failed(self.batch)
+
+    def _batch_failed(self, batch: Batch) -> None:
+        batch.failed = batch.troubled = True
+        self.batches.end_forward()
 
     def allocate(self, phase: str, total_bytes: int = 0) -> None:
         if self.batch is None or not self.plan.faults:
@@ -329,6 +353,5 @@ class Recorder:
         try:
             self.injector.allocate(phase, total_bytes)
         except torch.cuda.OutOfMemoryError:
-            self.batch.failed = self.batch.troubled = True
-            self.batches.end_forward()
+            self._batch_failed(self.batch)
             raise

@@ -73,7 +73,7 @@ class Loaders:
         self._series: dict[tuple[int, int], int] = {}
         self._last_drawn: _Pass | None = None
 
-    def pass_begins(self, loader: Any) -> _Pass | None:
+    def pass_begins(self, loader: Any, is_shortened: bool) -> _Pass | None:
         """Nothing if it is not to be listed."""
         if not self.is_on or len(self._passes) >= _MOST_PASSES:
             return None
@@ -81,7 +81,7 @@ class Loaders:
         self._begun[dataset] += 1
         if self._begun[dataset] > _PASSES_OF_EACH:
             return None
-        return _Pass(dataset, _describe(loader), loader._auto_collation, [])
+        return _Pass(dataset, {**_describe(loader), "shortened": is_shortened or None}, loader._auto_collation, [])
 
     def drew(self, listed: _Pass | None, iterator: Any, item: Any, asked: Any) -> None:
         self._last_drawn = listed
@@ -119,7 +119,7 @@ class Loaders:
         for each in self._passes:
             draws = [draw for process in each.workers for draw in workers.take_draws(self._plan, process)]
             keys = {"indices": each.indices, "rows": each.rows, "draws": draws, **each.keys}
-            complete = each.ran_out and each.is_listed
+            complete = each.ran_out and each.is_listed and not each.keys["shortened"]
             self._channel.send("loader", batch=each.batch, series=each.series, complete=complete, **keys)
 
     def _number_of(self, dataset: Any) -> int:
