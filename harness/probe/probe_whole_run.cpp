@@ -76,9 +76,7 @@ std::vector<std::size_t> Probe::starved() const {
 
 void Probe::record_whole_run() {
   files_tidied();
-  for (const history::LoaderPass& pass : whole_run_->samples.passes()) {
-    if (!pass.indices.empty() || !pass.rows.empty()) link_.record(pass);
-  }
+  for (const history::LoaderPass& pass : whole_run_->samples.passes()) link_.record(pass);
   if (!whole_run_->parameters) return;
   for (const history::Parameters& group : whole_run_->parameters->groups()) link_.record(group);
 }

@@ -23,7 +23,14 @@ probe::Subject::Tensors by_parameter(const FlatState& flat, const at::Tensor& bu
 }  // namespace
 
 std::optional<Batch> ProbedData::fetch(const BatchRequest& request) {
+  if (std::exchange(epoch_, request.epoch) != request.epoch) {
+    samples_in_epoch_ = 0;
+    probe_.begin_epoch({.size = size(), .shuffles = scenario_.workload.shuffle, .shards = scenario_.trainer.ranks});
+  }
   if (probe_.data_ends_before(request.batch)) return std::nullopt;
+  probe_.drew(request.batch, request.samples);
+  samples_in_epoch_ += std::ssize(request.samples);
+  if (samples_in_epoch_ == size() / scenario_.trainer.ranks) probe_.end_epoch();
   std::vector<workloads::Sample> samples = draw(request);
   digest_ = 0;
   for (const workloads::Sample& sample : samples) {
@@ -69,19 +76,6 @@ void ProbedLoop::on_start() {
   subject.is_training = [this] { return network_.training; };
   subject.best_metric = [this] { return trainer_->track_record().best_loss; };
   probe_.start(std::move(subject));
-}
-
-void ProbedLoop::on_batch(const BatchRequest& request, const Batch& batch) {
-  const Workload& workload = scenario_.workload;
-  if (std::exchange(epoch_, request.epoch) != request.epoch) {
-    batches_in_epoch_ = 0;
-    probe_.begin_epoch({.size = workload.samples, .shuffles = workload.shuffle, .shards = scenario_.trainer.ranks});
-  }
-  probe_.drew(request.batch, request.samples);
-  if (++batches_in_epoch_ ==
-      Timetable(scenario_.trainer, workload.samples, workload.batch_size, workload.epochs).batches_per_epoch())
-    probe_.end_epoch();
-  probe_.begin_batch(request.batch, batch.samples(), batch.units(), data_.digest());
 }
 
 void ProbedLoop::on_forward(const Batch& piece, std::int64_t first_sample) {

@@ -11,16 +11,19 @@ namespace misstep::worker {
 
 class ProbedData : public workloads::TaskData {
  public:
-  ProbedData(const workloads::Task& task, std::int64_t samples, probe::Probe& probe)
-      : TaskData(task, samples), probe_(probe) {}
+  ProbedData(const workloads::Task& task, const Scenario& scenario, probe::Probe& probe)
+      : TaskData(task, scenario.workload.samples), scenario_(scenario), probe_(probe) {}
 
   std::optional<Batch> fetch(const BatchRequest& request) override;
   /// Of the last batch before any fault touched it, since a fault may well make two ranks' batches equal.
   [[nodiscard]] std::uint64_t digest() const { return digest_; }
 
  private:
+  const Scenario& scenario_;
   probe::Probe& probe_;
   std::uint64_t digest_ = 0;
+  std::int64_t epoch_ = -1;
+  std::int64_t samples_in_epoch_ = 0;
 };
 
 class ProbedCommunicator : public Communicator {
@@ -51,7 +54,9 @@ class ProbedLoop : public Observer {
   void watch(const Trainer& trainer) { trainer_ = &trainer; }
 
   void on_start() override;
-  void on_batch(const BatchRequest& request, const Batch& batch) override;
+  void on_batch(const BatchRequest& request, const Batch& batch) override {
+    probe_.begin_batch(request.batch, batch.samples(), batch.units(), data_.digest());
+  }
   void on_forward(const Batch& piece, std::int64_t first_sample) override;
   at::Tensor on_output(std::string_view module, at::Tensor output) override {
     return probe_.module_output(module, std::move(output));
@@ -85,8 +90,6 @@ class ProbedLoop : public Observer {
   // Of the open pass. The batch is not held, which would change what the allocator counts.
   const Batch* piece_ = nullptr;
   std::uint64_t seed_ = 0;
-  std::int64_t epoch_ = -1;
-  std::int64_t batches_in_epoch_ = 0;
 };
 
 }  // namespace misstep::worker

@@ -34,7 +34,7 @@ StopReason train(const RankSetup& setup, const workloads::Task& task, at::Device
   const Scenario& scenario = setup.scenario;
   const Workload& workload = scenario.workload;
   const auto network = workloads::make_network({workload, task, scenario.seed, device});
-  ProbedData data(task, workload.samples, probe);
+  ProbedData data(task, scenario, probe);
   workloads::ValidationData validation(task, workload);
   const bool is_preempted = std::ranges::count(scenario.faults, FaultKind::preempt, &Fault::kind) > 0;
   ProbedLoop observer(scenario, *network, data, probe);

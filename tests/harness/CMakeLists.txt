@@ -20,7 +20,8 @@ misstep_test(misstep_harness_test
 # One program for all that needs torch/nn, whose headers take the longest to compile.
 misstep_test(misstep_training_test
   SOURCES ../trainer/checkpoint_test.cpp ../trainer/diagnosis_test.cpp ../trainer/stand_in_test.cpp
-    ../trainer/trainer_test.cpp ../trainer/watch_test.cpp probe/own_loop_test.cpp worker/workloads_test.cpp
+    ../trainer/stopping_test.cpp ../trainer/trainer_test.cpp ../trainer/watch_test.cpp
+    probe/own_loop_test.cpp worker/workloads_test.cpp
   LINK misstep_checker misstep_subject misstep_stand_in misstep_emulated_kernels)
 target_compile_definitions(misstep_training_test PRIVATE MISSTEP_FORMAT_SAMPLES="${PROJECT_SOURCE_DIR}/tests/formats")
 add_subdirectory(explore)

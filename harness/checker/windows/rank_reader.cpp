@@ -77,6 +77,7 @@ void RankReader::take(Ledger::Entry entry) {
             require(!start_, "this rank has started already");
             // The memory limit under which a resumed rank built its model belongs to no batch that it will run.
             if (start.window) faults_.clear();
+            open_ = !start.window;  // It may have been preempted in its last window, and have nothing left to do.
             state_ = start.state;
             scale_before_drift_ = state_.scale;
             start_ = std::move(start);

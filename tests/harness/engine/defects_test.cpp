@@ -122,7 +122,42 @@ const std::vector<Planted>& planted_defects() {
        {"resume-identical at batch 8"}},
       {"checkpoint-overwritten-in-place",
        R"({"faults": [{"kind": "restart", "batch": 9, "during": "save"}]})",
-       {"resume-identical at batch 9"}},
+       {"resume-identical at batch 9", "checkpoint-kept at batch 7"}},
+      {"saves-inside-window-on-sigterm",
+       R"({"faults": [{"kind": "preempt", "batch": 9}]})",
+       {"resume-identical at batch 9", "resume-identical at batch 10"}},
+      {"optimizer-misses-layer", "{}", {"parameters-learn at batch -1"}},
+      {"left-in-eval-mode",
+       R"({"workload": {"dropout": 0.1}, "trainer": {"early_stop": {"every": 2}}})",
+       {"modes-consistent at batch 8"}},
+      {"evaluates-in-training-mode",
+       R"({"workload": {"batch_norm": true}, "trainer": {"early_stop": {}}})",
+       {"modes-consistent at batch 23"}},
+      {"same-order-each-epoch", R"({"workload": {"epochs": 2}})", {"data-covered at batch 24"}},
+      {"nan-metric-counts-as-best",
+       R"({"trainer": {"checkpoint": {}, "early_stop": {"every": 1}}, "faults": [{"kind": "nan_metric", "batch": 9}]})",
+       {"checkpoint-kept at batch 11"}},
+      {"removes-before-saving", R"({"trainer": {"checkpoint": {}}})", {"checkpoint-kept at batch 7"}},
+      {"nan-metric-resets-patience",
+       R"({"trainer": {"early_stop": {"every": 1, "patience": 2}}, "faults": [{"kind": "nan_metric", "batch": {"from": 4}}]})",
+       {"patience-exact at batch 11"}},
+      {"ranks-stop-apart",
+       R"({"trainer": {"ranks": 2, "early_stop": {"every": 1, "patience": 1}},
+           "faults": [{"kind": "flat_metric", "batch": {"from": 4}, "rank": 1}]})",
+       {"patience-exact at batch 7", "no-deadlock at batch 11"}},
+      {"spike-limit-ignored",
+       R"({"trainer": {"spike": {"windows": 3}}, "faults": [{"kind": "loss_spike", "batch": 17}]})",
+       {"skip-is-noop at batch 17"}},
+      {"oom-skips-forever",
+       R"({"trainer": {"patience": {"limit": 1}}, "faults": [{"kind": "alloc_failure", "batch": {"from": 4}, "phase": "update"}]})",
+       {"patience-exact at batch 11"}},
+      {"ema-takes-skipped-update",
+       R"({"trainer": {"ema": 0.9}, "faults": [{"kind": "nan_grad", "batch": 9}]})",
+       {"schedule-follows-updates at batch 11"}},
+      {"schedule-horizon-in-epochs",
+       R"({"workload": {"epochs": 3}, "trainer": {"schedule": {"name": "cosine"}}})",
+       {"schedule-follows-updates at batch 7"}},
+      {"losses-kept-for-log", "{}", {"memory-released at batch 12"}},
   };
   return kPlanted;
 }
@@ -182,11 +217,14 @@ std::string_view property_that_catches(const Planted& planted) {
 }
 
 /// A resume of the trainer's depends on no policy, and its history has no rate for each batch, by which alone an
-/// undeclared schedule is seen to move too often. tests/harness/script/test_planted.py has both in a script.
+/// undeclared schedule is seen to move too often. An undeclared rule for the metric takes a run in which that gets
+/// worse, and a loop need not skip a spike. tests/harness/script/ has all of these in scripts.
 std::vector<Planted> defects_of_any_policy() {
   std::vector<Planted> all = planted_defects();
-  std::erase_if(all, [](const Planted& planted) {
-    return property_that_catches(planted) == "resume-identical" || planted.defect == "scheduler-each-microbatch";
+  const std::set<std::string> needs_more{"scheduler-each-microbatch", "nan-metric-counts-as-best",
+                                         "nan-metric-resets-patience", "spike-limit-ignored"};
+  std::erase_if(all, [&](const Planted& planted) {
+    return property_that_catches(planted) == "resume-identical" || needs_more.contains(planted.defect);
   });
   return all;
 }
@@ -226,11 +264,7 @@ TEST(PlantedDefects, CoverTheCatalogueAndEveryProperty) {
   for (const Planted& planted : planted_defects()) tested.push_back(planted.defect);
   for (const DefectInfo& defect : kDefectCatalogue) catching.emplace(defect.caught_by);
   EXPECT_EQ(tested, names_in(kDefectCatalogue));
-  std::set<std::string> of_trainer;  // The others have their defects in scripts, under tests/harness/script/whole_run/.
-  for (const checker::Property& property : checker::properties()) {
-    if (!property.of_whole_run) of_trainer.emplace(property.name);
-  }
-  EXPECT_EQ(catching, of_trainer);
+  EXPECT_THAT(catching, ::testing::UnorderedElementsAreArray(names_in(checker::properties())));
 }
 
 }  // namespace

@@ -43,6 +43,10 @@ void choose_free_keys(Policy& policy) {
   if (one_in(3)) policy.ema = 0.9;
   if (one_in(8)) policy.checkpoint = {between(2, 4), 1};
   policy.activation_checkpointing = one_in(4);
+  if (one_in(3)) policy.spike = {one_of({1.1, 3.0, 10.0}), between(1, 4)};
+  if (one_in(3))
+    policy.early_stop = {between(0, 3), one_of({0.0, 0.0, 0.01}),
+                         one_of<std::optional<std::int64_t>>({std::nullopt, 1, 2})};
   if (one_in(2)) policy.scaler->initial = one_of({1.0, 4.0, 1024.0, 0x1p24});
   if (one_in(2)) policy.scaler->interval = between(1, 3);
 }
@@ -92,6 +96,13 @@ Fault random_fault(const Scenario& scenario, FaultKind kind) {
     case FaultKind::grad_overflow:
       if (one_in(3)) fault.factor = one_of({1e3, 1e20, 1e37, 1e60});
       break;
+    case FaultKind::loss_spike:
+      if (one_in(3)) fault.factor = one_of({0.5, 10.0, 1e30});
+      break;
+    case FaultKind::preempt:
+      if (one_in(2)) fault.grace = between(0, 4);
+      fault.during = any<During>();
+      break;
     case FaultKind::nan_grad:
     case FaultKind::inf_grad:
       fault.after_reduce = one_in(2);
@@ -133,7 +144,7 @@ Scenario random_scenario(bool safe) {
   workload.guards = safe || !one_in(6);
   for (int faults = between(0, 4); faults > 0; --faults)
     scenario.faults.push_back(random_fault(scenario, any<FaultKind>()));
-  if (one_in(4)) scenario.faults.push_back(random_fault(scenario, FaultKind::restart));
+  if (one_in(4)) scenario.faults.push_back(random_fault(scenario, one_of({FaultKind::restart, FaultKind::preempt})));
   return scenario;
 }
 
@@ -173,7 +184,8 @@ RC_GTEST_PROP(RandomPlans, EveryPolicyIsFollowed, ()) {
   }
   // No policy can cause these.
   for (const char* name :
-       {"skip-is-noop", "recovers", "memory-released", "ranks-distinct", "rerun-identical", "resume-identical"}) {
+       {"skip-is-noop", "recovers", "memory-released", "ranks-distinct", "rerun-identical", "resume-identical",
+        "parameters-learn", "modes-consistent", "data-covered", "checkpoint-kept"}) {
     RC_ASSERT(verdict(result, name) != Verdict::violated);
   }
 }

@@ -29,12 +29,11 @@ class LoopProfile:
     buffered: dict[str, bool] = field(default_factory=dict)  # Its step reads buffers of the script's own.
     precisions: dict[str, str] = field(default_factory=dict)  # Of its gradients, if it has master weights.
     has_average: bool = False  # Of the weights.
-    evaluates: dict[str, bool] = field(
-        default_factory=dict
-    )  # By the site of a call without a graph, where it is known.
-    starved: list[list[int]] = field(
-        default_factory=list
-    )  # Parameters with no gradient: by optimizer, and place in it.
+    # By the site of a call without a graph, where it is known.
+    evaluates: dict[str, bool] = field(default_factory=dict)
+    # Parameters with no gradient: by optimizer, and place in it.
+    starved: list[list[int]] = field(default_factory=list)
+    peaks: dict[str, list[int]] = field(default_factory=dict)  # By rank: the bytes as estimated, and as measured.
     # The loop that may count epochs, as its file, lines and variable, and whether the step is in a loop inside that.
     epoch_loop: list[Any] | None = None
     steps_in_inner_loop: bool | None = None

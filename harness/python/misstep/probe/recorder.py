@@ -70,7 +70,7 @@ class Recorder:
         self._has_sent_window = False
         self._catches_sigterm = False  # A framework takes its handler away again as its training ends.
         self._started: set[int] = set()
-        self._memory = Memory(self._allocation_refused)
+        self._memory = Memory(profile, self._allocation_refused)
 
     @property
     def batch(self) -> Batch | None:
@@ -249,12 +249,13 @@ class Recorder:
         with unobserved():
             self._end_batch()
             self.whole_run.finish(self.batch)
+        peak_bytes = self._memory.finish(self.channel.rank)
         self._leave_marks()
         self.channel.send(
             "end",
             ending=how,
             reason=reason,
-            peak_bytes=self._memory.peak(),
+            peak_bytes=peak_bytes,
             cut=cut or None,
             source=source,
             redirected=cuda_on_cpu.used() or None,
@@ -305,7 +306,7 @@ class Recorder:
         if upcoming == 0 and devices.started():  # The script may have chosen otherwise as it set itself up.
             devices.prefer_deterministic_algorithms()
         if upcoming == 0:
-            self._memory.training_begins(self.models)
+            self._memory.training_begins(self.models, self.channel.rank)
         self._catches_sigterm = preemption.is_caught()
         held_losses = self.whole_run.batch_begins(self.batch, upcoming)
         batch = self.batches.begin(opening)
@@ -333,9 +334,9 @@ class Recorder:
         return batch
 
     def _graph_grows(self, live_bytes: int) -> None:
-        total_bytes = self._memory.estimate(live_bytes)
-        self.allocate("backward" if self.in_backward else "forward", total_bytes)
-        self._memory.reached(total_bytes)
+        if self.plan.faults:
+            self.allocate("backward" if self.in_backward else "forward", self._memory.to_hold_against_limit(live_bytes))
+        self._memory.graph_has(live_bytes)
 
     def _allocation_refused(self) -> None:
         assert self.batch is not None

@@ -60,6 +60,8 @@ class Evaluations:
         self._channel = channel
         self._profile = profile
         self._is_learned = plan.learned is not None
+        # The cases were chosen by these, so they stand.
+        self._settled = {site for site, evaluates in profile.evaluates.items() if evaluates}
         self._batch: int | None = None
         self._calls: dict[str, _Calls] = {}
         self._calling: str | None = None
@@ -188,6 +190,8 @@ class Evaluations:
         return score
 
     def _disown(self, site: str) -> None:
+        if site in self._settled:
+            return
         self.changed_its_mind |= self._profile.evaluates.get(site, False)
         self._profile.evaluates[site] = False
 
