@@ -115,7 +115,7 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
                                 metrics[0].source.value_or("an unknown line"), metrics[0].batch));
   if (const auto& seen = clean.shortened; seen && seen->problem.empty())
     lines.push_back(
-        fmt::format("shortened: for the cases that end in /short, an epoch has {} of its {}; {} of that had {} and {}",
+        fmt::format("shortened: for the cases that end in /short, an epoch has {} of its {}; in {} that gave {} and {}",
                     seen->to, counted(seen->from, "batch", "batches"), counted(seen->batches, "batch", "batches"),
                     counted(seen->evaluations, "evaluation"), counted(seen->saves, "save")));
   if (const std::string health = describe_health(clean); !health.empty())

@@ -106,7 +106,8 @@ void note_pending_restarts(const Scenario& scenario, const FaultIndex& faults, c
         const Fault& fault = scenario.faults[index];
         FaultResult& tally = result.faults[index];
         if (!relaunches(fault.kind) || tally.fired > 0 || tally.missed || batch.passes.empty()) continue;
-        if (fault.during != During::save || !excuses_saves) tally.missed = window.at(rank, batch);
+        // Only rank 0 saves, and its data may have ended.
+        if (fault.during != During::save || (!excuses_saves && rank.rank == 0)) tally.missed = window.at(rank, batch);
       }
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "harness/scenario/validation.h"
@@ -88,7 +89,7 @@ RunLayout planned_layout(const Scenario& scenario) {
 RunLayout measured_layout(const Scenario& scenario, const Result& clean, const checker::CleanRun& loop) {
   RunLayout layout{.ranks = loop.ranks,
                    .program = true,
-                   .evaluates = loop.evaluations.metrics.size() > 1,
+                   .evaluates = loop.evaluations.metrics.size() > 1 && !std::isnan(loop.evaluations.metrics[1].value),
                    .resumes_from = std::nullopt};
   if (!scenario.program.resume.empty() && !loop.saves.empty()) layout.resumes_from = loop.saves.front() + 1;
   if (scenario.program.declares("patience")) learn_patience(scenario.trainer, layout);

@@ -5,12 +5,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from example_loops import EXAMPLES, check_example
 
 pytestmark = pytest.mark.full
 
 
-def use_from_cpp(machine, prefix, *wrapper):
+def use_from_cpp(machine, prefix, *wrapper, with_examples=False):
     project = shutil.copytree(Path(__file__).with_name("consumer"), prefix.with_name(f"{prefix.name}-user"))
+    if with_examples:
+        shutil.copytree(machine.root / "harness/probe/examples/loops", project / "loops")
     configure = ["/usr/bin/cmake" if Path("/usr/bin/cmake").exists() else "cmake", "-S", project]
     configure.append(f"-DCMAKE_PREFIX_PATH={prefix}")
     machine.run(*wrapper, *configure, "-B", project / "build")
@@ -19,7 +22,7 @@ def use_from_cpp(machine, prefix, *wrapper):
     return configure
 
 
-def test_this_build_installs_and_needs_no_checkout(machine, root, build, pytorch):
+def test_this_build_installs_and_needs_no_checkout(machine, root, build, pytorch, misstep):
     # Other tests are using the checkout, so it vanishes only for these commands.
     hidden = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', root]
     if subprocess.run([*hidden, "true"]).returncode != 0:
@@ -28,7 +31,10 @@ def test_this_build_installs_and_needs_no_checkout(machine, root, build, pytorch
     prefix = (machine.folder / "staged").rename(machine.folder / "prefix")
 
     assert len(machine.scenarios_run_by(*hidden, prefix / "bin/misstep", "run", "--shard", "2/8")) >= 5
-    configure = use_from_cpp(machine, prefix, *hidden)
+    configure = use_from_cpp(machine, prefix, *hidden, with_examples=True)
+    misstep.program = prefix / "bin/misstep"
+    for name, example in EXAMPLES.items():
+        check_example(misstep, prefix.with_name("prefix-user") / "build/example-loops", name, "--case", example.case)
     other = f"-DTorch_DIR={pytorch['2.6.0']}/torch/share/cmake/Torch"
     assert "misstep was built for LibTorch" in machine.run(*configure, "-B", "mismatched", other, code=1)
     shutil.rmtree(prefix)

@@ -28,6 +28,8 @@ Composition times(Composition composition, double factor) {
 Ledger::Held Ledger::entering(const Rank& rank, const Look& look) {
   Held input = rank.recent.empty() ? Held{} : rank.recent.back();
   if (look.kind != Look::Kind::backward) return input;
+  // A pass that failed before its first gradient has added nothing, though no look could show that it was undone.
+  if (look.contribution->empty && !look.contribution->completed) return input;
   input.estimate.add(1, look.added, rank.rounding);
   input.finite = input.finite && look.added.finite();
   input.composition.add(look.contribution);

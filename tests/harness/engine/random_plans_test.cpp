@@ -171,6 +171,13 @@ TEST(RandomPlans, RanksThatTakeTheirFirstStepApartEachFollowThePolicy) {
   EXPECT_EQ(violations(result), std::vector<std::string>{"ranks-agree at batch 0"});
 }
 
+TEST(RandomPlans, APassThatFailsBeforeItsFirstGradientCountsForNothing) {
+  const Result result = run_scenario(scenario_of(R"({
+    "workload": {"model": "lm", "samples": 2, "batch_size": 2, "width": 8, "depth": 1, "length": 6},
+    "trainer": {"precision": "bf16"}, "faults": [{"kind": "memory_limit", "of_peak": 0.93}]})"));
+  EXPECT_EQ(result.status, Status::passed) << messages(result);
+}
+
 RC_GTEST_PROP(RandomPlans, SafeViolatesNothing, ()) {
   const Result result = run_and_log(random_scenario(/*safe=*/true));
   RC_ASSERT(result.findings.empty());

@@ -16,6 +16,19 @@ CORRECTED = {
     "update_still_scaled": {"error recovers overflow-stops update_still_scaled.py:22"},
     # Random state alone is a warning.
     "rng_not_restored": {*GOLDEN["rng_not_restored"], "warning resume-identical randomness rng_not_restored.py:31"},
+    # It goes on for as long as nothing fits.
+    "oom_handler": {"warning patience-exact retries-for-ever oom_handler.py:10"},
+    # They shuffle with a DistributedSampler, and never call `set_epoch`.
+    "ddp_ranks_decide_alone": {"warning data-covered same-order ddp_ranks_decide_alone.py:18"},
+    **{
+        name: {f"warning data-covered same-order {name}.py:25"}
+        for name in (
+            "ddp_metric_on_one_rank",
+            "ddp_one_rank_out_of_memory",
+            "ddp_one_rank_skips",
+            "ddp_wrapper_bypassed",
+        )
+    },
 }
 # These are also tried on the oldest and the newest PyTorch.
 ANY_TORCH = {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <regex>
 #include <set>
 #include <sstream>
@@ -53,8 +54,8 @@ void add_preemptions(const CleanRun& loop, Cases& cases) {
 
 void add_restarts(const CleanRun& loop, Cases& cases) {
   const std::int64_t first_save = loop.saves.empty() ? loop.batches / 2 : loop.saves.front();
-  const std::int64_t later_save =
-      loop.saves.empty() ? first_save : loop.saves[loop.saves.size() / 2 - (loop.saves.size() == 2 ? 1 : 0)];
+  const auto early = std::ranges::upper_bound(loop.saves, first_save + 2 * kLateBatch) - loop.saves.begin();
+  const std::int64_t later_save = loop.saves.empty() ? first_save : loop.saves[early / 2 - (early == 2 ? 1 : 0)];
   for (const std::int64_t save : {first_save, later_save}) {
     cases.add("restart", save + 1);
     cases.add("restart", save + 1 + (loop.window + 1) / 2);
@@ -70,7 +71,8 @@ void add_restarts(const CleanRun& loop, Cases& cases) {
 /// From the second evaluation on, as the first is the best so far whatever it gives.
 void add_metrics(const CleanRun& loop, Cases& cases) {
   const std::vector<history::Metric>& metrics = loop.evaluations.metrics;
-  if (metrics.size() < kLeastEvaluations) return;
+  // One that is scored outside PyTorch has no value, and cannot be struck.
+  if (metrics.size() < kLeastEvaluations || std::isnan(metrics[1].value)) return;
   if (metrics[1].has_loss) cases.add("nan_metric", metrics[1].batch, "-");
   cases.add("flat_metric", metrics[1].batch, "-");
   // Ranks that evaluate the same data never disagree.
@@ -170,6 +172,7 @@ std::vector<std::string> shortened_cases(const CleanRun& loop, bool can_resume) 
   add_moments(loop, last_rank_of(loop), cases);
   add_metrics(loop, cases);
   if (can_resume) add_restarts(loop, cases);
+  if (can_resume) add_preemptions(loop, cases);
   for (std::string& name : cases.names) name += kShortened;
   return cases.names;
 }

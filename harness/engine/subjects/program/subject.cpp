@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -291,6 +292,9 @@ void Subject::add_restart(Record& record, const Execution& killed, const Plan& p
   second_start.resumes = killed.folder();
   // A real restart draws new seeds too.
   second_start.seed += 2;
+  // A clean run that went far, to a late epoch's end or save, need not be followed all the way again.
+  const bool went_far = loop_.end.cut && loop_.batches > 2 * kCleanBudget.batches && !record.scenario.program.batches;
+  if (went_far) second_start.budget = {.batches = kCleanBudget.batches};
   Scenario lasting = record.scenario;
   const bool faults_go_on = !faults_from(lasting.faults, killed.survey.batches() - 1).empty();
   // A program does not say at which batch it resumes. Where faults must follow it there, a trial finds that out, on
@@ -312,8 +316,15 @@ void Subject::add_restart(Record& record, const Execution& killed, const Plan& p
   add_run(record, Role::resumed, *resumed);
   if (resumed->failed_rank() || resumed->end.outcome == Outcome::timeout) record.output = resumed->output();
   if (!lasting.faults.empty()) add_run(record, Role::unbroken, *execute(lasting, plan));
-  std::call_once(repeated_, [this] { repeat_ = execute(clean_scenario_, plan_); });
-  add_run(record, Role::repeat, *repeat_);
+  Plan again = plan_;
+  // Rounded up, so that most cases share one.
+  const auto reach =
+      static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(killed.survey.batches() + kCleanBudget.batches));
+  if (went_far) again.budget = {.batches = std::min(reach, loop_.batches)};
+  const std::lock_guard lock(repeats_mutex_);
+  auto& repeat = repeats_[went_far ? again.budget.batches : 0];
+  if (!repeat) repeat = execute(clean_scenario_, again);
+  add_run(record, Role::repeat, *repeat);
 }
 
 void Subject::add_worsened(Record& record, const Plan& plan) {

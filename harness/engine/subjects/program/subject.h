@@ -82,8 +82,8 @@ class Subject {
   std::optional<Failure> failure_;
   std::unique_ptr<Execution> clean_;
   std::map<history::Role, std::unique_ptr<Execution>> references_;
-  std::once_flag repeated_;
-  std::unique_ptr<Execution> repeat_;
+  std::mutex repeats_mutex_;
+  std::map<std::int64_t, std::unique_ptr<Execution>> repeats_;  ///< By how many batches they have at most.
   std::mutex worsened_mutex_;
   std::map<std::string, std::unique_ptr<Execution>> worsened_;  ///< By the batches that are struck, and the budget.
   std::once_flag tried_poison_;

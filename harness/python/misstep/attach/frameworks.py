@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from misstep.attach import accelerate, cuda_on_cpu, deepspeed, lightning, pytorch, transformers
+from misstep.attach import accelerate, cuda_on_cpu, deepspeed, libraries, lightning, pytorch, transformers
 
 SHARDING = {**pytorch.SHARDING, **deepspeed.SHARDING}
+# Beside `torch.save`. Each takes the contents, and then a path.
+SAVES = (*lightning.SAVES, libraries.SAFETENSORS_SAVE)
 # A framework's step gets the whole batch, labels and all, before the script's code has touched it. With each goes
 # the way from its `self` to the model, and to the objects that count steps and epochs.
 TRAINING_STEPS = {

@@ -16,7 +16,7 @@ from misstep.probe.tracked_optimizer import TrackedOptimizer
 _MOST_BATCHES_WITHOUT_UPDATES = 5000
 
 # A clean run may go on to an epoch's end that takes so much work, and gets a fifth more to show what follows it.
-_WORK_OF_EPOCH = 20.0
+_WORK_OF_EPOCH = 10.0
 _MOST_WORK = 1.2 * _WORK_OF_EPOCH
 _UPDATES_AFTER_MOMENT = 8
 # Nothing tells when a loop will save. This is past the round numbers of steps that are usual.

@@ -24,6 +24,7 @@ class _File:
     descriptor: int | None
     path: str
     is_good: bool = False  # It holds the weights, and they are finite.
+    nonfinite: int | None = None  # If it holds the weights.
 
     def exists(self) -> bool:
         """Also brings `path` up to date."""
@@ -86,23 +87,37 @@ class Checkpoints:
         self._fewest_at: dict[str, int] = {}  # By site. A mask, or a best loss so far, may be infinite from the start.
         self._waiting: _Save | None = None
         self._is_tidy = True
+        self._whole_before_writing: int | None = None
+
+    def writing_begins(self) -> None:
+        """For a library that renames the file itself, so that an older one is gone by the time it returns."""
+        self.send()
+        self._whole_before_writing = sum(each.is_good and each.exists() for each in self._files)
+
+    def nonfinite_in_weights_at(self, path: Any) -> int | None:
+        """Nothing unless the run has saved its weights there."""
+        file = _open(path) if self._files else None
+        if file is None:
+            return None
+        file.release()
+        return next((each.nonfinite for each in self._files if each.exists() and each.path == file.path), None)
 
     def saved(self, target: Any, nonfinite: int, moment: dict[str, int] | None) -> None:
         """`moment` says where in the run it is, if it holds the weights."""
         self.send()
         stack, file = sites.current(), _open(target)
         others = [each for each in self._files if each.exists() and (file is None or each.path != file.path)]
-        weights = None
+        weights, whole, self._whole_before_writing = None, self._whole_before_writing, None
         if moment is not None and file is not None:
             self.has_saved, site = True, sites.key(stack)
             file.is_good = nonfinite <= self._fewest_at.setdefault(site, nonfinite)
-            intact = [each for each in others if each.is_good]
+            file.nonfinite = nonfinite
             in_place = any(each.path == file.path for each in self._lasting)
             weights = {
                 **moment,
                 "site": site,
                 "earlier": len(self._lasting),
-                "intact": len(intact),
+                "intact": sum(each.is_good for each in others) if whole is None else whole,
                 "in_place": in_place,
             }
         self._lasting = [each for each in self._lasting if each in others]

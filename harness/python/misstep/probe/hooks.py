@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from misstep import devices, sites
-from misstep.attach import cuda_on_cpu, frameworks, indices, python, pytorch
+from misstep.attach import cuda_on_cpu, frameworks, indices, libraries, python, pytorch
 from misstep.attach.points import Function, Point, arguments_of
 from misstep.probe import collectives, ending, losses
 from misstep.probe.backward import BackwardPass
@@ -66,6 +66,7 @@ def install() -> None:
     _follow_data()
     _shorten_data()
     _follow_saves()
+    _follow_metrics()
     _follow_setup()
 
 
@@ -395,3 +396,29 @@ def _follow_saves() -> None:
         original(obj, f, *args, **kwargs)
         if run.recorder.batch is not None and not hasattr(f, "getbuffer"):
             run.recorder.saved(obj, f)
+
+    @_hook(*frameworks.SAVES)
+    def save_by_library(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        contents, path, *_ = arguments_of(original, args, kwargs).arguments.values()
+        if run.recorder.batch is None:
+            return original(*args, **kwargs)
+        # It may write under another name, so a file of this one need never be half written.
+        run.recorder.injector.saved(None)
+        run.recorder.checkpoints.writing_begins()
+        result = original(*args, **kwargs)
+        run.recorder.saved(contents, path)
+        return result
+
+    @_hook(python.COPY_FILE)
+    def copy(run: Run, original: Function, src: Any, dst: Any, **kwargs: Any) -> Any:
+        result = original(src, dst, **kwargs)
+        if run.recorder.batch is not None:
+            run.recorder.copied(src, dst)
+        return result
+
+
+def _follow_metrics() -> None:
+    @_hook(libraries.SCIKIT_LEARN_PAIRS)
+    def pairs(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        run.recorder.whole_run.evaluations.scored_outside()
+        return original(*args, **kwargs)

@@ -186,12 +186,12 @@ class Injector:
             raise torch.cuda.OutOfMemoryError(f"CUDA out of memory (injected by misstep): {cause}")
 
     def saved(self, file: Any) -> None:
-        """Leaves half of a file that was just saved, and dies, if a kill is due in a save."""
+        """Leaves half of a file that was just saved, and dies, if a kill is due in a save. With no file it only dies."""
         if self._kills_in_save is None:
             return
         if isinstance(file, (str, os.PathLike)):
             os.truncate(file, os.path.getsize(file) // 2)
-        else:
+        elif file is not None:
             file.flush()
             file.truncate(file.tell() // 2)
         self._die(self._kills_in_save)

@@ -232,10 +232,18 @@ class Recorder:
                     self._memory.window_ended()
 
     def saved(self, contents: Any, target: Any) -> None:
-        assert self.batch is not None
         with unobserved():
             nonfinite = checkpoints.count_nonfinite(contents)
             has_weights = any(checkpoints.holds_weights(contents, each.sources) for each in self.optimizers.tracked)
+        self._file_written(target, nonfinite, has_weights)
+
+    def copied(self, source: Any, target: Any) -> None:
+        if (nonfinite := self.checkpoints.nonfinite_in_weights_at(source)) is not None:
+            self._file_written(target, nonfinite, has_weights=True)
+
+    def _file_written(self, target: Any, nonfinite: int, has_weights: bool) -> None:
+        assert self.batch is not None
+        with unobserved():
             self.close_windows()
         self.injector.saved(target)
         moment = {"batch": self.batch.number, "evaluations": self.whole_run.evaluations.count}

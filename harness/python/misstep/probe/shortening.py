@@ -63,10 +63,10 @@ class Shortening:
             vars(iterator)[_LEFT] -= 1
 
     def stepped(self, opener: sites.Stack) -> None:
-        """A step that depends on nothing but a remainder cannot depend on the epoch's length."""
+        """A step that a remainder must allow does not come because the epoch is at its end."""
         if self._is_learning and self._steps_by_modulo is None:
             tests = sites.tests_within_loop(opener, sites.current())
-            self._steps_by_modulo = bool(tests) and all(not each.orelse and _is_modulo(each.test) for each in tests)
+            self._steps_by_modulo = any(not each.orelse and _is_modulo(each.test) for each in tests)
 
     def keys(self, training: int | None) -> dict[str, Any]:
         """For the run's end. Only then is the sampler asked for its length, as it may draw numbers to find that."""

@@ -8,6 +8,11 @@ CASES = {
     "a-log-in-place": (None, "clean", "save('last.pt'); torch.save({'loss': loss.detach()}, 'log.pt')"),
     "removes-afterwards": (None, "clean", "save(f'{epoch}.pt')\n" + ROTATES),
     "removes-first": ("warning removed-first", "clean", ROTATES + "\nsave(f'{epoch}.pt')"),
+    "copied-in-place": (
+        "warning in-place",
+        "clean",
+        "save('last.pt'); __import__('shutil').copy('last.pt', 'best.pt')",
+    ),
     "saves-nan": ("error non-finite", "nan_grad@15", "save('last.pt')"),
     "saves-nan-beside-a-good-one": (
         "warning non-finite",

@@ -69,6 +69,11 @@ def test_a_baseline_does_not_fail_on_a_fault_that_it_predates(misstep, loop, cat
     assert (done.code, len(done.report["findings"])) == (code, 1), done.out
 
 
-def test_the_built_in_trainer_refuses_a_fault_in_the_metric(misstep):
-    done = misstep.run({"faults": [{"kind": "nan_metric", "batch": 3}]})
-    assert (done.code, 'nan_metric needs a "command"' in done.err) == (2, True), done.err
+@pytest.mark.parametrize(
+    ("declared", "is_right"), [('{"patience": 3}', True), ('{"patience": 2}', False), ("null", False)]
+)
+def test_a_declared_patience_is_checked(loop, declared, is_right):
+    parts = {"setup": SETUP.format("math.inf"), "end": STOPS.format("evaluate()", "metric < best")}
+    done = loop("--filter", "flat_metric@*", "--set", f"trainer.early_stop={declared}", **parts)
+    assert causes_in(done) == (set() if is_right else {("patience-exact", "early-stop-not-as-declared")}), done.out
+    assert "the declared `early_stop`" not in done.out

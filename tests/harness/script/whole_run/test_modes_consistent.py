@@ -9,6 +9,7 @@ FUNCTIONAL = """
     model.insert(2, Drop())
 """
 SCORE = "with torch.no_grad(): print((model(held_out).argmax(1) == held_labels).float().mean().item())"
+SCORED_OUTSIDE = "with torch.no_grad(): f1_score(held_labels, model(held_out).argmax(1).numpy(), average='macro')"
 TEACHER = """
     model.insert(2, nn.Dropout(0.2))
     teacher = copy.deepcopy(model)
@@ -32,6 +33,14 @@ ATTACK = """
 """
 CASES = {
     "dropout": (None, {"setup": DROPOUT, "end": "evaluate()"}),
+    "scored-by-scikit-learn": (
+        "warning evaluates-with-dropout",
+        {"setup": DROPOUT + "; from sklearn.metrics import f1_score", "end": SCORED_OUTSIDE},
+    ),
+    "samples-for-numpy": (
+        None,
+        {"setup": DROPOUT, "end": "with torch.no_grad(): print(model(held_out).numpy().max())"},
+    ),
     "left-in-eval": ("warning left-in-eval", {"setup": DROPOUT, "end": "evaluate(); model.eval()"}),
     "left-in-eval-by-a-pass-with-a-graph": ("warning left-in-eval", {"setup": NORM, "end": "model.eval()(held_out)"}),
     "off-throughout": (None, {"setup": DROPOUT + ".eval()", "end": "evaluate(); model.eval()"}),

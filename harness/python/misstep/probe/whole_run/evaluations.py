@@ -6,6 +6,7 @@ that are never scored are samples. A score against the targets of a training los
 
 from __future__ import annotations
 
+import math
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _COMPARISONS = {
     **dict.fromkeys(("ne", "__ne__"), "mismatch"),
     **dict.fromkeys(("sub", "subtract", "__sub__"), "difference"),
 }
+_EXPORTS = {"numpy", "tolist", "__array__", "item"}
 
 
 @dataclass
@@ -43,6 +45,7 @@ class _Calls:
     total: float = 0
     has_loss: bool = False
     is_summed_up: bool = False  # Its scores have become one number.
+    left_pytorch: bool = False
 
 
 class _Derived(NamedTuple):
@@ -130,6 +133,8 @@ class Evaluations:
             self._disown(origin.site)
             return result
         calls, is_score = self._calls.get(origin.site), origin.is_score
+        if calls is not None and name in _EXPORTS:
+            calls.left_pytorch = True
         kind = "loss" if is_loss else _kind_of_comparison(name, operands, origins, result)
         if calls is not None and kind is not None and not is_score:
             target = _target_of(args, kwargs) if is_loss else operands[origins.index(None)]
@@ -140,6 +145,11 @@ class Evaluations:
             if calls is not None and is_score and tensor.numel() == 1:
                 calls.is_summed_up = True
         return result
+
+    def scored_outside(self) -> None:
+        """A library has compared two arrays. No fault can reach that score."""
+        for calls in self._calls.values():
+            calls.is_summed_up |= calls.left_pytorch
 
     def backward_ended(self) -> None:
         for site in self._targets.backward_ended():
@@ -159,11 +169,12 @@ class Evaluations:
             if calls.sampled:
                 calls.layers.dropout.discard(True)
             layers.add(calls.layers)
+        scores = sum(each.scores for each in scored.values())
         in_training_mode = [each for each in scored.values() if True in each.layers.dropout | each.layers.batch_norm]
         self._channel.send(
             "metric",
             batch=batch.number,
-            value=number(sum(each.total for each in scored.values()) / sum(each.scores for each in scored.values())),
+            value=number(sum(each.total for each in scored.values()) / scores if scores else math.nan),
             has_loss=any(each.has_loss for each in scored.values()),
             **layers.keys(),
             source=[*in_training_mode, *scored.values()][0].source,
