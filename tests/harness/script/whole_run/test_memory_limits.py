@@ -45,7 +45,7 @@ def test_a_handler_gets_the_error_and_the_clean_peak_is_enough(misstep, python, 
 def test_another_pytorch_either_has_the_allocator_or_is_said_to_lack_it(misstep, python, script):
     done = limit(misstep, python, script(LOOP.format(catches="torch.OutOfMemoryError")), bytes="8MiB")
     applied = sum(window["applied"] for window in done.only["windows"])
-    has_it = tuple(map(int, done.report["versions"]["torch"].split(".")[:2])) >= (2, 10)
+    has_it = tuple(map(int, done.report["environment"]["torch"].split(".")[:2])) >= (2, 10)
     assert (done.code, applied, "real allocations" in done.out) == (0, 7 if has_it else 8, not has_it), done.out
 
 
