@@ -200,6 +200,7 @@ struct End {
   std::optional<bool> allocator;  ///< False if a script's memory was estimated from its tensors, and not measured.
   std::optional<std::int64_t> epoch_batches;  ///< How many the loader that it trains on has, before any shortening.
   std::optional<bool> follows_loader;         ///< Its last window of an epoch depends on no length but the loader's.
+  std::optional<StaleState> stale_state;
 };
 
 /// The rank's events from here on are those of a new process.

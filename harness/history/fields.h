@@ -178,6 +178,12 @@ void fields(auto& field, MaybeConst<Evaluation> auto& event) {
   field("accuracy", event.accuracy);
 }
 
+void fields(auto& field, MaybeConst<StaleState> auto& state) {
+  field("taken_after", state.taken_after);
+  field("used_after", state.used_after);
+  field("source", state.source);
+}
+
 void fields(auto& field, MaybeConst<End> auto& event) {
   field("ending", event.ending);
   field("reason", event.reason);
@@ -190,6 +196,7 @@ void fields(auto& field, MaybeConst<End> auto& event) {
   field("allocator", event.allocator);
   field("epoch_batches", event.epoch_batches);
   field("follows_loader", event.follows_loader);
+  field("stale_state", event.stale_state);
 }
 
 void fields(auto& field, MaybeConst<Launch> auto& event) { field("reference", event.reference); }

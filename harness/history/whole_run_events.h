@@ -52,7 +52,8 @@ struct Mode {
   Source source;
 };
 
-/// An evaluation: calls of a model between two batches, without a graph, whose outputs were compared with targets.
+/// An evaluation: calls of a model between two batches, with no backward pass, whose outputs were compared with
+/// targets.
 struct Metric {
   std::int64_t batch = 0;           ///< The last to begin.
   double value = 0;                 ///< The mean of those comparisons, which need not be the script's own figure.
@@ -95,6 +96,13 @@ struct WeightsSaved {
   bool in_place = false;     ///< It was written into one of the earlier ones.
   bool displaces = false;    ///< One of them is gone, after the clean-up.
   std::int64_t left = 0;     ///< After the clean-up, with this one if it is good.
+};
+
+/// A `state_dict()` that was kept without a copy, and saved or loaded back once the weights had changed under it.
+struct StaleState {
+  std::int64_t taken_after = 0;  ///< A batch, as is the next.
+  std::int64_t used_after = 0;
+  Source source;  ///< Where it was taken.
 };
 
 }  // namespace misstep::history

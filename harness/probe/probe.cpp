@@ -11,6 +11,7 @@
 #include <cctype>
 #include <utility>
 
+#include "harness/probe/gradient_hook.h"
 #include "harness/probe/whole_run/whole_run.h"
 
 namespace misstep::probe {
@@ -68,8 +69,8 @@ void Probe::start(Subject subject) {
   std::int64_t count = 0;
   for (std::size_t i = 0; i < subject_.parameters.size(); ++i) {
     count += subject_.parameters[i].numel();
-    hooks_.push_back(subject_.parameters[i].register_hook(
-        [this, i](at::Tensor gradient) { return on_gradient(i, std::move(gradient)); }));
+    hooks_.push_back(hook_gradient(subject_.parameters[i],
+                                   [this, i](at::Tensor gradient) { return on_gradient(i, std::move(gradient)); }));
   }
   refusals_ = meter_.refusals();
   whole_run_->parameters.emplace(subject_, device_, meter_);

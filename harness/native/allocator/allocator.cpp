@@ -94,8 +94,9 @@ int misstep_torch_version() { return 100 * TORCH_VERSION_MAJOR + TORCH_VERSION_M
 /// Once, from the thread that is to be counted. False if the script has an allocator that it cannot stand in front of.
 bool misstep_install(const int* aside, void (*on_refusal)()) {
   CountingAllocator& self = counting();
-  self.inner = c10::GetCPUAllocator();
-  if (self.inner != c10::GetDefaultCPUAllocator() || self.inner->raw_deleter() == nullptr) return false;
+  c10::Allocator* const present = c10::GetCPUAllocator();
+  if (present != c10::GetDefaultCPUAllocator() || present->raw_deleter() == nullptr) return false;
+  self.inner = present;
   self.aside = aside;
   self.on_refusal = on_refusal;
   is_counted_thread = true;

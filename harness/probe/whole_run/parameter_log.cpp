@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "harness/probe/gradient_hook.h"
+
 namespace misstep::probe {
 namespace {
 
@@ -59,7 +61,7 @@ void ParameterLog::follow(Followed& parameter) {
   parameter.fate.precision = type == at::kHalf       ? Precision::fp16
                              : type == at::kBFloat16 ? Precision::bf16
                                                      : Precision::fp32;
-  parameter.hook = parameter.tensor.register_hook([this, &parameter](const at::Tensor& gradient) {
+  parameter.hook = hook_gradient(parameter.tensor, [this, &parameter](const at::Tensor& gradient) {
     if (!gradient.defined()) return;
     parameter.reached = true;
     if (parameter.fate.nonzero || updates_ >= kUpdatesFollowed) return;
@@ -73,6 +75,7 @@ void ParameterLog::window_ended(bool applied, double lr) {
   for (Followed& parameter : parameters_) {
     history::Parameters& fate = parameter.fate;
     const bool reached = std::exchange(parameter.reached, false);
+    if (!parameter.tensor.requires_grad()) continue;
     count_up(fate.gradients, reached);
     count_up(fate.calls, fate.optimizers > 0);
     count_up(fate.steps, fate.optimizers > 0 && reached && fate.nonzero && lr > 0);
@@ -84,6 +87,7 @@ std::vector<history::Parameters> ParameterLog::groups() const {
   std::vector<history::Parameters> groups;
   if (updates_ == 0) return groups;
   for (const Followed& parameter : parameters_) {
+    if (!parameter.tensor.requires_grad()) continue;
     auto group = std::ranges::find(groups, fate_of(parameter.fate), fate_of);
     if (group == groups.end()) group = groups.insert(group, parameter.fate);
     ++group->count;
@@ -96,6 +100,7 @@ std::vector<std::size_t> ParameterLog::starved() const {
   std::vector<std::size_t> places;
   for (std::size_t place = 0; place < parameters_.size() && updates_ > 0; ++place) {
     const history::Parameters& fate = parameters_[place].fate;
+    if (!parameters_[place].tensor.requires_grad()) continue;
     if (fate.listed == 1 && fate.in_model && fate.gradients == 0 && !fate.moved) places.push_back(place);
   }
   return places;

@@ -21,6 +21,13 @@ NEED_NO_FAULT = {
     "ranks-share-data",
     "ranks-share-noise-seed",
     "unseeded-shuffle",
+    "optimizer-misses-layer",
+    "left-in-eval-mode",
+    "evaluates-in-training-mode",
+    "same-order-each-epoch",
+    "removes-before-saving",
+    "schedule-horizon-in-epochs",
+    "losses-kept-for-log",
 }
 NEED_TWO_FAULTS = {"patience-not-restored"}
 IN_QUICK_SUITE = ["tail-window-underweighted", "patience-never-reset", "loss-scales-diverge"]

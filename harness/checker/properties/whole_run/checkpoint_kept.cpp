@@ -27,6 +27,8 @@ constexpr Cause kNanReplacesBest{.name = "nan-as-best", .fix = kAskIfBetter, .si
 constexpr Cause kNanSavedAsBest{.name = "nan-as-best", .fix = kAskIfBetter, .gravity = Gravity::choice, .since = 3};
 constexpr Cause kWorseAsBest{
     .name = "worse-as-best", .fix = "compare the metric the other way round", .gravity = Gravity::choice, .since = 3};
+constexpr Cause kNotCopied{
+    .name = "not-copied", .fix = "keep `copy.deepcopy(model.state_dict())`", .gravity = Gravity::choice, .since = 3};
 
 /// A metric that the probe does not see may improve a few times in a row by itself.
 constexpr std::int64_t kSavesThatFollowMetric = 4;
@@ -59,6 +61,7 @@ class CheckpointKept : public Check {
     for (const Checkpoint& save : own_.saves)
       check_save(save, poisoned_after && save.weights->batch >= *poisoned_after);
     set_evidence(std::ranges::count_if(own_.saves, [](const Checkpoint& save) { return save.weights->earlier > 0; }));
+    check_kept_in_memory();
     const history::History* worsened = run_.history.run(history::Role::worsened);
     if (worsened == nullptr || !own_.first_struck) return;
     const Evaluations worse = evaluations_of(*worsened);
@@ -89,6 +92,17 @@ class CheckpointKept : public Check {
     } else if (weights.earlier > 0 && weights.intact == 0 && own_.saving_ranks <= 1) {
       tell(kRemovedFirst, save,
            fmt::format("the last good checkpoint was removed before the save after batch {} was whole", weights.batch));
+    }
+  }
+
+  void check_kept_in_memory() {
+    for (const Survey::Rank& rank : run_.survey.ranks) {
+      if (const std::optional<history::StaleState>& state = rank.end.stale_state) {
+        return found(kNotCopied, {.batch = state->taken_after}, state->source.value_or(""),
+                     fmt::format("the `state_dict()` from after batch {} shares the model's memory, so it held later "
+                                 "weights when it was used after batch {}",
+                                 state->taken_after, state->used_after));
+      }
     }
   }
 

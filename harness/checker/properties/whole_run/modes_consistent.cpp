@@ -104,8 +104,8 @@ Property modes_consistent() {
       "modes-consistent",
       "safety",
       "Training keeps its mode across an evaluation. Evaluation runs in eval mode, and changes no state.",
-      "Each dropout and BatchNorm operation shows its mode as it runs. An evaluation is a call of the model without a "
-      "graph, whose output is compared with targets. Exercised by a run that has such layers.",
+      "Each dropout and BatchNorm operation shows its mode as it runs. An evaluation is a call of the model with no "
+      "backward pass, whose output is compared with targets. Exercised by a run that has such layers.",
       "call `model.eval()` before each evaluation, and `model.train()` after it",
       {make_check<ModesConsistent>},
       "dropout or BatchNorm",

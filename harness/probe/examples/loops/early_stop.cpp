@@ -1,4 +1,5 @@
-// Evaluates after each epoch, keeps the best weights and stops early. The careless loop takes a NaN for the best.
+// Thaws its first layer after an epoch, evaluates after each, keeps the best weights and stops early. The careless loop
+// takes a NaN for the best.
 
 #include <torch/serialize/output-archive.h>
 
@@ -21,6 +22,7 @@ int examples::train_and_stop_early(bool careless) {
   for (int epoch = 0, waited = 0; epoch < kEpochs && waited < kEvaluationsWithoutGain; ++epoch) {
     loop.epoch(misstep::probe::Order::shuffled);
     net->train();
+    for (const at::Tensor& parameter : net[0]->parameters()) parameter.set_requires_grad(epoch > 0);
     for (const at::Tensor& inputs : samples.index_select(0, at::randperm(samples.size(0), at::kLong)).split(8)) {
       loop.batch(inputs);
       loop.backward(loop.loss(error_of(loop.output("net", net->forward(inputs)), inputs)));

@@ -47,6 +47,8 @@ LOADER_INDEX = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter._next_i
 LOADER_RESET = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter._reset")
 LOADER_FETCH = Point("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch")
 SAVE = Point("torch", "save")
+MODULE_STATE = Point("torch.nn", "Module.state_dict")
+MODULE_LOAD = Point("torch.nn", "Module.load_state_dict")
 
 
 def _c10d(name: str) -> Point:

@@ -409,6 +409,21 @@ def _follow_saves() -> None:
         run.recorder.saved(contents, path)
         return result
 
+    @_hook(pytorch.MODULE_STATE)
+    def take(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        state = original(*args, **kwargs)
+        if run.recorder.batch is not None and len(args) == 1 and "destination" not in kwargs:
+            with unobserved():
+                run.recorder.whole_run.kept_states.taken(state, run.recorder.batch.number)
+        return state
+
+    @_hook(pytorch.MODULE_LOAD)
+    def load(run: Run, original: Function, module: Any, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if run.recorder.batch is not None:
+            with unobserved():
+                run.recorder.whole_run.kept_states.used(state_dict, run.recorder.batch.number, into=module)
+        return original(module, state_dict, *args, **kwargs)
+
     @_hook(python.COPY_FILE)
     def copy(run: Run, original: Function, src: Any, dst: Any, **kwargs: Any) -> Any:
         result = original(src, dst, **kwargs)

@@ -29,7 +29,7 @@ class LoopProfile:
     buffered: dict[str, bool] = field(default_factory=dict)  # Its step reads buffers of the script's own.
     precisions: dict[str, str] = field(default_factory=dict)  # Of its gradients, if it has master weights.
     has_average: bool = False  # Of the weights.
-    # By the site of a call without a graph, where it is known.
+    # By the site of a call that may have no backward pass, where it is known.
     evaluates: dict[str, bool] = field(default_factory=dict)
     # Parameters with no gradient: by optimizer, and place in it.
     starved: list[list[int]] = field(default_factory=list)

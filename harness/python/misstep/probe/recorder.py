@@ -132,6 +132,7 @@ class Recorder:
 
     def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
         """Gives the term that stands for this pass's loss."""
+        self.whole_run.evaluations.backward_begins(roots)
         profile = self.batches.profile
         named = [pair for pair in terms if self.plan.loss is not None and pair[0].is_at(self.plan.loss)]
         learned = {*profile.anchors, *profile.companions}
@@ -232,7 +233,9 @@ class Recorder:
                     self._memory.window_ended()
 
     def saved(self, contents: Any, target: Any) -> None:
+        assert self.batch is not None
         with unobserved():
+            self.whole_run.kept_states.used(contents, self.batch.number)
             nonfinite = checkpoints.count_nonfinite(contents)
             has_weights = any(checkpoints.holds_weights(contents, each.sources) for each in self.optimizers.tracked)
         self._file_written(target, nonfinite, has_weights)
@@ -270,6 +273,7 @@ class Recorder:
             joins=self.joins or None,
             catches_sigterm=self._catches_sigterm or None,
             allocator=self._memory.is_measured,
+            stale_state=self.whole_run.kept_states.stale,
             **self.shortening.keys(self.epochs.training),
         )
         self.channel.closed = True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import copy
 from typing import Any
 
 from torch.utils import data
@@ -46,8 +45,8 @@ class Shortening:
     def pass_begins(self, iterator: Any, loader: Any) -> None:
         if self._is_learning and len(self._loaders) < _MOST_LOADERS and id(loader.dataset) not in self._loaders:
             # A copy without its workers, as the script may drop the loader itself.
-            self._loaders[id(loader.dataset)] = kept = copy.copy(loader)
-            vars(kept)["_iterator"] = None
+            self._loaders[id(loader.dataset)] = kept = object.__new__(data.DataLoader)
+            vars(kept).update(vars(loader), _iterator=None)
         whole = None if self._plan.shortens_from is None else self._whole_length(loader)
         if whole is not None and self.length(loader.dataset, whole) < whole:
             vars(iterator)[_LEFT] = self._plan.shortens_to

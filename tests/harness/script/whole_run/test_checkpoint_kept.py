@@ -2,7 +2,18 @@ import pytest
 
 ROTATES = "if epoch: os.remove(f'{epoch - 1}.pt')"
 GUARDED = "if all(p.isfinite().all() for p in model.parameters()): save('last.pt')"
+KEEPS = "save('last.pt')\nif epoch == 1: best = {}\nif epoch == 3: {}"
+LOADS, SAVES = "model.load_state_dict(best)", "torch.save({'model': best}, 'best.pt')"
 CASES = {
+    "loads-a-view": ("warning not-copied", "clean", KEEPS.format("model.state_dict()", LOADS)),
+    "saves-a-shallow-copy": ("warning not-copied", "clean", KEEPS.format("model.state_dict().copy()", SAVES)),
+    "loads-a-copy": (None, "clean", KEEPS.format("copy.deepcopy(model.state_dict())", LOADS)),
+    "leaves-a-view-unused": (None, "clean", KEEPS.format("model.state_dict()", "pass")),
+    "loads-a-view-into-a-twin": (
+        None,
+        "clean",
+        KEEPS.format("model.state_dict()", "copy.deepcopy(model).load_state_dict(best)"),
+    ),
     "renamed": (None, "clean", "save('last.pt')"),
     "in-place": ("warning in-place", "clean", "torch.save(model, 'last.pt')"),
     "a-log-in-place": (None, "clean", "save('last.pt'); torch.save({'loss': loss.detach()}, 'log.pt')"),

@@ -10,6 +10,7 @@ STOPS = """
         break
 """
 ACCURACY = "torch.no_grad()(lambda: (model(held_out).argmax(1) == held_labels).float().mean().item())()"
+WITH_GRAPH = "F.cross_entropy(model(held_out), held_labels).item()"
 NAN = {("checkpoint-kept", "nan-as-best"), ("patience-exact", "nan-resets-patience")}
 
 
@@ -26,8 +27,10 @@ def causes_in(done):
         ("0", "evaluate()", "metric > best", {("checkpoint-kept", "worse-as-best")}),
         ("0", ACCURACY, "metric > best", set()),
         ("0", ACCURACY, "metric >= best", {("patience-exact", "tie-resets-patience")}),
+        ("math.inf", WITH_GRAPH, "metric < best", set()),
+        ("math.inf", WITH_GRAPH, "not metric >= best", NAN),
     ],
-    ids=["sound", "nan-is-best", "tie", "inverted", "accuracy", "accuracy-tie"],
+    ids=["sound", "nan-is-best", "tie", "inverted", "accuracy", "accuracy-tie", "graph", "graph-nan-is-best"],
 )
 def test_the_best_checkpoint_and_the_patience_follow_the_metric(loop, start, metric, is_better, causes):
     done = loop("--filter", "*_metric@*", setup=SETUP.format(start), end=STOPS.format(metric, is_better))

@@ -31,7 +31,25 @@ ATTACK = """
     near = near + 0.1 * torch.autograd.grad(F.cross_entropy(model(near), held_labels), near)[0].sign()
     with torch.no_grad(): print((model(near).argmax(1) == held_labels).float().mean().item())
 """
+WITH_GRAPH = "print(F.cross_entropy(model(held_out), held_labels).item())"
+SECOND_STAGE = """
+    if epoch:
+        optimizer.zero_grad()
+        F.cross_entropy(model(held_out), held_labels).backward()
+        optimizer.step()
+"""
+TARGET_WITH_GRAPH = """
+    aim = model(held_out).detach()
+    optimizer.zero_grad()
+    F.mse_loss(aim, model(held_out + 0.1)).backward()
+    optimizer.step()
+"""
 CASES = {
+    "evaluates-with-a-graph": ("error evaluation-moves-state", {"setup": NORM, "end": WITH_GRAPH}),
+    "in-eval-mode-with-a-graph": (None, {"setup": NORM, "end": f"model.eval(); {WITH_GRAPH}; model.train()"}),
+    "trains-on-other-data-too": (None, {"setup": NORM, "end": SECOND_STAGE}),
+    "a-detached-target": (None, {"setup": NORM, "end": TARGET_WITH_GRAPH}),
+    "training-accuracy-with-a-graph": (None, {"setup": NORM, "step": "(model(x + 0.1).argmax(1) == y).sum().item()"}),
     "dropout": (None, {"setup": DROPOUT, "end": "evaluate()"}),
     "scored-by-scikit-learn": (
         "warning evaluates-with-dropout",

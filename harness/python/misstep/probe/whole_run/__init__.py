@@ -16,6 +16,7 @@ from misstep.probe.plan import Plan
 from misstep.probe.unobserved import unobserved
 from misstep.probe.whole_run.evaluations import Evaluations
 from misstep.probe.whole_run.kept_losses import KeptLosses
+from misstep.probe.whole_run.kept_states import KeptStates
 from misstep.probe.whole_run.learning import Learning
 from misstep.probe.whole_run.loaders import Loaders
 from misstep.probe.whole_run.modes import Modes
@@ -32,6 +33,7 @@ class WholeRun:
         self.modes = Modes(channel)
         self.evaluations = Evaluations(plan, channel, profile, is_on)
         self.loaders = Loaders(plan, channel, is_on)
+        self.kept_states = KeptStates()
         self._kept_losses = KeptLosses(is_on)
         self._channel = channel
 
@@ -58,7 +60,7 @@ class WholeRun:
         with unobserved():
             if self._is_on:
                 self.modes.call_ended(model, output, builds_graph)
-            if not builds_graph:
+            if self.evaluations.is_in_call:
                 self.evaluations.call_ended(model, losses.inputs_of(args, kwargs), output, self.modes.seen, batch)
 
     def backward_ended(self, batch: Batch, optimizers: int) -> None:

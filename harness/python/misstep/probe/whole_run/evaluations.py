@@ -1,7 +1,8 @@
-"""Finds a script's evaluations: calls of a model without a graph, whose outputs are scored against targets.
+"""Finds a script's evaluations: calls of a model with no backward pass, whose outputs are scored against targets.
 
-Outputs are followed through the script's operations. Those that enter a graph are a teacher's or a target's, and those
-that are never scored are samples. A score against the targets of a training loss is a statistic of the training.
+Outputs are followed through the script's operations. Those that enter the training's graph are a teacher's or a
+target's, and those that are never scored are samples. A score against the targets of a training loss is a statistic of
+the training.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ _COMPARISONS = {
     **dict.fromkeys(("sub", "subtract", "__sub__"), "difference"),
 }
 _EXPORTS = {"numpy", "tolist", "__array__", "item"}
+_WITH_GRAPH = " with a graph"  # Ends a site's key, as one line may train with a graph and evaluate without.
 
 
 @dataclass
@@ -71,6 +73,11 @@ class Evaluations:
         self._derived: dict[int, _Derived] = {}
         self._sent = 0
         self._targets = Targets()
+        self._is_after_backward = False
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._calling is not None
 
     @property
     def count(self) -> int:
@@ -79,7 +86,7 @@ class Evaluations:
 
     def batch_begins(self, last: Batch | None, number: int) -> None:
         self.end(last)
-        self._batch = number
+        self._batch, self._is_after_backward = number, False
         self._targets.batch_begins()
 
     def call_begins(self, inputs: list[torch.Tensor], builds_graph: bool) -> None:
@@ -88,10 +95,10 @@ class Evaluations:
             # A sampler takes a difference too, and feeds it to the model again.
             if builds_graph or origin.is_score:
                 self._disown(origin.site)
-        if builds_graph or self._batch is None:
+        if self._batch is None or (builds_graph and not self._is_after_backward):
             return
         stack = sites.current()
-        site = sites.key(stack)
+        site = sites.key(stack) + _WITH_GRAPH * builds_graph
         if self._profile.evaluates.get(site, True):
             self._calling, self.is_following = site, True
             self._calls.setdefault(site, _Calls(sites.source(stack)))
@@ -112,6 +119,8 @@ class Evaluations:
             calls.inputs.add(data)
         for tensor in losses.tensors_in(output):
             self._follow(tensor, site, is_score=False)
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(lambda _: self._disown(site))
 
     def loss_called(self, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if isinstance(result, torch.Tensor) and result.requires_grad:
@@ -130,8 +139,12 @@ class Evaluations:
             return result
         made = list(losses.tensors_in(args[0] if name == "__setitem__" else result))
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in made):
-            self._disown(origin.site)
-            return result
+            joins_other_graph = any(each.requires_grad and not of for each, of in zip(operands, origins))
+            trained = {of.site for of in origins if of and (joins_other_graph or not of.site.endswith(_WITH_GRAPH))}
+            for site in trained:
+                self._disown(site)
+            if trained:
+                return result
         calls, is_score = self._calls.get(origin.site), origin.is_score
         if calls is not None and name in _EXPORTS:
             calls.left_pytorch = True
@@ -151,7 +164,13 @@ class Evaluations:
         for calls in self._calls.values():
             calls.is_summed_up |= calls.left_pytorch
 
+    def backward_begins(self, roots: list[torch.Tensor]) -> None:
+        """Before a batch may be found to begin here, which would end an evaluation."""
+        for origin in filter(None, map(self._origin_of, roots)):
+            self._disown(origin.site)
+
     def backward_ended(self) -> None:
+        self._is_after_backward = True
         for site in self._targets.backward_ended():
             self._disown(site)
         self._derived.clear()
