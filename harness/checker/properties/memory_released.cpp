@@ -22,10 +22,11 @@ constexpr Cause kPilesUp{.name = "piles-up",
                          .fix = "detach what outlives its batch, such as a model's state or a running sum",
                          .gravity = Gravity::choice,
                          .since = 2};
-constexpr Cause kLossesKept{.name = "losses-kept",
-                            .fix = "keep `loss.item()` or `loss.detach()` for the log, and not the loss itself",
-                            .gravity = Gravity::choice,
-                            .since = 3};
+constexpr Cause kLossesKept{
+    .name = "losses-kept",
+    .fix = "keep `loss.item()` or `output.detach()` for the log, and no tensor that has a graph",
+    .gravity = Gravity::choice,
+    .since = 3};
 constexpr Cause kRecomputationNotAsDeclared{
     .name = "not-as-declared", .fix = "change the model, or `activation_checkpointing`", .since = 2};
 

@@ -118,7 +118,9 @@ class CheckpointKept : public Check {
     const std::int64_t first = *own_.first_struck;
     for (const Checkpoint& save : own_.saves) {
       const std::string& site = save.weights->site;
-      if (save.weights->evaluations != first || !has_saved_before(site)) continue;
+      // Or the first best is saved by a line of its own. A file for debugging takes no good one's place.
+      const bool saves_best = has_saved_before(site) || save.weights->displaces;
+      if (save.weights->evaluations != first || !saves_best) continue;
       // A loop may save its last state as it stops for the NaN.
       if (own_.saves_after(first, site) <= worse.saves_after(first, site) || std::ssize(own_.metrics) == first)
         continue;
@@ -143,7 +145,9 @@ class CheckpointKept : public Check {
         differs = differs || worse.saves_after(next, site) > clean.saves_after(next, site);
       const bool differs_at_once = worse.saves_after(first, site) > clean.saves_after(first, site);
       const bool always_saves = next == end && next - first >= kSavesThatFollowMetric;
-      if (!has_saved_before(site) || !(differs_at_once || (always_saves && differs))) continue;
+      const bool follows_metric = always_saves && differs;
+      if (!(has_saved_before(site) ? differs_at_once || follows_metric : save.weights->displaces && follows_metric))
+        continue;
       tell(kWorseAsBest, save,
            "a worse metric counts as the best so far: it leads to a save, where a better one leads to none");
     }

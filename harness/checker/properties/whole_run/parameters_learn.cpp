@@ -16,7 +16,9 @@ constexpr Cause kReplacedLayers{
     .name = "replaced", .fix = "make the optimizer after the last change to the model's layers", .since = 3};
 constexpr Cause kInNoOptimizer{
     .name = "in-no-optimizer",
-    .fix = "give them to the optimizer or, if they are frozen on purpose, call `requires_grad_(False)` on them",
+    .fix =
+        "give them to the optimizer, which takes an `nn.ModuleList` in the place of a plain list; if they are frozen "
+        "on purpose, call `requires_grad_(False)` on them",
     .gravity = Gravity::choice,
     .since = 3};
 constexpr Cause kNeverStepped{

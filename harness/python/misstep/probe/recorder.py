@@ -142,6 +142,7 @@ class Recorder:
             profile.named[term.site] = True
         self.optimizers.track_under(roots, None if term is None else term.site)
         if term is not None:
+            self.whole_run.kept_losses.watch_under(term, next(node for each, node in terms if each is term))
             hits = sum(other.site == term.site for other, _ in terms)
             opening = self.batches.at_backward(term, hits)
             if opening is not None:

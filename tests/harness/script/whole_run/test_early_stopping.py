@@ -38,6 +38,13 @@ def test_the_best_checkpoint_and_the_patience_follow_the_metric(loop, start, met
     assert len(done.scenarios) == (1 if metric == ACCURACY else 2)
 
 
+@pytest.mark.parametrize(("is_better", "causes"), [("metric < best", set()), ("not metric >= best", NAN)])
+def test_the_first_best_may_be_saved_by_a_line_of_its_own(loop, is_better, causes):
+    first = '    if not epoch:\n        best = evaluate(); save("best.pt"); continue'
+    done = loop("--filter", "nan_metric@*", setup=SETUP.format(None), end=first + STOPS.format("evaluate()", is_better))
+    assert causes_in(done) == causes, done.out
+
+
 def test_a_loop_that_only_logs_its_metric_has_nothing_to_get_wrong(loop):
     end = "torch.save([model.state_dict(), torch.tensor(evaluate())], 'part'); os.replace('part', 'last.pt')"
     done = loop("--filter", "*_metric@*", end=end)

@@ -27,9 +27,12 @@ def test_a_schedule_does_not_run_past_its_end(loop, check, schedule):
     check(done, "schedule-follows-updates", SCHEDULES[schedule])
 
 
-@pytest.mark.parametrize(("kept", "finding"), [("loss", "warning losses-kept"), ("loss.detach()", None)])
+@pytest.mark.parametrize(
+    ("kept", "finding"), [("loss", "warning losses-kept"), ("output", "warning losses-kept"), ("output.detach()", None)]
+)
 def test_memory_does_not_grow(loop, check, kept, finding):
-    check(loop(setup="log = []", step=f"log.append({kept})"), "memory-released", finding)
+    setup = "log = []; model.register_forward_hook(lambda _, x, y: globals().update(output=y))"
+    check(loop(setup=setup, step=f"log.append({kept})"), "memory-released", finding)
 
 
 @pytest.mark.parametrize(("order", "finding"), [(1, "error EMA"), (-1, None)])

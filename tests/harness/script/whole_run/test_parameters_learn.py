@@ -25,9 +25,18 @@ PURE_BF16 = """
     make = lambda: torch.optim.Adam(model.parameters(), {})
     cost = lambda x, y: F.cross_entropy(model(x.bfloat16()).float(), y)
 """
+LISTED = """
+    class Tail(nn.Module):
+        def forward(self, x):
+            return self.layers[0](x)
+    model.append(Tail())[3].layers = {}
+"""
 CASES = {
     "sound": (None, {}),
     "left-out": ("warning in-no-optimizer", {"setup": HEAD_ONLY}),
+    "in-a-plain-list": ("warning in-no-optimizer", {"setup": LISTED.format("[nn.Linear(4, 4)]")}),
+    "in-a-module-list": (None, {"setup": LISTED.format("nn.ModuleList([nn.Linear(4, 4)])")}),
+    "hidden-in-eval-mode": (None, {"setup": LISTED.format("[nn.Linear(4, 4).eval()]")}),
     "frozen": (None, {"setup": "model[0].requires_grad_(False)"}),
     "frozen-in-eval-mode": (None, {"setup": HEAD_ONLY + "; model[0].eval()"}),
     "unfrozen-later": (

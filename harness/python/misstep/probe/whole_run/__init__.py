@@ -34,15 +34,15 @@ class WholeRun:
         self.evaluations = Evaluations(plan, channel, profile, is_on)
         self.loaders = Loaders(plan, channel, is_on)
         self.kept_states = KeptStates()
-        self._kept_losses = KeptLosses(is_on)
+        self.kept_losses = KeptLosses(is_on)
         self._channel = channel
 
     def batch_begins(self, last: Batch | None, number: int) -> int | None:
         """Gives the count of earlier batches whose losses are alive, if it has taken one."""
         self.evaluations.batch_begins(last, number)
         self.learning.spoil_starved()
-        count = self._kept_losses.count()
-        self._kept_losses.add(last.term if last else None)
+        count = self.kept_losses.count()
+        self.kept_losses.add(last.term if last else None)
         return count
 
     def call_begins(self, args: Any, kwargs: Any) -> None:

@@ -80,6 +80,7 @@ class Learning:
         with unobserved():
             if self._is_on and self._passes <= _LAST_SEARCH and _is_power_of_two(self._passes):
                 self._search()
+                self._search_under(roots)
                 self._look_behind(roots)
             for each in self._open.values():
                 if each.tensor.requires_grad and not (each.nonzero and each.gradients >= _MOST_COUNTED):
@@ -210,6 +211,19 @@ class Learning:
                 self._take_in(module, wanted)
         for index, each in enumerate(held):
             self._add(each, f"the optimizer's tensor {index}", in_model=False, training=True)
+
+    def _search_under(self, roots: list[torch.Tensor]) -> None:
+        """A layer or a parameter in a plain list is no part of its model, and is used all the same."""
+        leaves = (each for each in losses.leaves_under(roots) if isinstance(each, torch.nn.Parameter))
+        strays = {id(each): each for each in leaves if id(each) not in self._all}
+        for module in self._models.all_built() if strays else ():
+            for name, tensor in module.named_parameters(
+                prefix=f"an unregistered {type(module).__name__}", recurse=False
+            ):
+                if id(tensor) in strays:
+                    self._add(tensor, name, in_model=True, training=module.training)
+        for each in strays.values():
+            self._add(each, f"an unregistered parameter of shape {list(each.shape)}", in_model=True, training=True)
 
     def _take_in(self, root: torch.nn.Module, wanted: set[int] | None = None) -> None:
         is_wrapper = isinstance(root, (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel))
