@@ -55,6 +55,14 @@ def test_a_history_of_format_2_holds_the_runs_that_its_verdict_needs(misstep):
     assert entry["properties"]["rerun-identical"] == "held"
 
 
+def test_a_history_with_the_events_of_a_whole_run_is_judged(misstep):
+    entry = misstep("check", SAMPLES / "history-2-whole-run.jsonl").only
+    assert {(finding["cause"], finding["source"]) for finding in entry["findings"]} == {
+        ("nan-as-best", "train.py:22"),
+        ("in-place", "train.py:22"),
+    }
+
+
 def test_a_report_of_format_1_is_still_a_baseline_though_more_is_found_now(misstep):
     script = misstep.write("train.py", (SAMPLES / "train.py").read_text())
     command = ("--strict", "--case", "nan_grad@3", "--", sys.executable, script)

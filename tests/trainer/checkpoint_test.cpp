@@ -135,6 +135,14 @@ TEST_F(Checkpoints, TheStoredSampleOfFormat1Resumes) {
   EXPECT_EQ(trainer.run(), StopReason::none);
 }
 
+TEST_F(Checkpoints, TheStoredSampleWithATrackRecordGivesAllOfIt) {
+  const fs::path sample = MISSTEP_FORMAT_SAMPLES "/checkpoint-1-record.safetensors";
+  Checkpoint state{read_safetensors(sample).tensors};
+  read_checkpoint(sample, state, /*rank=*/0);
+  const TrackRecord stored{{0.6196841536505173, 1.2749942375099421, 1.1894165310233518}, 1.7328790426254272F, 1, 12};
+  EXPECT_EQ(state.record, stored);
+}
+
 TEST_F(Checkpoints, AWriteThatIsNotCommittedLeavesTheOldFile) {
   std::ofstream(folder_.path() / "file") << "old";
   AtomicFile(folder_.path() / "file").write("half of the new");
