@@ -7,6 +7,8 @@ misstep_library(misstep_commands
     list.cpp
     output.cpp
     progress.cpp
+    protect.cpp
+    real_run.cpp
     replay.cpp
     run.cpp
     suite_options.cpp

@@ -16,6 +16,7 @@ Action run_command(Arguments& arguments);
 Action test_command(Arguments& arguments);
 Action explore_command(Arguments& arguments);
 Action watch_command(Arguments& arguments);
+Action protect_command(Arguments& arguments);
 Action replay_command(Arguments& arguments);
 Action compare_command(Arguments& arguments);
 Action check_command(Arguments& arguments);

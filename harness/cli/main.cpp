@@ -19,6 +19,7 @@ constexpr std::array kCommands{
     Command{"test", "Learn a training script's loop, and run the standard faults on it", test_command},
     Command{"explore", "Search for a fault plan that breaks a loop, and shrink it", explore_command},
     Command{"watch", "Run a training script, and save a capsule at its first NaN", watch_command},
+    Command{"protect", "Run a training script, and skip the updates that would poison it", protect_command},
     Command{"replay", "Run a capsule or a report's failures again, and name the first bad operation", replay_command},
     Command{"compare", "Run configurations on the same data and faults, side by side", compare_command},
     Command{"check", "Judge a stored history", check_command},

@@ -42,6 +42,7 @@ struct TestOptions {
   std::vector<std::string> resume;  ///< A list, because the parser takes an empty optional value for none.
   std::optional<std::string> history;
   bool fresh = false;
+  bool protect = false;
   std::optional<std::string> loss;
   std::vector<std::string> local;
 };
@@ -64,6 +65,7 @@ Scenario base_scenario(const TestOptions& options) {
   if (options.ranks)
     merge_at(document, "trainer.ranks", place, {.value = static_cast<std::uint64_t>(*options.ranks), .place = place});
   if (options.fresh) merge_at(document, "fork", place, {.value = false, .place = place});
+  if (options.protect) merge_at(document, "protect", place, {.value = true, .place = place});
   if (options.loss) {
     const Place loss{"--loss " + shell_word(*options.loss)};
     merge_at(document, "loss", loss, {.value = *options.loss, .place = loss});
@@ -87,6 +89,7 @@ std::string command_to_repeat_case(const TestOptions& options, const std::string
   if (options.loss) words += " --loss " + shell_word(*options.loss);
   for (const std::string& pattern : options.local) words += " --local " + shell_word(pattern);
   if (options.fresh) words += " --fresh";
+  if (options.protect) words += " --protect";
   words += typed_overrides(options.suite) + options.tolerance.as_typed() + " --";
   for (const std::string& word : hide_secrets(options.command)) words += " " + shell_word(word);
   return words;
@@ -226,6 +229,7 @@ Action test_command(Arguments& arguments) {
   declare_jobs(arguments, options->jobs);
   arguments.option("--history", "DIR", options->history, "Keep the cases' histories here");
   arguments.flag("--fresh", options->fresh, "Start a new process for each case, and fork none");
+  arguments.flag("--protect", options->protect, "Test the script as it runs under `misstep protect`");
   return [options] { return test(*options); };
 }
 

@@ -1,14 +1,8 @@
-#include <unistd.h>
-
-#include <filesystem>
-#include <iostream>
 #include <memory>
-#include <ranges>
 
 #include "harness/capsule/launch.h"
 #include "harness/cli/commands.h"
-#include "harness/support/input_error.h"
-#include "harness/support/text.h"
+#include "harness/cli/real_run.h"
 
 namespace misstep::cli {
 namespace {
@@ -18,33 +12,8 @@ struct WatchOptions {
   std::vector<std::string> command;
 };
 
-/// The folder is made only when a capsule is saved, which may be days from now. Nothing of this stops the run.
-void warn_if_unwritable(const std::filesystem::path& folder) {
-  std::error_code ignored;
-  std::filesystem::path existing = std::filesystem::absolute(folder);
-  while (!std::filesystem::exists(existing, ignored) && existing.has_relative_path()) existing = existing.parent_path();
-  const bool is_folder = std::filesystem::is_directory(existing, ignored);
-  if (is_folder && access(existing.c_str(), W_OK | X_OK) == 0) return;
-  std::cerr << "misstep: warning: no capsule can be saved in " << printable(folder.string()) << ", since "
-            << printable(existing.string()) << (is_folder ? " cannot be written" : " is not a folder") << '\n';
-}
-
-/// These options make Python ignore PYTHONPATH or `sitecustomize`, which is the way in.
-void warn_if_isolated(const std::vector<std::string>& command) {
-  if (!std::filesystem::path(command[0]).filename().string().starts_with("python")) return;
-  for (const std::string& word : command | std::views::drop(1)) {
-    if (!word.starts_with('-') || word == "-c" || word == "-m") return;
-    if (word == "-I" || word == "-E" || word == "-S") {
-      std::cerr << "misstep: warning: a Python that is started with " << word << " cannot be watched\n";
-    }
-  }
-}
-
 int watch(const WatchOptions& options) {
-  const std::filesystem::path folder = options.out.value_or("misstep-out");
-  if (folder.empty()) throw InputError({"--out ''"}, "the path is empty");
-  warn_if_unwritable(folder);
-  warn_if_isolated(options.command);
+  const std::filesystem::path folder = prepare_real_run(options.out, options.command, "watched");
   // With no process in between, the terminal, the signals and the exit code are the command's own.
   capsule::become({.words = options.command, .variables = capsule::watch_variables(folder)});
 }

@@ -22,6 +22,16 @@ void note_declared(const Node& object, const std::string& prefix, std::vector<st
   }
 }
 
+/// From outside, a skip shows only at the step, and an epoch not at all.
+void check_protection(const Policy& policy, const Node& document) {
+  if (!policy.patience) return;
+  if (policy.patience->counts != PatiencePolicy::Counts::window)
+    throw InputError(document.place_of("trainer.patience.counts"), R"(`protect` can count only by "window")");
+  if (policy.patience->reset == PatiencePolicy::Reset::epoch)
+    throw InputError(document.place_of("trainer.patience.reset"), "`protect` sees no epochs",
+                     R"(use "clean" or "never")");
+}
+
 }  // namespace
 
 void resolve_program(Scenario& scenario, const Node& document) {
@@ -54,6 +64,7 @@ void check_program(const Scenario& scenario, const Node& document) {
   }
   if (document.find("workload") != nullptr) refuse("workload", R"(a scenario has either a "workload" or a "command")");
   if (scenario.defect) refuse("defect", "a defect can only be planted in the built-in loop");
+  if (program.protect) check_protection(scenario.trainer, document);
   if (const auto& loss = program.loss) {
     const std::size_t colon = loss->find_last_not_of("0123456789");
     if (colon == std::string::npos || colon == 0 || colon + 1 == loss->size() || (*loss)[colon] != ':')

@@ -101,6 +101,7 @@ struct Program {
   std::optional<std::string> loss;  ///< The FILE:LINE at which its loss is made, where that is not found by itself.
   std::vector<std::string> local;   ///< Patterns for the names of the parameters that are a rank's own.
   bool shorten = false;             ///< Its epochs are cut short, so that their ends come soon.
+  bool protect = false;             ///< It runs as under `misstep protect`.
 
   explicit operator bool() const { return !command.empty(); }
   /// Whether `key` was written, or a preset that fills it.

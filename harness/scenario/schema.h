@@ -222,6 +222,7 @@ void fields(auto& field, Scenario& scenario) {
   field("loss", scenario.program.loss);
   field("local", scenario.program.local);
   field("shorten", scenario.program.shorten);
+  field("protect", scenario.program.protect);
   field("trainer", scenario.trainer);
   field("defect", scenario.defect);
   field("faults", scenario.faults);

@@ -85,10 +85,11 @@ std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
   static std::map<std::string, std::weak_ptr<Subject>> alive;
   const Program& program = scenario.program;
   const std::string key =
-      fmt::format("{} {:?} {:?} {} {} {} {} {} {} {} {} {} {}", program.command, program.directory,
+      fmt::format("{} {:?} {:?} {} {} {} {} {} {} {} {} {} {} {}", program.command, program.directory,
                   program.loss.value_or(""), program.local, program.declares("ranks") ? scenario.trainer.ranks : 0,
                   scenario.seed, program.redirect, program.fork, program.hides_gpu, scenario.timeout,
-                  program.has_timeout, program.declares("ema") && scenario.trainer.ema, program.shorten);
+                  program.has_timeout, program.declares("ema") && scenario.trainer.ema, program.shorten,
+                  program.protect ? to_json(scenario.trainer) : "");
   const std::lock_guard lock(mutex);
   std::shared_ptr<Subject> subject = alive[key].lock();
   if (!subject) alive[key] = subject = std::make_shared<Subject>(scenario);

@@ -1,4 +1,4 @@
-"""The one layer that patches PyTorch, the frameworks on top of it, and Python. The probe, watch and replay subscribe.
+"""The one layer that patches PyTorch, the frameworks on top of it, and Python. The other packages subscribe.
 
 `points` does the patching. `pytorch`, `python` and the file of each framework name the functions that can be
 subscribed to, each of them once. Importing these imports no framework, and a function stays as it is until it has a

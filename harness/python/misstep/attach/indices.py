@@ -10,11 +10,12 @@ from misstep.attach import pytorch
 from misstep.attach.points import Function
 
 _ASKED = "_misstep_indices"
+_LAST = "_misstep_last_indices"
 
 
 @functools.cache
 def install() -> None:
-    """Whoever calls it must `take` after every batch."""
+    """Before whoever asks for `last` subscribes to the loader's batches."""
 
     @pytorch.LOADER_INDEX.around
     def note(original: Function, iterator: Any) -> Any:
@@ -23,14 +24,20 @@ def install() -> None:
         vars(iterator).setdefault(_ASKED, deque()).append(indices)
         return indices
 
+    @pytorch.LOADER_NEXT.around
+    def advance(original: Function, iterator: Any) -> Any:
+        try:
+            return original(iterator)
+        finally:
+            asked = vars(iterator).get(_ASKED)
+            vars(iterator)[_LAST] = asked.popleft() if asked else None
+
     @pytorch.LOADER_RESET.around
     def forget(original: Function, iterator: Any, *args: Any, **kwargs: Any) -> Any:
         vars(iterator).pop(_ASKED, None)
         return original(iterator, *args, **kwargs)
 
 
-def take(iterator: Any) -> Any:
+def last(iterator: Any) -> Any:
     """Those of the batch that has just come. Nothing if the loader gives its batches out of order."""
-    asked = vars(iterator).get(_ASKED)
-    indices = asked.popleft() if asked else None
-    return indices if getattr(iterator, "_in_order", True) else None
+    return vars(iterator).get(_LAST) if getattr(iterator, "_in_order", True) else None

@@ -74,8 +74,8 @@ class _Subscription:
         pytorch.BACKWARD.wrap(self._wrap_backward)
         pytorch.SCALER_SCALE.wrap(self._wrap_scale)
         pytorch.SCALER_UPDATE.wrap(self._wrap_scale_update)
-        pytorch.LOADER_NEXT.wrap(self._wrap_loader)
         indices.install()
+        pytorch.LOADER_NEXT.wrap(self._wrap_loader)
         for point in (pytorch.TENSOR_TEST, *pytorch.TENSOR_READS):
             point.wrap(functools.partial(self._wrap_read, is_test=point is pytorch.TENSOR_TEST))
         for point, find in frameworks.TRAINING_STEPS.items():
@@ -169,11 +169,8 @@ class _Subscription:
 
     def _wrap_loader(self, original: Function) -> Function:
         def fetch(iterator: Any) -> Any:
-            try:
-                batch = original(iterator)
-            finally:
-                asked = indices.take(iterator)
-            self._tell(self._listener.on_fetch, batch, asked, iterator._dataset)
+            batch = original(iterator)
+            self._tell(self._listener.on_fetch, batch, indices.last(iterator), iterator._dataset)
             return batch
 
         return fetch

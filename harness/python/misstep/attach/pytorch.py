@@ -28,6 +28,8 @@ CLIPS = tuple(
     Point("torch.nn.utils", name, aliases=["torch.nn.utils.clip_grad"])
     for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
 )
+TOTAL_NORM = Point("torch.nn.utils.clip_grad", "_get_total_norm")  # `clip_grad_norm_` calls it.
+AVERAGE_UPDATE = Point("torch.optim.swa_utils", "AveragedModel.update_parameters")
 
 SCALER_INIT = Point("torch.amp", "GradScaler.__init__")
 SCALER_LOAD = Point("torch.amp", "GradScaler.load_state_dict")
@@ -80,6 +82,6 @@ SHARDING = {
 
 
 @functools.cache
-def step_of(optimizer_class: type) -> Point:
-    """Each class has a `step` of its own, and the script may define more."""
-    return Point(optimizer_class, "step")
+def step_of(kind: type) -> Point:
+    """Each class of optimizer or scheduler may have a `step` of its own, and the script may define more."""
+    return Point(kind, "step")

@@ -38,6 +38,10 @@ def begin_run(is_forked: bool) -> None:
         after_import("numpy.random", lambda module: module.seed(seed))
         after_import("torch", lambda _: importlib.import_module("misstep.devices").seed_all(seed))
     after_import("torch", lambda _: _hooks().activate(plan))
+    if plan.protects_as is not None:
+        from misstep import protection
+
+        protection.install(protection.Settings.of(plan.protects_as, plan.folder))
 
 
 def _hooks() -> ModuleType:

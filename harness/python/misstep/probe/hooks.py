@@ -343,8 +343,8 @@ def _follow_data() -> None:
         finally:
             run.module_depth -= 1
             aside.value -= 1
-            asked = indices.take(iterator)
         if is_known:
+            asked = indices.last(iterator)
             dataset, number = iterator._misstep_pass
             if torch.is_grad_enabled():
                 recorder.epochs.drew(dataset, number, iterator._misstep_yielded)

@@ -31,6 +31,7 @@ class Plan:
     declares_ema: bool
     loss: str | None = None  # The FILE:LINE that the user has named.
     local: Sequence[str] = ()  # Patterns for the parameters that are a rank's own.
+    protects_as: dict[str, Any] | None = None  # Under `protect`, the trainer's keys.
     pretend: bool = True  # The script's own code is told that CUDA is there.
     learned: str | None = None  # The folder of the clean run.
     scale_factor: float = 1
@@ -56,7 +57,9 @@ class Plan:
             keys = json.load(file)
         scenario = keys["scenario"]
         keys.update({name: scenario[name] for name in ("faults", "redirect", "loss", "local") if name in scenario})
-        keys.update(folder=folder, declares_ema=(scenario.get("trainer") or {}).get("ema") is not None)
+        trainer = scenario.get("trainer") or {}
+        keys.update(folder=folder, declares_ema=trainer.get("ema") is not None)
+        keys.update(protects_as=trainer if scenario.get("protect") else None)
         return Plan(**{field.name: keys[field.name] for field in fields(Plan) if field.name in keys})
 
     @property

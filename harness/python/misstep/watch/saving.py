@@ -77,11 +77,17 @@ def is_alone() -> bool:
 
 def save(folder: str, incident: Incident, batches: Batches, launch: Launch, replaced: str | None) -> str | None:
     """Returns the capsule's path, or None if another rank has written it. It takes the place of `replaced`."""
-    rank, count = _rank_and_count()
     # The ranks of a job share the run's name. Other processes of one command, as in a sweep, get a capsule each.
-    name = os.environ.get("MISSTEP_WATCH_RUN", "run") if count > 1 else time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}")
-    path = os.path.join(folder, f"capsule-{name}.safetensors")
-    claim = os.path.join(folder, f".capsule-{name}.claim")
+    name = (
+        os.environ.get("MISSTEP_WATCH_RUN", "run") if not is_alone() else time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}")
+    )
+    return save_as(os.path.join(folder, f"capsule-{name}.safetensors"), incident, batches, launch, replaced)
+
+
+def save_as(path: str, incident: Incident, batches: Batches, launch: Launch, replaced: str | None = None) -> str | None:
+    rank, count = _rank_and_count()
+    folder, name = os.path.split(path)
+    claim = os.path.join(folder, f".{name.removesuffix('.safetensors')}.claim")
     shared = count > 1 and incident.trigger == "gradient"
     if os.path.exists(path) and replaced is None:
         return None

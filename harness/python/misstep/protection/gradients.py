@@ -1,0 +1,72 @@
+"""Measures an optimizer's gradient with one wait for the device, and hides it from the optimizer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from misstep.trace.values import dense, kinds_in
+
+# On a CPU, `dot` is several times as fast as a norm, and a call of it costs more than a tensor of this size does.
+_SMALL_TENSOR = 1 << 12
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def norm_of(parameters: Iterable[torch.Tensor]) -> float:
+    """It is not finite if an element is not, or if the squares overflow, as they would in Adam's second moment."""
+    alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is not None and (gradient.layout is torch.strided or (gradient := dense(gradient)) is not None):
+            alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
+    squares = [_square_sum(gradients) for gradients in alike.values()]
+    if not squares:
+        return 0
+    home = next((each.device for each in squares if not each.is_cpu), squares[0].device)
+    return math.sqrt(torch.stack([each.to(home, non_blocking=True) for each in squares]).sum().item())
+
+
+def _square_sum(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Of tensors with one type, on one device."""
+    first, squares = gradients[0], []
+    if first.is_cpu and first.dtype is torch.float32:
+        flat = [each.view(-1) for each in gradients if each.numel() > _SMALL_TENSOR and each.is_contiguous()]
+        gradients = [each for each in gradients if each.numel() <= _SMALL_TENSOR or not each.is_contiguous()]
+        squares = [torch.dot(each, each) for each in flat]
+    if gradients:
+        norms = torch._foreach_norm(gradients, 2, dtype=torch.float32 if first.dtype in _HALVES else None)
+        squares.append(torch.stack(norms).square().sum())
+    return torch.stack(squares).sum().float()
+
+
+def spoiled_among(parameters: Sequence[torch.Tensor]) -> list[int]:
+    """The places of those whose gradient is not finite. It waits for the device for each."""
+    return [place for place, parameter in enumerate(parameters) if kinds_in(parameter.grad)]
+
+
+class Hidden:
+    """An optimizer leaves a parameter without a gradient alone. Zeros would still move Adam, and decay the weights."""
+
+    def __init__(self) -> None:
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def hide(self, parameters: Iterable[torch.Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.grad is not None:
+                self._gradients.append((parameter, parameter.grad))
+                parameter.grad = None
+
+    def put_back(self) -> None:
+        """DDP's buckets, and a loop that zeroes in place, count on the very same tensors."""
+        for parameter, gradient in self._gradients:
+            parameter.grad = gradient
+        self.forget()
+
+    def forget(self) -> None:
+        self._gradients.clear()

@@ -1,0 +1,74 @@
+"""Keeps a file that non-finite weights would replace. They go beside it, under another name."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from misstep.protection.log import Log
+from misstep.trace.values import NAN, kinds_in
+
+_SUFFIX = ".nonfinite"
+_DEPTH = 3  # A state in a checkpoint, in a list.
+_MOST_REMEMBERED = 64
+
+
+def _tensors_in(value: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, torch.nn.Module):
+        yield from (*value.parameters(), *value.buffers())
+    elif depth > 0 and isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item, depth - 1)
+
+
+def _path(target: Any) -> str | None:
+    """Nothing for a file object or a descriptor, whose old contents are gone already."""
+    return os.path.abspath(os.fsdecode(target)) if isinstance(target, (str, bytes, os.PathLike)) else None
+
+
+class Saves:
+    def __init__(self, log: Log, weights: Callable[[], list[torch.Tensor]]) -> None:
+        self._log = log
+        self._weights = weights
+        self._spoiled: deque[str] = deque(maxlen=_MOST_REMEMBERED)  # The files that hold non-finite weights.
+
+    @property
+    def has_spoiled(self) -> bool:
+        return bool(self._spoiled)
+
+    def target_of_save(self, contents: Any, target: Any) -> Any:
+        path = _path(target)
+        if path is None:
+            return target
+        # A mask holds infinities, and a file for debugging holds NaNs while the weights are sound.
+        shapes = {each.shape for each in self._weights() if kinds_in(each) & NAN or _is_infinite_weight(each)}
+        is_spoiled = bool(shapes) and any(each.shape in shapes and kinds_in(each) for each in _tensors_in(contents))
+        return self._target(path, is_spoiled) or target
+
+    def target_of_move(self, source: Any, target: Any) -> Any:
+        """For a rename or a copy."""
+        path = _path(target) if self._spoiled else None
+        return target if path is None else self._target(path, _path(source) in self._spoiled) or target
+
+    def _target(self, path: str, is_spoiled: bool) -> str | None:
+        """Another path, if it takes one."""
+        was_spoiled = path in self._spoiled
+        if was_spoiled:
+            self._spoiled.remove(path)
+        if not is_spoiled:
+            return None
+        other = None if was_spoiled or not os.path.isfile(path) else path + _SUFFIX
+        self._spoiled.append(other or path)
+        if other is not None:
+            self._log.say(f"the weights are not finite, so {path} is kept, and they are saved as {other}")
+        return other
+
+
+def _is_infinite_weight(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and bool(kinds_in(tensor))
