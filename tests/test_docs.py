@@ -34,7 +34,9 @@ def test_the_readme_links_to_every_page(root):
     assert [page.name for page in pages(root)[1:] if f"](docs/{page.name}" not in readme] == []
 
 
-@pytest.mark.parametrize("command", ["run", "test", "explore", "watch", "replay", "compare", "check", "list"])
+@pytest.mark.parametrize(
+    "command", ["run", "test", "explore", "watch", "protect", "replay", "compare", "check", "list"]
+)
 def test_every_option_is_named(misstep, root, command):
     def options(text):
         return set(re.findall(r"--[a-z][a-z-]*", text))

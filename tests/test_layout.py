@@ -108,6 +108,6 @@ def test_only_attach_patches_pytorch_and_it_knows_none_of_its_users(root):
     assert any(patches_in(path.read_text()) for path in layer)
     for path in package.rglob("*.py"):
         if path in layer:
-            assert not re.search(r"misstep(\.| import .*)(probe|watch|replay)\b", path.read_text()), path
+            assert not re.search(r"misstep(\.| import .*)(probe|watch|protection|replay)\b", path.read_text()), path
         else:
             assert patches_in(path.read_text()) == [], path

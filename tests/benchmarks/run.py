@@ -18,7 +18,7 @@ PYTHON_LOOP = Path(__file__).with_name("python_loop.py")
 ENDLESS_LOOP = Path(__file__).with_name("endless_loop.py")
 ROUNDS = 5
 # Each is a file beside this one, with a function `measure`.
-MODULES = ["scripts", "watch", "native_watch", "explore", "page", "real_model"]
+MODULES = ["scripts", "watch", "native_watch", "protect", "explore", "page", "real_model"]
 
 # Both have 3.2M parameters.
 LM = {"model": "lm", "width": 256, "depth": 4, "length": 64, "batch_size": 8}

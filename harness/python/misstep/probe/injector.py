@@ -186,7 +186,7 @@ class Injector:
             raise torch.cuda.OutOfMemoryError(f"CUDA out of memory (injected by misstep): {cause}")
 
     def saved(self, file: Any) -> None:
-        """Leaves half of a file that was just saved, and dies, if a kill is due in a save. With no file it only dies."""
+        """If a kill is due in a save, leaves half of the file that was just saved, if there is one, and dies."""
         if self._kills_in_save is None:
             return
         if isinstance(file, (str, os.PathLike)):

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 
-# A process that waits for its SIGKILL begins no batch, by which the grace period is counted. This is Kubernetes' default.
+# A process that waits for its SIGKILL begins no batch, which the grace period counts. This is Kubernetes' default.
 _IDLE_SECONDS = 30
 _CPU_SECONDS_OF_IDLING = 0.3
 

@@ -151,7 +151,9 @@ class Hooks:
                 loss = closure(*closure_args, **closure_kwargs)
             finally:
                 self._in_closure = False
-            if not is_judged:
+            if is_judged:
+                self._do(self.protector.step_goes_on)
+            else:
                 is_judged = True
                 self._judge(optimizer)
             return loss

@@ -78,6 +78,11 @@ class Protector:
         self._skip(optimizer, account, cause, scaler)
         self.hidden.hide(parameters_of(optimizer))
 
+    def step_goes_on(self) -> None:
+        """A closure has run once more, which is no part of the next window."""
+        self.buffers.accept(self.buffers.in_use())
+        self.evidence.window_ends(None)
+
     def overflowed(self, optimizer: Optimizer, scaler: Any) -> None:
         """The scaler keeps this window from the optimizer. That is routine, unless no lower scale could help."""
         account = self._account_of(optimizer)
