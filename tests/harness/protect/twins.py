@@ -6,12 +6,11 @@ import logging
 import math
 import sys
 
+import misstep
 import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler as rates
-
-import misstep
 
 WINDOWS, BAD_WINDOW = 14, 10
 

@@ -42,7 +42,7 @@ class _Kept:
 
     def put_back(self) -> None:
         for (holder, key), copy, tensor in zip(self.slots, self.copies, self.tensors):
-            buffer = holder.get(key)
+            buffer: Any = holder.get(key)
             if buffer is tensor() and _are_alike(buffer, copy):
                 # Through `data`, since a graph that is yet to be used may have saved it, and would check its version.
                 buffer.data.copy_(copy)
@@ -78,7 +78,7 @@ class Buffers:
             return
         if identity not in self._kept:
             self._kept[identity] = _Kept()
-            weakref.finalize(model, self._drop, identity).atexit = False
+            weakref.finalize(model, self._drop, identity)
         self._kept[identity].take(model)
         if self._kept[identity].slots:
             self._open[identity] = weakref.ref(model)

@@ -24,6 +24,6 @@ class Followers:
         step()
         # Only now, as its `step` may call that of its base class.
         if identity not in self._applied_at_last_call:
-            weakref.finalize(follower, self._applied_at_last_call.pop, identity, None).atexit = False
+            weakref.finalize(follower, self._applied_at_last_call.pop, identity, None)
         self._applied_at_last_call[identity] = account.applied
         return True

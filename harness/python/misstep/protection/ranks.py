@@ -30,7 +30,7 @@ def rank_and_count() -> tuple[int, int]:
 
 def _store() -> Any:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"misstep/{attempt}", dist.distributed_c10d._get_default_store())
+    return torch._C._distributed_c10d.PrefixStore(f"misstep/{attempt}", dist.distributed_c10d._get_default_store())
 
 
 def first_of_all(name: str, own: str) -> str:
