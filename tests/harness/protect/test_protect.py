@@ -108,7 +108,7 @@ def test_a_good_file_is_kept_from_weights_that_are_not_finite(protect, rename):
         torch.save({{"model": model.state_dict(), "best": torch.tensor(math.inf)}}, "{"part" if rename else "last.pt"}")
         {rename}
     """
-    end = "print([bool(torch.load(name)['model']['0.bias'].isfinite().all()) for name in ('last.pt', 'last.pt.nonfinite')])"
+    end = "print([bool(torch.load(f'last.pt{s}')['model']['0.bias'].isfinite().all()) for s in ('', '.nonfinite')])"
     done = protect(step=step, end=end)
     assert "[True, False]" in done.out and "last.pt is kept" in done.said[0], done.err
 
