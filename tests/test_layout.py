@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-SEES_LIBTORCH = ("trainer/", "harness/probe/", "harness/worker/")
+SEES_LIBTORCH = ("trainer/", "harness/probe/", "harness/worker/", "harness/native/allocator/")
 
 
 def sources(root, *folders):
@@ -26,7 +26,7 @@ def includes(root, path, seen=None):
     return seen
 
 
-def test_only_the_trainer_the_probe_and_the_worker_see_libtorch(root):
+def test_only_the_trainer_the_probes_and_the_worker_see_libtorch(root):
     for name, path in sources(root, "harness", "reports").items():
         if not name.startswith(SEES_LIBTORCH):
             assert [h for h in includes(root, path) if h.startswith(("ATen/", "c10/", "torch/"))] == [], name

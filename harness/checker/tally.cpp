@@ -153,7 +153,7 @@ void tally_window(const Run& run, const FaultIndex& faults, const Window& window
   for (const RankWindow& rank : window.ranks) {
     count_faults(run, faults, window, rank, result);
     for (const Save& save : rank.saves) {
-      if (run.known.exhaustive || rank.rank == 0)
+      if ((run.known.exhaustive || rank.rank == 0) && !save.checkpoint.copy.value_or(false))
         ++(save.checkpoint.saved ? result.checkpoints_saved : result.checkpoints_refused);
     }
     if (rank.end) result.peak_bytes = std::max(result.peak_bytes, rank.end->peak_bytes);

@@ -179,6 +179,7 @@ struct Checkpoint {
   std::optional<bool> replaces;         ///< The path held a save with fewer non-finite values.
   std::optional<std::int64_t> kept;     ///< How many of the run's checkpoints exist.
   std::optional<WeightsSaved> weights;  ///< Unset for a file that holds something else.
+  std::optional<bool> copy;             ///< Of a file that the run had saved.
 };
 
 struct Evaluation {

@@ -171,6 +171,7 @@ void fields(auto& field, MaybeConst<Checkpoint> auto& event) {
   field("replaces", event.replaces);
   field("kept", event.kept);
   field("weights", event.weights);
+  field("copy", event.copy);
 }
 
 void fields(auto& field, MaybeConst<Evaluation> auto& event) {

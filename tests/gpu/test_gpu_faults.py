@@ -28,6 +28,8 @@ ON_ONE_OF_TWO_RANKS = [
     ({"kind": "rank_stall", "seconds": 0.5}, "completed"),
     ({"kind": "rank_kill"}, "crashed"),
 ]
+RELAUNCHING = ["restart", "preempt"]
+ON_THE_METRIC = ["nan_metric", "flat_metric"]
 
 
 def name_of(value):
@@ -54,9 +56,26 @@ def test_fault_on_one_rank_hangs_no_other(run_passing, fault, outcome):
 
 
 @pytest.mark.parametrize("during", ["batch", "save"])
-def test_restart_ends_as_an_unbroken_run(run_passing, during):
-    result = run_passing(trainer=TRAINER, faults=[{"kind": "restart", "batch": 9, "during": during}])
+@pytest.mark.parametrize("kind", RELAUNCHING)
+def test_restart_ends_as_an_unbroken_run(run_passing, kind, during):
+    result = run_passing(trainer=TRAINER, faults=[{"kind": kind, "batch": 9, "during": during}])
     assert result["properties"]["resume-identical"] == "held"
+
+
+def test_spike_is_skipped_where_that_is_asked_for(run_passing):
+    result = run_passing(trainer={"spike": {"windows": 3}}, faults=[{"kind": "loss_spike", "batch": 5}])
+    assert result["skipped"] == [5]
+
+
+@pytest.mark.parametrize("kind", ON_THE_METRIC)
+def test_metric_that_does_not_improve_stops_the_run(run_passing, kind):
+    result = run_passing(
+        workload={"samples": 32, "epochs": 8},
+        trainer={"early_stop": {"patience": 2}},
+        faults=[{"kind": kind, "batch": {"from": 8}}],
+        expect={"outcome": "stopped", "reason": "early_stop"},
+    )
+    assert result["properties"]["patience-exact"] == "held"
 
 
 def test_failed_backward_pass_leaves_a_partial_gradient_for_a_defect_to_keep(run_passing):
@@ -72,5 +91,6 @@ def test_failed_backward_pass_leaves_a_partial_gradient_for_a_defect_to_keep(run
 def test_every_kind_of_fault_is_tested(misstep):
     listing = misstep("list", "faults").out
     # test_gpu_memory.py has the limits.
-    tested = {case[0]["kind"] for case in ON_ONE_RANK + ON_ONE_OF_TWO_RANKS} | {"memory_limit", "restart"}
+    tested = {case[0]["kind"] for case in ON_ONE_RANK + ON_ONE_OF_TWO_RANKS}
+    tested |= {"memory_limit", "loss_spike", *RELAUNCHING, *ON_THE_METRIC}
     assert set(re.findall(r"^(\w+)  ", listing, re.MULTILINE)) == tested

@@ -60,4 +60,5 @@ def test_the_sources_need_no_forwarding_header(root):
     paths = [path for folder in ("trainer", "harness", "reports") for path in (root / folder).rglob("*")]
     names = [str(path.relative_to(root)) for path in paths if path.suffix in (".cpp", ".h", ".cu", ".cuh")]
     assert "trainer/trainer.cpp" in names
-    assert unresolved(names, [root]) == []
+    # The examples are copied out of the tree to be built, and so name their own header without a path.
+    assert unresolved(names, [root, root / "harness/probe/examples/loops"]) == []

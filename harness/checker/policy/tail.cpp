@@ -20,7 +20,12 @@ std::optional<TailSeen> TailFinder::classify(const Window& window, const RankWin
     const bool is_own = std::ranges::any_of(last.passes, [&](const Pass& pass) {
       return pass.contribution && !others_sites_.contains(pass.contribution->site);
     });
-    const bool is_tail = is_own && last.gave_gradient && last.contributed() && rank.size() < usual_ && ends_epoch;
+    // The update that takes it may have been next when the run was cut.
+    const bool may_be_used = cut_ && std::ranges::any_of(last.passes, [](const Pass& pass) {
+                               return pass.contribution && pass.contribution->pending();
+                             });
+    const bool is_tail =
+        is_own && !may_be_used && last.gave_gradient && last.contributed() && rank.size() < usual_ && ends_epoch;
     return is_tail ? std::optional<TailSeen>({Tail::drop, rank.size()}) : std::nullopt;
   }
   if (rank.size() > usual_ && (rank.crosses_epochs() || !survey_.knows_epochs))

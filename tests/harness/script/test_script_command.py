@@ -25,7 +25,7 @@ GUARDED = UNGUARDED.replace("optimizer.step()", "finite() and optimizer.step()")
 def test_an_endless_script_is_described_and_its_one_cause_is_told_once(misstep, python, script):
     done = misstep("test", "--junit", "junit.xml", "--html", "page.html", "--", python, script(UNGUARDED))
     assert done.code == 1
-    assert "as measured over its first 512 batches" in done.out.splitlines()[0]
+    assert "as measured over its first 2100 batches" in done.out.splitlines()[0]
     assert "4 batches for each update" in done.out
     assert done.report["measured"]["accumulation"] == 4
     assert done.out.count("error[") == 1

@@ -73,6 +73,7 @@ class _Save(NamedTuple):
     nonfinite: int
     source: str | None
     weights: dict[str, Any] | None
+    is_copy: bool
 
 
 class Checkpoints:
@@ -102,7 +103,7 @@ class Checkpoints:
         file.release()
         return next((each.nonfinite for each in self._files if each.exists() and each.path == file.path), None)
 
-    def saved(self, target: Any, nonfinite: int, moment: dict[str, int] | None) -> None:
+    def saved(self, target: Any, nonfinite: int, moment: dict[str, int] | None, is_copy: bool) -> None:
         """`moment` says where in the run it is, if it holds the weights."""
         self.send()
         stack, file = sites.current(), _open(target)
@@ -124,7 +125,7 @@ class Checkpoints:
         for each in [*(each for each in self._files if each not in others), *others[:-_MOST_DESCRIPTORS]]:
             each.release()
         self._files = others if file is None else [*others, file]
-        self._waiting = _Save(file, nonfinite, sites.source(stack), weights)
+        self._waiting = _Save(file, nonfinite, sites.source(stack), weights, is_copy)
         self._channel.before_next_event = self.send
 
     def send(self, tidied: bool = False) -> None:
@@ -137,7 +138,7 @@ class Checkpoints:
             self._lasting, self._is_tidy = [each for each in self._files if each.is_good and each.exists()], True
 
     def _send(self, save: _Save, tidied: bool) -> None:
-        file, nonfinite, source, weights = save
+        file, nonfinite, source, weights, is_copy = save
         replaces = False
         if file is not None and file.exists():
             fewest = self._fewest_nonfinite.get(file.path, nonfinite)
@@ -150,4 +151,4 @@ class Checkpoints:
             )
         kept = len({each.path for each in existing}) if tidied and file is not None else None
         keys = {"nonfinite": nonfinite, "source": source, "replaces": replaces, "kept": kept, "weights": weights}
-        self._channel.send("checkpoint", saved=True, **keys)
+        self._channel.send("checkpoint", saved=True, copy=is_copy or None, **keys)

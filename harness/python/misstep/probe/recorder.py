@@ -243,15 +243,15 @@ class Recorder:
 
     def copied(self, source: Any, target: Any) -> None:
         if (nonfinite := self.checkpoints.nonfinite_in_weights_at(source)) is not None:
-            self._file_written(target, nonfinite, has_weights=True)
+            self._file_written(target, nonfinite, has_weights=True, is_copy=True)
 
-    def _file_written(self, target: Any, nonfinite: int, has_weights: bool) -> None:
+    def _file_written(self, target: Any, nonfinite: int, has_weights: bool, is_copy: bool = False) -> None:
         assert self.batch is not None
         with unobserved():
             self.close_windows()
         self.injector.saved(target)
         moment = {"batch": self.batch.number, "evaluations": self.whole_run.evaluations.count}
-        self.checkpoints.saved(target, nonfinite, moment if has_weights else None)
+        self.checkpoints.saved(target, nonfinite, moment if has_weights else None, is_copy)
 
     def finish(self, how: str, reason: str, source: str | None, cut: bool = False) -> None:
         if not self.channel.opened or self.channel.closed:
