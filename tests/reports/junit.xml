@@ -23,10 +23,10 @@
   not tested: recovers: that takes a fault that the run survives
               rerun-identical: that takes a second run that trains
               resume-identical: that takes a restart, which `misstep test` makes with --resume
-              parameters-learn: that takes a script's run without faults
-              modes-consistent: that takes a script with dropout or BatchNorm
-              data-covered: that takes a script with a DataLoader
-              checkpoint-kept: that takes a script that saves its weights twice with `torch.save`
+              parameters-learn: that takes an update in a run without faults
+              modes-consistent: that takes dropout or BatchNorm
+              data-covered: that takes a DataLoader, or `Loop::epoch`
+              checkpoint-kept: that takes two saves of the weights
   replay:  misstep check history.jsonl
 </failure>
     </testcase>
