@@ -1,4 +1,5 @@
 import pytest
+from marks import rows
 
 ROTATES = "if epoch: os.remove(f'{epoch - 1}.pt')"
 GUARDED = "if all(p.isfinite().all() for p in model.parameters()): save('last.pt')"
@@ -32,9 +33,10 @@ CASES = {
     ),
     "tests-first": (None, "nan_grad@23", GUARDED + "\nelse: save('debug.pt')"),
 }
+IN_CI = ("renamed", "in-place", "saves-nan", "tests-first", "loads-a-view", "loads-a-copy")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", rows(CASES, IN_CI))
 def test_checkpoint_kept(loop, check, name):
     finding, case, end = CASES[name]
     check(loop("--case", case, end=end), "checkpoint-kept", finding)

@@ -1,4 +1,5 @@
 import pytest
+from marks import rows
 
 SHARDED = "sampler = DistributedSampler(data{}); loader = DataLoader(data, 8, sampler=sampler)"
 SET_EPOCH = "sampler.set_epoch(epoch)"
@@ -50,10 +51,11 @@ CASES = {
         {"setup": NOISY.format("random.random()", "worker_init_fn=random.seed")},
     ),
 }
+IN_CI = ("shuffled", "in-order", "with-replacement")
 ANY_TORCH = ("no-set-epoch", "one-generator")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.any_torch] * (n in ANY_TORCH)) for n in CASES])
+@pytest.mark.parametrize("name", rows(CASES, IN_CI, ANY_TORCH))
 def test_data_covered(loop, check, name):
     finding, ranks, parts = CASES[name]
     check(loop("--ranks", ranks, **parts), "data-covered", finding)

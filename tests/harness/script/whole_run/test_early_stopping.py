@@ -38,6 +38,7 @@ def test_the_best_checkpoint_and_the_patience_follow_the_metric(loop, start, met
     assert len(done.scenarios) == (1 if metric == ACCURACY else 2)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("is_better", "causes"), [("metric < best", set()), ("not metric >= best", NAN)])
 def test_the_first_best_may_be_saved_by_a_line_of_its_own(loop, is_better, causes):
     first = '    if not epoch:\n        best = evaluate(); save("best.pt"); continue'
@@ -71,6 +72,7 @@ def test_all_ranks_stop_together(loop, is_summed):
     assert {name for name, _ in causes_in(done)} == (set() if is_summed else {"no-deadlock"}), done.out
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("catalogue", "code"), [(2, 0), (3, 1)])
 def test_a_baseline_does_not_fail_on_a_fault_that_it_predates(misstep, loop, catalogue, code):
     clean = {"name": "clean", "faults": [], "findings": []}

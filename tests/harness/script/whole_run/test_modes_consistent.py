@@ -1,4 +1,5 @@
 import pytest
+from marks import rows
 
 DROPOUT = "model.insert(2, nn.Dropout(0.2))"
 NORM = "model.insert(1, nn.BatchNorm1d(16))"
@@ -92,10 +93,11 @@ CASES = {
     "training-accuracy-before-the-step": (None, {"setup": SCORES_FIRST}),
     "evaluates-under-attack-with-norm": ("error evaluation-moves-state", {"setup": NORM, "end": ATTACK}),
 }
+IN_CI = ("dropout", "teacher", "evaluates-with-dropout", "evaluates-with-a-graph", "trains-on-other-data-too")
 ANY_TORCH = ("left-in-eval", "evaluates-with-norm")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.any_torch] * (n in ANY_TORCH)) for n in CASES])
+@pytest.mark.parametrize("name", rows(CASES, IN_CI, ANY_TORCH))
 def test_modes_consistent(loop, check, name):
     finding, parts = CASES[name]
     check(loop(**parts), "modes-consistent", finding)

@@ -1,4 +1,5 @@
 import pytest
+from marks import rows
 
 HEAD_ONLY = "make = lambda: torch.optim.Adam(model[2].parameters())"
 THROUGH = "cost = lambda x, y: F.cross_entropy(model[2]({}), y)"
@@ -78,9 +79,10 @@ CASES = {
         },
     ),
 }
+IN_CI = ("sound", "frozen", "new-head", "in-a-plain-list", "underflow", "adapter", "expert-waits")
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.any_torch] * (n == "detached")) for n in CASES])
+@pytest.mark.parametrize("name", rows(CASES, IN_CI, any_torch=["detached"]))
 def test_parameters_learn(loop, check, name):
     finding, parts = CASES[name]
     check(loop(**parts), "parameters-learn", finding)

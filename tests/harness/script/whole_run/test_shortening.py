@@ -46,6 +46,7 @@ def test_a_sound_loop_is_followed_through_its_epoch_ends(misstep, python, script
     assert {"modes-consistent", "checkpoint-kept"} < set(done.scenarios["clean/short"]["evidence"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("parts", "cause"), [({"begin": ""}, "left-in-eval"), ({"or_last": ""}, "leaking-tail")], ids=["mode", "tail"]
 )
