@@ -94,6 +94,23 @@ def test_a_loop_that_skips_by_itself_is_left_to_it(protect):
     assert done.said == ["protected 31 windows: none skipped"]
 
 
+@pytest.mark.parametrize("bad", [0, 3])
+def test_a_scheduler_that_steps_the_optimizer_is_not_held(protect, bad):
+    setup = f"""
+        class Both(torch.optim.lr_scheduler.ExponentialLR):
+            def step(self):
+                super().step()
+                if self.last_epoch: self.optimizer.step()
+        bad, scheduler, update = ({bad},), Both(optimizer, 0.99), lambda: None
+    """
+    assert protect(setup=setup).said[-1] == "protected 32 windows: 1 skipped (1 for a loss)"
+
+
+def test_a_call_in_inference_mode_does_not_end_the_protection(protect):
+    done = protect(setup="bad = (0,)\nwith torch.inference_mode(): model(torch.randn(8, 6))")
+    assert (done.ends, len(done.said)) == ([("True", "31")], 2), done.err
+
+
 def test_a_rate_that_is_computed_by_hand_is_reported_once(protect):
     setup = "bad = (3, 9); scheduler.step = lambda: optimizer.param_groups[0].update(lr=0.01 / (1 + batch))"
     assert sum("learning rate is not held" in line for line in protect(setup=setup).said) == 1

@@ -73,11 +73,8 @@ class Accounts:
         self._all: weakref.WeakKeyDictionary[torch.optim.Optimizer, Account] = weakref.WeakKeyDictionary()
         self._opened = 0
 
-    def find(self, optimizer: Any) -> Account | None:
-        return None if optimizer is None else self._all.get(innermost(optimizer))
-
     def open(self, optimizer: torch.optim.Optimizer) -> Account:
-        account = self.find(optimizer)
+        account = self._all.get(innermost(optimizer))
         if account is None:
             account = self._all[innermost(optimizer)] = Account(self._opened, self._settings)
             self._opened += 1

@@ -23,6 +23,8 @@ def norm_of(parameters: Iterable[torch.Tensor]) -> float:
     alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for parameter in parameters:
         gradient = parameter.grad
+        if gradient is not None and type(gradient) is not torch.Tensor:  # Arithmetic on it may start a collective.
+            raise TypeError(f"a gradient is a {type(gradient).__name__}, and no plain tensor")
         if gradient is not None and (gradient.layout is torch.strided or (gradient := dense(gradient)) is not None):
             alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
     squares = [_square_sum(gradients) for gradients in alike.values()]

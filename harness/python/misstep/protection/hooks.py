@@ -16,7 +16,7 @@ from misstep.attach import frameworks, loop, python, pytorch
 from misstep.attach.points import Function, arguments_of
 from misstep.protection.followers import Followers
 from misstep.protection.gradients import parameters_of
-from misstep.protection.protector import Protector
+from misstep.protection.protector import OutOfPatience, Protector
 from misstep.protection.ranks import Parted, Ranks
 from misstep.protection.saves import Saves
 from misstep.protection.settings import Settings
@@ -104,7 +104,9 @@ class Hooks:
             self._ranks.wrapped(call.model)
         with _without_function_modes():
             self.protector.evidence.called(call)
-        self._do(self.protector.buffers.call_begins, call.model)
+        # A copy that is made under either of these could not be used outside it.
+        if not torch.is_inference_mode_enabled() and torch._C._functorch.peek_interpreter_stack() is None:
+            self._do(self.protector.buffers.call_begins, call.model)
 
     def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
         self._do(self.protector.evidence.fetched, batch, indices, dataset)
@@ -120,6 +122,9 @@ class Hooks:
         if not self._in_closure:  # A step that has raised has not ended.
             self._depth = 0
             self.protector.hidden.forget()
+        passes = self.protector.log.passes
+        if passes & (passes - 1) == 0:  # Ever more rarely.
+            self._do(self._find_schedulers)
         self._do(self.protector.backward_begins, losses)
 
     def after_backward(self, error: Exception | None) -> None: ...
@@ -149,6 +154,9 @@ class Hooks:
             self._in_closure = True
             try:
                 loss = closure(*closure_args, **closure_kwargs)
+            except BaseException:
+                self._depth = 0
+                raise
             finally:
                 self._in_closure = False
             if is_judged:
@@ -165,8 +173,11 @@ class Hooks:
             return self.on_capture()
         if torch._C._current_graph_task_id() != -1:
             return self._stand_aside("its optimizer steps inside the backward pass")
-        self._do(self._find_schedulers, optimizer)
-        self._do(self.protector.step_begins, optimizer, self._scaler)
+        try:
+            self._do(self.protector.step_begins, optimizer, self._scaler)
+        except OutOfPatience:  # A notebook lives on.
+            self._depth = 0
+            raise
 
     def _step_ended(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
         if not torch.compiler.is_compiling():
@@ -183,7 +194,6 @@ class Hooks:
         finally:
             self._scaler = None
         if self._steps == steps and self._do(_has_overflowed, scaler, optimizer):
-            self._do(self._find_schedulers, optimizer)
             self._do(self.protector.overflowed, optimizer, scaler)
         return result
 
@@ -193,9 +203,9 @@ class Hooks:
             self._do(self.protector.norm_taken, tensors[0], norm)
         return norm
 
-    def _find_schedulers(self, optimizer: torch.optim.Optimizer) -> None:
-        """Each class may have a `step` of its own, and the script has defined its own by its first update."""
-        waiting: list[type] = [] if self.protector.accounts.find(optimizer) else [torch.optim.lr_scheduler.LRScheduler]
+    def _find_schedulers(self) -> None:
+        """Each class may have a `step` of its own, and the script may define more."""
+        waiting: list[type] = [torch.optim.lr_scheduler.LRScheduler]
         while waiting:
             kind = waiting.pop()
             waiting += kind.__subclasses__()
@@ -209,17 +219,19 @@ class Hooks:
         is_told = any(each is not None for each in (*args, *kwargs.values()))
         if is_told or getattr(scheduler, "_step_count", None) == 0 or torch.compiler.is_compiling():
             return step()
-        account = self._do(self.protector.accounts.find, getattr(scheduler, "optimizer", None))
+        account = (
+            self._do(self.protector.accounts.open, scheduler.optimizer) if hasattr(scheduler, "optimizer") else None
+        )
         if account is None:
             return step()
-        if self._followers.call(scheduler, account, step):
+        if not self._followers.is_held(scheduler, account):
             account.rates = None
-        return None
+        return self._followers.call(scheduler, account, step)
 
-    def _update_average(self, original: Function, average: Any, /, model: Any) -> None:
+    def _update_average(self, original: Function, average: Any, /, model: Any) -> Any:
         account = None if torch.compiler.is_compiling() else self._do(self.protector.accounts.holder_of, model)
         step = functools.partial(original, average, model)
-        step() if account is None else self._followers.call(average, account, step)
+        return step() if account is None else self._followers.call(average, account, step)
 
     # Models and files.
 

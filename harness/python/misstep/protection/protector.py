@@ -72,7 +72,8 @@ class Protector:
         if math.isfinite(norm) and self.settings.spike_factor is not None:
             norm = self._norm_before_clipping(optimizer, parameters, norm)
         cause = self._spike(account, parameters, norm) if math.isfinite(norm) else self._nonfinite(account, parameters)
-        self._judged = {id(each): cause is not None for each in partners}
+        is_settled = cause is not None or math.isfinite(norm)
+        self._judged = {id(each): cause is not None for each in partners if is_settled}
         if cause is None:
             return self._apply(account, norm if math.isfinite(norm) else None)
         self._skip(optimizer, account, cause, scaler)

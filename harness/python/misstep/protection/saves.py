@@ -47,8 +47,8 @@ class Saves:
         if path is None:
             return target
         # A mask holds infinities, and a file for debugging holds NaNs while the weights are sound.
-        shapes = {each.shape for each in self._weights() if kinds_in(each) & NAN or _is_infinite_weight(each)}
-        is_spoiled = bool(shapes) and any(each.shape in shapes and kinds_in(each) for each in _tensors_in(contents))
+        shapes = {each.shape for each in _tensors_in(contents) if kinds_in(each)}
+        is_spoiled = bool(shapes) and any(each.shape in shapes and _is_spoiled(each) for each in self._weights())
         return self._target(path, is_spoiled) or target
 
     def target_of_move(self, source: Any, target: Any) -> Any:
@@ -70,5 +70,5 @@ class Saves:
         return other
 
 
-def _is_infinite_weight(tensor: torch.Tensor) -> bool:
-    return tensor.requires_grad and bool(kinds_in(tensor))
+def _is_spoiled(weight: torch.Tensor) -> bool:
+    return bool(kinds_in(weight) if weight.requires_grad else kinds_in(weight) & NAN)
