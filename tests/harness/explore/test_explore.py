@@ -25,11 +25,14 @@ NEED_NO_FAULT = {
     "left-in-eval-mode",
     "evaluates-in-training-mode",
     "same-order-each-epoch",
+    "checkpoint-overwritten-in-place",
     "removes-before-saving",
     "schedule-horizon-in-epochs",
     "losses-kept-for-log",
 }
 NEED_TWO_FAULTS = {"patience-not-restored"}
+# With no kill to tear it, the save itself gives it away.
+SHOWS_SOONER_AS = {"checkpoint-overwritten-in-place": "checkpoint-kept"}
 IN_QUICK_SUITE = ["tail-window-underweighted", "patience-never-reset", "loss-scales-diverge"]
 
 
@@ -57,7 +60,7 @@ def check_found_and_shrunk(misstep, reference, defect):
     again = misstep("run", "bug.json")
     (row,) = [line for line in reference["defects"].splitlines() if f"`{defect}`" in line]
     assert again.code == 1
-    assert row.split("`")[-2] in violated(again.only), written
+    assert SHOWS_SOONER_AS.get(defect, row.split("`")[-2]) in violated(again.only), written
     assert misstep("run", "bug.json", "--set", "defect=null").code == 0, written
 
 

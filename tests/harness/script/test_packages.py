@@ -16,7 +16,8 @@ BROKEN = {
     "distilgpt2": ("state-finite", "weights", "accelerate"),
 }
 # For GPT-2 the Trainer counts each row's first label, which is never predicted, so the weights add up to less than 1.
-ODDITIES = {"distilgpt2": ["unexplained"]}
+# timm's scaler does not tell the loop of a skip, so its EMA is updated all the same.
+ODDITIES = {"distilgpt2": ["unexplained"], "timm": ["ema-on-skip"]}
 PACKAGES = [pytest.param(name, marks=() if name == "fabric" else pytest.mark.full) for name in BROKEN]
 
 
