@@ -10,6 +10,7 @@ import torch
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
 from misstep.probe.plan import Plan
+from misstep.probe.shortening import Shortening
 from misstep.probe.tracked_optimizer import TrackedOptimizer
 
 # A loop that has not stepped by then never will, and waiting for its updates would not end.
@@ -17,7 +18,9 @@ _MOST_BATCHES_WITHOUT_UPDATES = 5000
 
 # A clean run may go on to an epoch's end that takes so much work, and gets a fifth more to show what follows it.
 _WORK_OF_EPOCH = 10.0
-_MOST_WORK = 1.2 * _WORK_OF_EPOCH
+_WORK_AFTER_EPOCH = 0.2
+# Shortening cannot show the tail of a loop that accumulates and counts its batches by itself, so that is worth more.
+_WORK_OF_EPOCH_WITH_TAIL = 30.0
 _UPDATES_AFTER_MOMENT = 8
 # Nothing tells when a loop will save. This is past the round numbers of steps that are usual.
 _BATCHES_TO_FIRST_SAVE = 2100
@@ -31,10 +34,11 @@ _WORK_PER_PRODUCT = 1.2e-10  # A multiply-add forward and two backward, at 50 GF
 
 
 class Budget:
-    def __init__(self, plan: Plan, graphs: Graphs, epochs: Epochs) -> None:
+    def __init__(self, plan: Plan, graphs: Graphs, epochs: Epochs, shortening: Shortening) -> None:
         self._plan = plan
         self._graphs = graphs
         self._epochs = epochs
+        self._shortening = shortening
         self._work = 0.0
         self._moments: dict[str, int] = {}  # The updates that came before the first of each kind.
 
@@ -57,12 +61,14 @@ class Budget:
         for kind, has_come in (("save", has_saved), ("epoch", self._epochs.has_turned)):
             if has_come:
                 self._moments.setdefault(kind, updates)
-        if self._work >= _MOST_WORK:
+        keeps_tail = batch < 2 * updates or self._shortening.follows_loader(self._epochs.training)
+        most = _WORK_OF_EPOCH if keeps_tail else _WORK_OF_EPOCH_WITH_TAIL
+        if self._work >= most * (1 + _WORK_AFTER_EPOCH):
             return False
         length = self._epochs.first_length
         return (
             any(updates < at + _UPDATES_AFTER_MOMENT for at in self._moments.values())
-            or (length is not None and batch <= length and length * self._work <= batch * _WORK_OF_EPOCH)
+            or (length is not None and batch <= length and length * self._work <= batch * most)
             or (has_saved is False and batch < _BATCHES_TO_FIRST_SAVE and self._work < (self._plan.work or 0))
         )
 

@@ -65,7 +65,7 @@ class Recorder:
         self.in_backward = False
         self.recomputed = False  # Activation checkpointing has rerun a forward part in this backward pass.
         self.joins = False  # The script handles uneven inputs with `Join`.
-        self._budget = Budget(plan, self.graphs, self.epochs)
+        self._budget = Budget(plan, self.graphs, self.epochs, self.shortening)
         self._last_loss = math.nan
         self._has_sent_window = False
         self._catches_sigterm = False  # A framework takes its handler away again as its training ends.

@@ -67,11 +67,14 @@ class Shortening:
             tests = sites.tests_within_loop(opener, sites.current())
             self._steps_by_modulo = any(not each.orelse and _is_modulo(each.test) for each in tests)
 
+    def follows_loader(self, training: int | None) -> bool:
+        return training in self._measured or bool(self._steps_by_modulo)
+
     def keys(self, training: int | None) -> dict[str, Any]:
         """For the run's end. Only then is the sampler asked for its length, as it may draw numbers to find that."""
         if training not in self._loaders:
             return {}
-        follows = training in self._measured or bool(self._steps_by_modulo)
+        follows = self.follows_loader(training)
         return {"epoch_batches": self._whole_length(self._loaders[training]), "follows_loader": follows}
 
     def _whole_length(self, loader: Any) -> int | None:

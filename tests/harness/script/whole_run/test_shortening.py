@@ -63,6 +63,13 @@ def test_a_loop_that_counts_its_batches_from_elsewhere_is_given_no_tail(misstep,
 
 
 @pytest.mark.full
+def test_such_a_loop_is_run_further_to_reach_its_real_tail(misstep, python, script):
+    body = LOOP.format(begin="model.train()", or_last=" or i < 0", held_out=8).replace("2_000_004", "9_004")
+    done = misstep("test", "--case", "clean", "--", python, script(body))
+    assert "leaking-tail" in {each["cause"] for each in done.report["findings"]}, done.out
+
+
+@pytest.mark.full
 def test_a_loop_that_cannot_be_shortened_keeps_its_verdict(misstep, python, script):
     done, _ = run(misstep, python, script, "--filter", "clean*", begin="assert epoch == 0 or i > 10**6", held_out=8)
     assert list(done.scenarios) == ["clean"]
