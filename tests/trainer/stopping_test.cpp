@@ -71,7 +71,8 @@ TEST(Spike, IsSkippedOnceThereIsAMedianAndCountsTowardPatience) {
   Toy toy;
   int batches = 0;
   toy.before_forward = [&](const Batch& batch) {
-    if (++batches == 2 || batches > 6) batch.tensors[1].mul_(1e4);
+    ++batches;
+    if (batches == 2 || batches > 6) batch.tensors[1].mul_(1e4);
   };
   WindowCollector observer;
   const Policy policy{.patience = {{.limit = 2}}, .spike = {{.factor = 100, .windows = 3}}};

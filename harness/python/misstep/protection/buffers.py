@@ -43,7 +43,7 @@ class _Kept:
     def put_back(self) -> None:
         for (holder, key), copy, tensor in zip(self.slots, self.copies, self.tensors):
             buffer: Any = holder.get(key)
-            if buffer is tensor() and _are_alike(buffer, copy):
+            if id(buffer) == id(tensor()) and _are_alike(buffer, copy):
                 # Through `data`, since a graph that is yet to be used may have saved it, and would check its version.
                 buffer.data.copy_(copy)
             elif _are_alike(buffer, copy):
