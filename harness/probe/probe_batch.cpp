@@ -20,6 +20,11 @@ bool is_finite(const at::Tensor& tensor) {
   return std::isfinite(tensor.sum(at::kFloat).item<float>()) || tensor.isfinite().all().item<bool>();
 }
 
+/// A single layer allocates nothing after its first gradient.
+bool trains_one_layer(const Subject& subject) {
+  return std::ranges::count_if(subject.parameters, [](const at::Tensor& each) { return each.requires_grad(); }) <= 2;
+}
+
 }  // namespace
 
 bool Probe::data_ends_before(std::int64_t batch) {
@@ -124,8 +129,7 @@ void Probe::begin_backward() {
   last_finite_module_ = "loss";
   gradients_seen_ = 0;
   spiked_seed_.reset();
-  // A single layer allocates nothing after its first gradient.
-  if (subject_.parameters.size() <= 2) injector_.arm(Phase::backward, {&batch_, 1});
+  if (trains_one_layer(subject_)) injector_.arm(Phase::backward, {&batch_, 1});
 }
 
 at::Tensor Probe::on_gradient(std::size_t parameter, at::Tensor gradient) {
@@ -133,7 +137,7 @@ at::Tensor Probe::on_gradient(std::size_t parameter, at::Tensor gradient) {
   const bool is_first = ++gradients_seen_ == 1;
   // Failing in the middle of the pass leaves a part of its gradient behind, which is the case that loops get wrong.
   // On a GPU arming throws at once, so it waits until the first gradient has been stored.
-  if (gradients_seen_ == 2 && subject_.parameters.size() > 2) injector_.arm(Phase::backward, {&batch_, 1});
+  if (gradients_seen_ == 2 && !trains_one_layer(subject_)) injector_.arm(Phase::backward, {&batch_, 1});
   const Aside aside(meter_);
   if (const auto value = is_first ? injector_.bad_element(batch_, /*after_reduce=*/false) : std::nullopt) {
     const at::Tensor own = std::exchange(gradient, gradient.clone());
