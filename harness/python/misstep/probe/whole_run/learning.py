@@ -26,6 +26,7 @@ from misstep.probe.unobserved import unobserved
 _MOST_COUNTED = 8  # As in history/whole_run_events.h.
 _NAMES_SENT = 3
 _LAST_SEARCH = 1024  # The last backward pass before which new parameters are looked for.
+_PASSES_WALKED = (1, 2, 32, 512)  # It takes the whole graph. A GAN has two kinds of pass.
 _WITHOUT_SLOPE = re.compile(r"(Round|Sign|Sgn|Floor|Ceil|Trunc)(?=Backward)")
 
 
@@ -80,7 +81,8 @@ class Learning:
         with unobserved():
             if self._is_on and self._passes <= _LAST_SEARCH and _is_power_of_two(self._passes):
                 self._search()
-                self._search_under(roots)
+                if self._passes in _PASSES_WALKED:
+                    self._search_under(roots)
                 self._look_behind(roots)
             for each in self._open.values():
                 if each.tensor.requires_grad and not (each.nonzero and each.gradients >= _MOST_COUNTED):
