@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from misstep.attach.loop import Call
-from misstep.capsule.snapshot import snapshot
-from misstep.protection.ranks import first_of_all, rank_and_count
+from misstep.protection.ranks import first_of_all
 from misstep.watch.batches import Batch, Batches
 from misstep.watch.contents import Incident
 from misstep.watch.graph import Graph
 from misstep.watch.launch import Launch
-from misstep.watch.saving import save_as
+from misstep.watch.saving import rank_and_count, save_as
 
 _MOST_CAPSULES = 3  # Each holds the weights.
 _RECENT = 200
@@ -54,10 +53,6 @@ class Evidence:
     def called(self, call: Call) -> None:
         self._begin_window()
         self.batches.on_call(call)
-
-    def fetched(self, batch: Any, indices: Any, dataset: Any) -> None:
-        self.batches.fetched = snapshot(batch)
-        self.batches.fetches.add(self.batches.fetched, indices, dataset)
 
     def scaled(self, loss: Any) -> None:
         self._unscaled = loss.detach() if isinstance(loss, torch.Tensor) else None

@@ -14,10 +14,6 @@ _SMALL_TENSOR = 1 << 12
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def norm_of(parameters: Iterable[torch.Tensor]) -> float:
     """It is not finite if an element is not, or if the squares overflow, as they would in Adam's second moment."""
     alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}

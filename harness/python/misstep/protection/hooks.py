@@ -15,11 +15,11 @@ from misstep import devices
 from misstep.attach import frameworks, loop, python, pytorch
 from misstep.attach.points import Function, arguments_of
 from misstep.protection.followers import Followers
-from misstep.protection.gradients import parameters_of
 from misstep.protection.protector import OutOfPatience, Protector
 from misstep.protection.ranks import Parted, Ranks
 from misstep.protection.saves import Saves
 from misstep.protection.settings import Settings
+from misstep.watch.contents import parameters_of
 from misstep.watch.launch import Launch
 
 _without_function_modes: Any = torch._C.DisableTorchFunction
@@ -109,7 +109,7 @@ class Hooks:
             self._do(self.protector.buffers.call_begins, call.model)
 
     def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
-        self._do(self.protector.evidence.fetched, batch, indices, dataset)
+        self._do(self.protector.evidence.batches.on_fetch, batch, indices, dataset)
 
     def on_read(self, caller: FrameType, is_test: bool) -> None:
         batches = self.protector.evidence.batches

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections import Counter
 
-from misstep.protection.ranks import rank_and_count
+from misstep.watch.saving import rank_and_count
 
 
 def _counted(count: int, noun: str) -> str:

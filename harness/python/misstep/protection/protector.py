@@ -12,11 +12,13 @@ import torch
 from misstep.protection.account import Account, Accounts
 from misstep.protection.buffers import Buffers
 from misstep.protection.evidence import BadLoss, Evidence
-from misstep.protection.gradients import Hidden, norm_of, parameters_of, spoiled_among
+from misstep.protection.gradients import Hidden, norm_of, spoiled_among
 from misstep.protection.log import Log
-from misstep.protection.ranks import Ranks, rank_and_count
+from misstep.protection.ranks import Ranks
 from misstep.protection.settings import Settings
+from misstep.watch.contents import parameters_of
 from misstep.watch.launch import Launch
+from misstep.watch.saving import rank_and_count
 
 Optimizer = torch.optim.Optimizer
 

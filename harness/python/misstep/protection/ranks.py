@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from misstep.watch.saving import rank_and_count
+
 # Since the backward pass, which they left together, the ranks have only clipped or logged.
 _WAIT_SECONDS = 20
 _POLL_SECONDS = 0.002
@@ -22,10 +24,6 @@ _POLL_SECONDS = 0.002
 
 class Parted(Exception):
     """Not all ranks have found the window bad."""
-
-
-def rank_and_count() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
 def _store() -> Any:

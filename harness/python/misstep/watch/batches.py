@@ -112,6 +112,10 @@ class Batches:
         site = _site_of(call)
         return site in self._beginnings or any(batch.site == site for batch in self.candidates)
 
+    def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
+        self.fetched = snapshot(batch)
+        self.fetches.add(self.fetched, indices, dataset)
+
     def on_call(self, call: Call) -> None:
         site = _site_of(call)
         if self.candidates and call.counters is None:

@@ -27,7 +27,7 @@ _WAIT_FOR_WRITER_SECONDS = 60
 _POLL_SECONDS = 0.01  # Short beside a save, and long enough to leave the core to the rank that is awaited.
 
 
-def _rank_and_count() -> tuple[int, int]:
+def rank_and_count() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return 0, 1
@@ -49,7 +49,7 @@ def _metadata(incident: Incident, contents: Contents, ranks: list[dict[str, Any]
     for name in ("lightning", "pytorch_lightning", "transformers", "accelerate", "numpy"):
         if name in sys.modules:
             versions[name] = str(getattr(sys.modules[name], "__version__", ""))
-    rank, count = _rank_and_count()
+    rank, count = rank_and_count()
     summary = {
         "trigger": incident.trigger,
         "rank": rank,
@@ -72,7 +72,7 @@ def _metadata(incident: Incident, contents: Contents, ranks: list[dict[str, Any]
 
 
 def is_alone() -> bool:
-    return _rank_and_count()[1] == 1
+    return rank_and_count()[1] == 1
 
 
 def save(folder: str, incident: Incident, batches: Batches, launch: Launch, replaced: str | None) -> str | None:
@@ -85,7 +85,7 @@ def save(folder: str, incident: Incident, batches: Batches, launch: Launch, repl
 
 
 def save_as(path: str, incident: Incident, batches: Batches, launch: Launch, replaced: str | None = None) -> str | None:
-    rank, count = _rank_and_count()
+    rank, count = rank_and_count()
     folder, name = os.path.split(path)
     claim = os.path.join(folder, f".{name.removesuffix('.safetensors')}.claim")
     shared = count > 1 and incident.trigger == "gradient"

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from misstep.attach.loop import Call
-from misstep.capsule.snapshot import script_frames, snapshot
+from misstep.capsule.snapshot import script_frames
 from misstep.trace.places import source_text
 from misstep.trace.values import kinds_in
 from misstep.watch.batches import Batch, Batches, Site
@@ -94,8 +94,7 @@ class Watcher:
             self._reads = 0
 
     def on_fetch(self, batch: Any, indices: Any, dataset: Any) -> None:
-        self._batches.fetched = snapshot(batch)
-        self._batches.fetches.add(self._batches.fetched, indices, dataset)
+        self._batches.on_fetch(batch, indices, dataset)
 
     def on_read(self, caller: FrameType, is_test: bool) -> None:
         if not self._batches.candidates or self._reads >= _READS_LOOKED_AT:
