@@ -1,5 +1,6 @@
 """Runs each reader under libFuzzer, AddressSanitizer and UndefinedBehaviorSanitizer."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -88,8 +89,10 @@ def fuzzers(root, build):
     folder = build / "fuzz"
     options = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_PREFIX_PATH={sys.prefix}"]
     options += ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
-    subprocess.run(["cmake", "-S", root / "tests/harness/fuzz", "-B", folder, "-G", "Ninja", *options], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", os.environ.get("JOBS", "2")], check=True)
+    with open(build / "fuzz.lock", "w") as lock:  # Each of pytest's processes has a session of its own.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["cmake", "-S", root / "tests/harness/fuzz", "-B", folder, "-G", "Ninja", *options], check=True)
+        subprocess.run(["cmake", "--build", folder, "--parallel", os.environ.get("JOBS", "2")], check=True)
     return folder
 
 
