@@ -71,4 +71,17 @@ std::string_view fix_for(const Finding& finding) {
   return finding.fix.empty() && property != properties.end() ? property->fix : finding.fix;
 }
 
+std::string_view describe_protection(Protection effect) {
+  // In the order of Protection.
+  constexpr std::array kWords{"`misstep protect` cures it",
+                              "under `misstep protect` the run survives it, and it stays as a warning",
+                              "`misstep protect` does not cure it"};
+  return kWords[static_cast<std::size_t>(effect)];
+}
+
+std::string describe_uncovering(const Finding& finding) {
+  return fmt::format("this {} is new, and fails nothing: the baseline's worse error[{}] hid it",
+                     name_of(finding.severity), finding.hidden_by);
+}
+
 }  // namespace misstep::reports

@@ -38,5 +38,8 @@ int urgency(Status status);
 
 /// The finding's own advice, or else its property's.
 std::string_view fix_for(const Finding& finding);
+std::string_view describe_protection(Protection effect);
+/// For a finding with `hidden_by`.
+std::string describe_uncovering(const Finding& finding);
 
 }  // namespace misstep::reports

@@ -125,6 +125,8 @@ class Annotations {
     std::string message = finding.message;
     if (const std::string where = checker::describe(finding.where); !where.empty()) message += " (" + where + ")";
     if (const std::string_view fix = fix_for(finding); !fix.empty()) message += fmt::format("\nfix: {}", fix);
+    if (!finding.fix_code.empty()) message += "\n" + finding.fix_code;
+    if (finding.protect) message += fmt::format("\nprotect: {}", describe_protection(*finding.protect));
     if (!entry.replay.empty()) message += "\nreplay: " + entry.replay;
     (is_error ? errors_ : warnings_) += line(name_of(finding.severity), place_of(entry, finding.source),
                                              fmt::format("{} ({})", test.name, finding.property), message);

@@ -178,6 +178,9 @@ class Page {
     text("source", finding.source);
     text("library", finding.library);
     text("fix", fix_for(finding));
+    if (!finding.fix_code.empty()) text("fix_code", finding.fix_code);
+    if (finding.protect) json_.field("protect", finding.protect);
+    if (!finding.hidden_by.empty()) text("hidden_by", finding.hidden_by);
   }
 
   void write(const compare::Comparison& comparison) {

@@ -163,6 +163,9 @@ void write_finding(JsonWriter& json, const Finding& finding) {
   json.field("library", finding.library.empty() ? std::nullopt : std::optional(finding.library));
   json.field("fix", fix_for(finding));
   json.field("known", finding.known);
+  if (!finding.fix_code.empty()) json.field("fix_code", finding.fix_code);
+  if (finding.protect) json.field("protect", finding.protect);
+  if (!finding.hidden_by.empty()) json.field("hidden_by", finding.hidden_by);
 }
 
 void write_first_nonfinite(JsonWriter& json, const FirstNonFinite& first) {

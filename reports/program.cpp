@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "harness/checker/description.h"
+#include "harness/checker/harm.h"
 #include "harness/support/json_writer.h"
 #include "harness/support/text.h"
 #include "reports/cases.h"
@@ -23,6 +25,12 @@ struct Shown {
   std::vector<std::string> cases;
 };
 
+/// What fails the command comes first, and what the baseline has comes last.
+auto weight_of(const Finding& finding) {
+  return std::tuple(finding.known, finding.known && finding.hidden_by.empty(), finding.severity);
+}
+
+/// In order of harm: what goes wrong in every run comes before what waits for a fault.
 std::vector<Shown> distinct_findings(const Report& report) {
   std::vector<Shown> all;
   for (const Entry& entry : report.entries) {
@@ -31,14 +39,14 @@ std::vector<Shown> distinct_findings(const Report& report) {
         return shown.finding->property == finding.property && shown.finding->cause == finding.cause;
       });
       if (same == all.end()) same = all.insert(all.end(), {&entry, &finding});
-      // What fails the command is the one to tell.
-      if (std::pair(finding.known, finding.severity) < std::pair(same->finding->known, same->finding->severity))
-        *same = {&entry, &finding, same->cases};
+      if (weight_of(finding) < weight_of(*same->finding)) *same = {&entry, &finding, same->cases};
       same->cases.push_back(entry.result.name);
     }
   }
-  std::ranges::stable_sort(all, {},
-                           [](const Shown& shown) { return std::pair(shown.finding->known, shown.finding->severity); });
+  std::ranges::stable_sort(all, {}, [](const Shown& shown) {
+    return std::tuple(weight_of(*shown.finding), !shown.entry->scenario.faults.empty(),
+                      checker::harm_of(shown.finding->property, shown.finding->cause).place);
+  });
   return all;
 }
 
@@ -88,8 +96,10 @@ std::string as_table(const std::vector<std::string>& lines) {
   return text;
 }
 
-std::string tell(const Shown& shown, std::size_t cases, Style style) {
-  std::string text = "\n" + tell_finding(*shown.entry, *shown.finding, style);
+std::string tell(const Shown& shown, std::size_t cases, Style style, std::set<std::string>& told_code) {
+  Finding finding = *shown.finding;
+  if (!finding.fix_code.empty() && !told_code.insert(finding.fix_code).second) finding.fix_code = "# As above.";
+  std::string text = "\n" + tell_finding(*shown.entry, finding, style);
   const std::size_t others = shown.cases.size() - 1;
   const bool needs_no_fault = shown.entry->scenario.faults.empty();
   text +=
@@ -141,9 +151,11 @@ std::string describe_cases(const Report& report, const checker::CleanRun* loop, 
   std::int64_t errors = 0;
   std::int64_t warnings = 0;
   std::int64_t known = 0;
+  std::set<std::string> told_code;
   for (const Shown& shown : distinct_findings(report)) {
     ++(shown.finding->known ? known : shown.finding->severity == Severity::error ? errors : warnings);
-    if (!shown.finding->known || verbose) text += tell(shown, report.entries.size(), style);
+    if (!shown.finding->known || !shown.finding->hidden_by.empty() || verbose)
+      text += tell(shown, report.entries.size(), style, told_code);
   }
   text += tell_doubts(report) + '\n';
   if (loop != nullptr) text += tell_coverage(evidence_of(report), not_tested_in(report, *loop)) + '\n';

@@ -70,9 +70,10 @@ std::string tell_finding(const Entry& entry, const Finding& finding, Style style
   const bool is_error = finding.severity == Severity::error;
   const bool expected = is_error && std::ranges::find(violated, finding.property) != violated.end();
   const std::string title = fmt::format("{}[{}]",
-                                        expected        ? "expected"
-                                        : finding.known ? "known"
-                                                        : name_of(finding.severity),
+                                        expected                     ? "expected"
+                                        : !finding.hidden_by.empty() ? "uncovered"
+                                        : finding.known              ? "known"
+                                                                     : name_of(finding.severity),
                                         finding.property);
   const std::string again =
       finding.occurrences > 1 ? fmt::format(" (and {} more like it)", finding.occurrences - 1) : "";
@@ -82,7 +83,11 @@ std::string tell_finding(const Entry& entry, const Finding& finding, Style style
   if (!finding.source.empty()) text += labelled("at:", finding.source, /*wrap=*/false);
   if (!finding.library.empty()) text += labelled("library:", finding.library, /*wrap=*/false);
   text += timeline(entry.result, finding.where);
-  return fix_for(finding).empty() ? text : text + labelled("fix:", fix_for(finding));
+  if (!fix_for(finding).empty()) text += labelled("fix:", fix_for(finding));
+  std::istringstream code(finding.fix_code);
+  for (std::string row; std::getline(code, row);) text += row.empty() ? "\n" : labelled("", "  " + row, /*wrap=*/false);
+  if (finding.protect) text += labelled("protect:", describe_protection(*finding.protect));
+  return finding.hidden_by.empty() ? text : text + labelled("note:", describe_uncovering(finding));
 }
 
 std::string quoted_output(const std::string& output) {

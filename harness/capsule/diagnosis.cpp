@@ -62,24 +62,31 @@ Diagnosis parse_diagnosis(std::string_view text, const Capsule& capsule) {
                       .device = get<std::string>(answer, "device").value_or(""),
                       .library_code = hidden("library_code"),
                       .data_indices = get_list<std::int64_t>(answer, "data_indices"),
-                      .divergence = find_divergence(capsule)};
+                      .divergence = capsule.trigger == "spike" ? std::nullopt : find_divergence(capsule)};
   if (diagnosis.error || !get<bool>(answer, "reproduced").value_or(false)) return diagnosis;
-  diagnosis.first = {.rank = get<int>(answer, "rank").value_or(capsule.rank),
-                     .batch = get<std::int64_t>(answer, "batch").value_or(capsule.batch),
+  if (member(answer, "samples").is_array()) diagnosis.samples = get_list<std::int64_t>(answer, "samples");
+  const int rank = get<int>(answer, "rank").value_or(capsule.rank);
+  const std::int64_t batch = get<std::int64_t>(answer, "batch").value_or(capsule.batch);
+  if (const auto norm = get<double>(answer, "spike")) {
+    diagnosis.spike = {rank, batch, *norm};
+    return diagnosis;
+  }
+  diagnosis.first = {.rank = rank,
+                     .batch = batch,
                      .phase = get<Phase>(answer, "phase").value_or(Phase::forward),
                      .module = get<std::string>(answer, "module"),
                      .op = get<std::string>(answer, "op"),
                      .source = get<std::string>(answer, "source")};
   for (const Json& input : member(answer, "inputs")) diagnosis.inputs.push_back(range_of(input));
   if (member(answer, "output").is_object()) diagnosis.output = range_of(member(answer, "output"));
-  if (member(answer, "samples").is_array()) diagnosis.samples = get_list<std::int64_t>(answer, "samples");
   return diagnosis;
 }
 
 std::string Diagnosis::json() const {
   JsonWriter json;
   json.object([&] {
-    json.field("reproduced", first.has_value());
+    json.field("reproduced", first || spike);
+    if (spike) json.field("spike", spike->norm);
     json.field("error", error);
     json.field("code", code);
     json.field("inherited", inherited);
@@ -104,6 +111,13 @@ std::string Diagnosis::json() const {
 
 Result result_of(const Scenario& scenario, const Capsule& capsule, const Diagnosis& diagnosis) {
   if (diagnosis.error) return checker::not_run(scenario, Status::error, "it cannot be replayed: " + *diagnosis.error);
+  if (capsule.trigger == "spike" && !diagnosis.first) {
+    Result result = diagnosis.spike ? checker::not_run(scenario, Status::failed, describe_spike(*diagnosis.spike))
+                                    : checker::not_run(scenario, Status::inconclusive, "the spike did not come back");
+    result.outcome = Outcome::completed;
+    result.batches_run = 1;
+    return result;
+  }
   Result result = diagnosis.first
                       ? checker::not_run(scenario, Status::failed, std::string(kProperty) + " was violated")
                       : checker::not_run(scenario, Status::inconclusive, "the non-finite value did not come back");

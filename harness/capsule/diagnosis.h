@@ -22,6 +22,13 @@ struct Range {
   std::int64_t inf = 0;
 };
 
+/// A finite gradient that was again too large.
+struct Spike {
+  int rank = 0;
+  std::int64_t batch = 0;
+  double norm = 0;
+};
+
 /// What a replayed program answers. docs/formats.md has the keys.
 struct Diagnosis {
   std::optional<std::string> error;     ///< Why it could not be replayed.
@@ -46,6 +53,7 @@ struct Diagnosis {
   std::optional<std::string> library_code;
   std::vector<std::int64_t> data_indices;  ///< Of the samples, in the data set.
   std::optional<Divergence> divergence;
+  std::optional<Spike> spike;
 
   [[nodiscard]] std::string json() const;
 };
@@ -59,6 +67,7 @@ Result result_of(const Scenario& scenario, const Capsule& capsule, const Diagnos
 std::string tell(const Capsule& capsule, const Diagnosis& diagnosis);
 
 std::string describe_divergence(const Divergence& divergence);
+std::string describe_spike(const Spike& spike);
 
 /// One sentence: what made the value, and where.
 std::string describe_origin(const Diagnosis& diagnosis);

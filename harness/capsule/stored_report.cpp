@@ -22,7 +22,9 @@ Finding stored_finding(const Json& json) {
           .cause = get<std::string>(json, "cause").value_or(""),
           .source = get<std::string>(json, "source").value_or(""),
           .fix = get<std::string>(json, "fix").value_or(""),
-          .library = get<std::string>(json, "library").value_or("")};
+          .library = get<std::string>(json, "library").value_or(""),
+          .fix_code = get<std::string>(json, "fix_code").value_or(""),
+          .protect = get<Protection>(json, "protect")};
 }
 
 WindowRow stored_window(const Json& json) {

@@ -67,13 +67,25 @@ std::string recent(std::string_view label, std::span<const double> values) {
 }
 
 std::string describe_capsule(const Capsule& capsule) {
-  std::string text =
-      fmt::format("a non-finite {} at batch {}, window {}", capsule.trigger == "update" ? "weight" : capsule.trigger,
-                  capsule.batch, capsule.window);
+  const std::string what = capsule.trigger == "spike"    ? "spike"
+                           : capsule.trigger == "update" ? "non-finite weight"
+                                                         : "non-finite " + capsule.trigger;
+  std::string text = fmt::format("a {} at batch {}, window {}", what, capsule.batch, capsule.window);
   if (capsule.ranks > 1) text += fmt::format(", of a run on {} ranks", capsule.ranks);
   text += fmt::format("; {} on {}", capsule.precision ? name_of(*capsule.precision) : "run", capsule.device);
   if (capsule.scale != 1) text += fmt::format(", loss scale {:g}", capsule.scale);
   return capsule.torch.empty() ? text : text + "; PyTorch " + capsule.torch;
+}
+
+std::string tell_samples(const Diagnosis& diagnosis) {
+  std::string text;
+  if (diagnosis.samples) text += row("sample:", describe_samples(diagnosis, *diagnosis.samples));
+  if (const std::span indices = diagnosis.data_indices; !indices.empty()) {
+    text += row("data set:", fmt::format("{} {}{}", indices.size() > 1 ? "indices" : "index",
+                                         fmt::join(indices.first(std::min(indices.size(), kSamplesShown)), ", "),
+                                         indices.size() > kSamplesShown ? " and more" : ""));
+  }
+  return text;
 }
 
 std::string tell_reproduced(const Diagnosis& diagnosis) {
@@ -89,18 +101,13 @@ std::string tell_reproduced(const Diagnosis& diagnosis) {
   }
   if (diagnosis.fed_by) text += row("fed by:", *diagnosis.fed_by);
   if (diagnosis.output) text += row("output:", describe_range(*diagnosis.output), /*wrap=*/false);
-  if (diagnosis.samples) text += row("sample:", describe_samples(diagnosis, *diagnosis.samples));
-  if (const std::span indices = diagnosis.data_indices; !indices.empty()) {
-    text += row("data set:", fmt::format("{} {}{}", indices.size() > 1 ? "indices" : "index",
-                                         fmt::join(indices.first(std::min(indices.size(), kSamplesShown)), ", "),
-                                         indices.size() > kSamplesShown ? " and more" : ""));
-  }
+  text += tell_samples(diagnosis);
   if (diagnosis.fp32_survives || diagnosis.bf16_survives) text += row("precision:", describe_survival(diagnosis));
   return text;
 }
 
-std::string tell_absence(const Diagnosis& diagnosis) {
-  std::string text = "the non-finite value did not come back";
+std::string tell_absence(const Capsule& capsule, const Diagnosis& diagnosis) {
+  std::string text = fmt::format("the {} did not come back", capsule.trigger == "spike" ? "spike" : "non-finite value");
   if (diagnosis.loss) text += fmt::format(": the batch's loss is {:g}", *diagnosis.loss);
   return row("result:", text + (diagnosis.script_changed
                                     ? ". The change to the script may have cured it."
@@ -113,6 +120,10 @@ std::string tell_absence(const Diagnosis& diagnosis) {
 std::string describe_divergence(const Divergence& divergence) {
   return fmt::format("the run diverged: its {} grew from {:.3g} to {:.3g} in {}", divergence.what, divergence.from,
                      divergence.to, counted(divergence.steps, "step"));
+}
+
+std::string describe_spike(const Spike& spike) {
+  return fmt::format("batch {} on rank {} took the gradient's norm to {:.4g}", spike.batch, spike.rank, spike.norm);
 }
 
 std::string describe_origin(const Diagnosis& diagnosis) {
@@ -152,7 +163,8 @@ std::string tell(const Capsule& capsule, const Diagnosis& diagnosis) {
     text += row("note:", fmt::format("the capsules of these ranks are not beside this one: {}",
                                      fmt::join(diagnosis.ranks_missing, ", ")));
   }
-  if (!diagnosis.error) return text + (diagnosis.first ? tell_reproduced(diagnosis) : tell_absence(diagnosis));
+  if (diagnosis.spike) return text + row("origin:", describe_spike(*diagnosis.spike)) + tell_samples(diagnosis);
+  if (!diagnosis.error) return text + (diagnosis.first ? tell_reproduced(diagnosis) : tell_absence(capsule, diagnosis));
   text += row("problem:", "it cannot be replayed: " + *diagnosis.error);
   std::istringstream lines(diagnosis.program_output);
   std::string line;

@@ -4,6 +4,12 @@ misstep_library(misstep_checker
     description.cpp
     expectation.cpp
     findings.cpp
+    fixes/accelerate.cpp
+    fixes/fixes.cpp
+    fixes/lightning.cpp
+    fixes/speechbrain.cpp
+    fixes/transformers.cpp
+    harm.cpp
     ledger/composition.cpp
     ledger/ledger.cpp
     ledger/links.cpp

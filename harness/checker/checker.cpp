@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "harness/checker/expectation.h"
+#include "harness/checker/fixes/fixes.h"
 #include "harness/checker/policy/inference.h"
 #include "harness/checker/property.h"
 #include "harness/checker/reaction.h"
@@ -164,6 +165,7 @@ void judge_program(const Scenario& scenario, const History& history, RunEnd end,
   }
   findings.report(result);
   if (survey.usual_size.size() > 1 || !resumption.flaws.empty()) renumber_windows(result);
+  adapt_fixes(history.header().framework.value_or(""), clean.has_scaler, result);
   result.inferred = inference.keys();
   result.cut = end.cut;
   result.redirected = clean.redirected;

@@ -30,6 +30,11 @@ enum class Severity { error, warning };
 template <>
 inline constexpr auto kNames<Severity> = name_list("error", "warning");
 
+/// What `misstep protect` does to a finding. An error that it `softens` stays as a warning.
+enum class Protection { cures, softens, leaves };
+template <>
+inline constexpr auto kNames<Protection> = name_list("cures", "softens", "leaves");
+
 struct Location {
   std::optional<int> rank;
   std::optional<std::int64_t> window;
@@ -44,11 +49,14 @@ struct Finding {
   Location where;
   std::int64_t occurrences = 1;
   std::string cause;  ///< A short name that stays the same from run to run. With the property, it identifies a finding.
-  std::string source;   ///< The user's file and line, if the subject is a program of theirs.
-  std::string fix;      ///< Set if the property's own advice is not the one for this cause.
-  bool known = false;   ///< The baseline has it.
-  int since = 1;        ///< The first `kCatalogue` that could find it.
-  std::string library;  ///< The library's file and line, if the user's line only calls it.
+  std::string source;                 ///< The user's file and line, if the subject is a program of theirs.
+  std::string fix;                    ///< Set if the property's own advice is not the one for this cause.
+  bool known = false;                 ///< The baseline has it.
+  int since = 1;                      ///< The first `kCatalogue` that could find it.
+  std::string library;                ///< The library's file and line, if the user's line only calls it.
+  std::string fix_code;               ///< Lines of Python that `fix` speaks of.
+  std::optional<Protection> protect;  ///< Unset if that was not tried.
+  std::string hidden_by;              ///< The property whose error in the baseline kept this from showing.
 };
 
 /// The user's file and line, and the library's, of a `history::Source`.

@@ -12,6 +12,7 @@
 #include "harness/engine/memory.h"
 #include "harness/engine/pool.h"
 #include "harness/engine/subjects/program/policy_block.h"
+#include "harness/engine/subjects/program/protection.h"
 #include "harness/engine/subjects/program/standard.h"
 #include "harness/engine/subjects/program/test_plan.h"
 #include "harness/scenario/inheritance.h"
@@ -169,6 +170,14 @@ std::vector<engine::program::Judged> run_cases(const TestOptions& options, engin
   return cases;
 }
 
+void try_protection(const engine::program::TestPlan& plan, int jobs, reports::Report& report) {
+  std::vector<engine::program::CaseResult> cases;
+  cases.reserve(report.entries.size());
+  for (reports::Entry& entry : report.entries) cases.push_back({&entry.scenario, &entry.result});
+  const Progress progress("trying `misstep protect` on the findings");
+  engine::program::try_protection(plan, cases, jobs);
+}
+
 int test(TestOptions& options) {
   const Stopwatch whole;
   const Scenario base = base_scenario(options);
@@ -200,6 +209,7 @@ int test(TestOptions& options) {
     const auto cases = run_cases(options, *plan.subject, {suite.begin(), shortened.begin()}, jobs, report);
     if (!shortened.empty()) run_cases(options, *plan.shortened, {shortened.begin(), shortened.end()}, jobs, report);
     if (loop != nullptr) policy = engine::program::agree_on_policy(cases, *loop);
+    if (loop != nullptr && !base.program.protect && !engine::interrupted()) try_protection(plan, jobs, report);
     reports::add_program_keys(loop, policy, report);
   } catch (const engine::Interrupted&) {
     report.unfinished = {engine::program::kCleanCase};

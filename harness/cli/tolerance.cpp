@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "harness/checker/harm.h"
 #include "harness/cli/suite_options.h"
 #include "harness/support/text.h"
 
@@ -32,6 +33,32 @@ bool has_finding(const Node& entry, const Finding& finding) {
     return text_at(old, "property") == finding.property && (cause.empty() || cause == finding.cause) &&
            (text_at(old, "severity") == "error" || finding.severity == Severity::warning);
   });
+}
+
+/// Whether `old` is an error that has been repaired, and was worse than `finding` and in the way of it.
+bool has_hidden(const Node& old, const Finding& finding, const Result& result) {
+  const std::string property = text_at(old, "property");
+  const std::string cause = text_at(old, "cause");
+  const checker::Harm harm = checker::harm_of(property, cause);
+  const bool is_still_there = std::ranges::any_of(result.findings, [&](const Finding& other) {
+    return other.property == property && (cause.empty() || other.cause == cause) && other.severity == Severity::error;
+  });
+  if (text_at(old, "severity") != "error" || !harm.hides || is_still_there) return false;
+  const Node* window = old.find("window");
+  const bool comes_later = window != nullptr && window->is<std::uint64_t>() && finding.where.window &&
+                           std::cmp_greater_equal(*finding.where.window, std::get<std::uint64_t>(window->value));
+  return comes_later && (finding.severity == Severity::warning ||
+                         checker::harm_of(finding.property, finding.cause).stake > harm.stake);
+}
+
+/// The property of what hid the finding in one of these entries, if anything did.
+std::string hider_of(const Finding& finding, const Result& result, const std::vector<const Node*>& entries) {
+  for (const Node* entry : entries) {
+    for (const Node& old : items_at(*entry, "findings")) {
+      if (has_hidden(old, finding, result)) return text_at(old, "property");
+    }
+  }
+  return "";
 }
 
 bool has_problem(const Node& entry, const std::string& problem) {
@@ -85,6 +112,8 @@ void Tolerance::apply(Result& result, bool by_kind) const {
   for (Finding& finding : result.findings) {
     const bool is_predated = !entries.empty() && std::cmp_greater(std::max(finding.since, faults_since), its_catalogue);
     finding.known = is_predated || in_any([&](const Node& entry) { return has_finding(entry, finding); });
+    if (!finding.known) finding.hidden_by = hider_of(finding, result, entries);
+    finding.known = finding.known || !finding.hidden_by.empty();
     if (is_predated)
       result.notes.push_back(fmt::format("the baseline is older than the check that found this {}: {}",
                                          name_of(finding.severity), finding.message));

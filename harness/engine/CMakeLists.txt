@@ -15,6 +15,7 @@ misstep_library(misstep_engine
     subjects/program/policy_block.cpp
     subjects/program/prepared_start.cpp
     subjects/program/processes.cpp
+    subjects/program/protection.cpp
     subjects/program/shortening.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp

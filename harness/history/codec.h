@@ -26,6 +26,7 @@ struct Header {
   std::optional<std::string> gave_up;  ///< Why the probe could not follow the run.
   std::int64_t format = kFormat;
   std::vector<Ignore> ignores;
+  std::optional<std::string> framework;  ///< That steps the optimizer for the program.
 };
 
 /// What a further run is to a history's first.

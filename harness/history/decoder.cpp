@@ -117,6 +117,7 @@ Header decode_header(std::string_view line) {
   Header header{torch.value_or("unknown"), decoder.at("scenario", &Json::is_object, "an object").dump()};
   decoder("standard_case", header.standard_case);
   decoder("gave_up", header.gave_up);
+  decoder("framework", header.framework);
   header.format = format;
   if (!json.contains("ignores")) return header;
   for (const Json& ignore : decoder.at("ignores", &Json::is_array, "a list")) {

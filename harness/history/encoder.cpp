@@ -39,6 +39,7 @@ std::string encode(const Header& header) {
     Encoder{json}("standard_case", header.standard_case);
     Encoder encoder{json};
     encoder("gave_up", header.gave_up);
+    encoder("framework", header.framework);
     if (!header.ignores.empty())
       json.key("ignores").array(header.ignores,
                                 [&](const Ignore& ignore) { json.object([&] { fields(encoder, ignore); }); });

@@ -2,6 +2,11 @@
 
 const BATCHES_PER_PAGE = 50;
 const FINDING_COLOURS = { violation: "bad", expected: "memory", warning: "memory", known: "memory" };
+const PROTECTION = {
+  cures: "`misstep protect` cures it",
+  softens: "under `misstep protect` the run survives it, and it stays as a warning",
+  leaves: "`misstep protect` does not cure it",
+};
 
 function findingKind(run, finding) {
   if (finding.known) return "known";
@@ -19,6 +24,9 @@ function findingCard(run, finding, show, ...extras) {
     finding.source && el("p", el("span.note", "At "), el("code", finding.source),
       finding.library && [el("span.note", ", in the library at "), el("code", finding.library)]),
     finding.fix && el("p", el("span.note", "Fix: "), prose(finding.fix)),
+    finding.fix_code && el("pre.output", finding.fix_code),
+    finding.protect && el("p", el("span.note", "Protect: "), prose(PROTECTION[finding.protect])),
+    finding.hidden_by && el("p.note", `New, and it fails nothing: the baseline's worse error of ${finding.hidden_by} hid it.`),
     extras,
   );
 }

@@ -24,6 +24,8 @@ constexpr Cause kRetriesForEver{.name = "retries-for-ever",
                                 .since = 3};
 /// Fewer show nothing: any patience would outlast them.
 constexpr std::int64_t kFewestBadBatches = 8;
+/// `protect` leaves so many overflows in a row to a GradScaler before it counts one.
+constexpr std::int64_t kBackoffsUnderProtect = 8;
 
 class PatienceExact : public Check {
  public:
@@ -37,6 +39,7 @@ class PatienceExact : public Check {
       first_trouble_ = window.first_trouble();
       if (first_trouble_) source_ = source_of(window, *first_trouble_);
     }
+    steps_in_trouble_ += first_trouble_ && window.ranks[0].gradient ? 1 : 0;
     trains_ =
         trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
     for (const RankWindow& rank : window.ranks) {
@@ -71,6 +74,8 @@ class PatienceExact : public Check {
     const std::int64_t batches = run_.survey.batches() - *run_.survey.first_fault;
     // Where one rank's batches are dropped and the others' are applied, training goes on.
     if (has_declared_stop || run_.end.outcome != Outcome::completed || batches < kFewestBadBatches || trains_) return;
+    if (is_within_patience_of_protect())
+      return run_.findings.add_not_tested("the patience of `protect`: the run ends before that runs out");
     set_evidence(batches / run_.profile.usual_size);
     if (run_.survey.fired == std::set{FaultKind::alloc_failure}) {
       return found(
@@ -84,6 +89,13 @@ class PatienceExact : public Check {
                       run_.survey.fired == std::set{FaultKind::loss_spike} ? "spikes" : "NaNs",
                       counted(batches, "bad batch", "bad batches"),
                       run_.end.cut ? "was still going" : "ended as if all were well"));
+  }
+
+  /// It counts the calls of the optimizer or the scaler, so a loop that skips those is on its own.
+  [[nodiscard]] bool is_within_patience_of_protect() const {
+    const auto& patience = run_.scenario.trainer.patience;
+    return run_.scenario.program.protect && patience && steps_in_trouble_ > 0 &&
+           steps_in_trouble_ <= patience->limit + (run_.clean.has_scaler ? kBackoffsUnderProtect : 0);
   }
 
   bool has_rule_for_stopping() {
@@ -133,6 +145,7 @@ class PatienceExact : public Check {
 
   std::optional<Location> first_trouble_;  ///< From a program's first fault on.
   std::string source_;
+  std::int64_t steps_in_trouble_ = 0;
   bool trains_ = false;
   bool was_due_ = false;  ///< A stop that comes after that is late, and not early.
 };

@@ -1,6 +1,5 @@
 """Each framework's plain script, protected."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -8,14 +7,29 @@ import pytest
 pytestmark = pytest.mark.full
 SCRIPTS = Path(__file__).parents[1] / "script/frameworks"
 FRAMEWORKS = ["lightning", "accelerate", "huggingface", "speechbrain"]
+# How each treats an epoch's tail, which no skip changes.
+TAILS = {"light-tail", "dropped-tail"}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def script_of(framework, precision):
+    return [SCRIPTS / f"with_{framework}.py", "--precision", precision, "--batch-norm", "--epochs", 8]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_nothing_is_poisoned_and_the_schedule_is_held(misstep, frameworks_python, framework, precision):
-    """test_frameworks.py shows each of these findings in the same scripts without the flag."""
-    cases = [word for case in ("nan_loss@4", "nan_activation@4", "nan_grad@1-") for word in ("--case", case)]
-    script = [SCRIPTS / f"with_{framework}.py", "--precision", precision, "--batch-norm", "--epochs", 8]
-    done = misstep("test", "--protect", *cases[: 6 if precision == "fp32" else 4], "--", frameworks_python, *script)
-    assert done.code == 0, done.out
-    assert not re.search("state-finite]|schedule-follows-updates]|patience-exact]", done.out), done.out
+def test_every_standard_case_passes(misstep, frameworks_python, framework, precision):
+    """test_frameworks.py shows the same scripts fail without the flag."""
+    done = misstep("test", "--protect", "--", frameworks_python, *script_of(framework, precision))
+    assert (done.code, done.report["summary"]["inconclusive"]) == (0, 0), done.out
+    assert {finding["cause"] for finding in done.report["findings"]} <= TAILS, done.out
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_healthy_run_keeps_its_bits_also_through_routine_overflows(misstep, frameworks_python, framework):
+    """On a CPU only `misstep test` gives these frameworks fp16. Its fingerprint is a digest of the last weights."""
+    for precision in ("fp32", "fp16"):
+        command = ["--case", "clean", "--", frameworks_python, *script_of(framework, precision), "--gain", 40]
+        plain, protected = (misstep("test", *flag, *command).only for flag in ((), ("--protect",)))
+        assert plain["fingerprint"] and protected["fingerprint"] == plain["fingerprint"]
+        assert protected["windows"] == plain["windows"]
+        assert all(window["applied"] for window in plain["windows"][:2]) == (precision == "fp32")

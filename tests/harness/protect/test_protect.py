@@ -52,6 +52,59 @@ def test_a_gradient_that_is_bad_under_a_finite_loss_replays_too(misstep, protect
     assert replayed.code == 1 and "SqrtBackward" in replayed.out, replayed.out
 
 
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_spike_has_a_capsule_whose_replay_names_the_sample(misstep, protect, ranks):
+    setup = """
+        accumulation = 2
+        backward = lambda loss: (loss + (model(x)[:, 0] * (x[:, 1] > 50)).sum() * 1000).backward()
+        draw = torch.randn
+        def randn(*shape):
+            x = draw(*shape)
+            x[3, 1] += 100 * (batch == 20 and rank == ranks - 1)
+            return x
+        torch.randn = randn
+    """
+    done = protect("--set", "trainer.spike.factor=20", ranks=ranks, setup=setup)
+    (capsule,) = done.capsules
+    assert re.fullmatch(rf"skipped window 10 on rank 0: .* times the usual one; its capsule is {capsule}", done.said[0])
+    replayed = misstep("replay", capsule)
+    assert (replayed.code, replayed.report["diagnosis"]["samples"]) == (1, [3]), replayed.out
+    assert f"batch 20 on rank {ranks - 1} took the gradient's norm to" in replayed.out
+    script = misstep.folder / "train.py"
+    script.write_text(script.read_text().replace("* 1000", "* 0"))
+    assert "the spike did not come back" in misstep("replay", capsule).out
+
+
+@pytest.mark.parametrize("options", [(), ("--set", "trainer.spike.factor=1000")], ids=["plain", "spike"])
+def test_a_healthy_window_reads_values_once_and_leaves_nothing_behind(protect, options):
+    """On a GPU each of these calls waits for the device. The optimizers share their backward passes."""
+    setup = """
+        import gc
+        optimizer, head = (torch.optim.SGD(part.parameters(), 0.01) for part in (model[:3], model[3]))
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        update = lambda: (nn.utils.clip_grad_norm_(model.parameters(), 1), optimizer.step(), head.step())
+        reads, names = [], {"item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__"}
+        for name in names:
+            plain = getattr(torch.Tensor, name)
+            setattr(torch.Tensor, name, lambda *args, plain=plain: reads.append(1) or plain(*args))
+    """
+    end = """
+        def windows(count):
+            reads.clear()
+            for _ in range(count):
+                backward(F.cross_entropy(model(x), y)), update(), model.zero_grad()
+            waits = len(reads)
+            gc.collect()
+            return waits, len(gc.get_objects())
+        (_, before), (waits, after) = windows(300), windows(600)
+        print("waits", waits, "grew", after - before)
+    """
+    done = protect(*options, setup=setup, end=end)
+    waits, grew = map(int, re.search(r"waits (\d+) grew (-?\d+)", done.out + done.err).groups())
+    assert (waits, done.said) == (600, ["protected 932 windows: none skipped"])
+    assert grew < 60
+
+
 def test_capsules_are_capped(protect):
     done = protect(backward="if batch < 6: list(model.parameters())[batch].grad.fill_(math.nan)")
     assert len(done.capsules) == 3 and done.said[3].endswith("no more than 3 capsules are saved"), done.err

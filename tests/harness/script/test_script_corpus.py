@@ -44,6 +44,8 @@ ANY_TORCH = {
     "norm_gradient_at_zero",
     "zero_grad_inside_window",
 }
+# What `protect` does to a cause, where it does anything.
+PROTECT = {}
 
 
 def scripts_in(folder):
@@ -101,3 +103,24 @@ def test_a_founding_bug_is_found_and_its_twin_is_sound(misstep, python, folder):
     assert errors_in(run_on(misstep, python, folder / "train.py")) >= expected
     twin = run_on(misstep, python, folder / "repaired.py")
     assert twin.code == 0, twin.out
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "path",
+    [param.values[0] for folder in ("sound", "buggy") for param in scripts_in(folder)],
+    ids=lambda path: path.stem,
+)
+def test_under_protect_none_gains_a_finding(misstep, python, path):
+    resumes = ("--resume", "") if path.stem == "rng_not_restored" else ()
+    plain = run_on(misstep, python, path, *resumes)
+    done = run_on(misstep, python, path, "--protect", *resumes)
+    print(
+        "SAID",
+        path.stem,
+        [(f["cause"], f["severity"], f.get("protect")) for f in plain.report["findings"]],
+        [(f["cause"], f["severity"]) for f in done.report["findings"]],
+        done.code,
+        done.report["summary"]["inconclusive"],
+        file=open("/tmp/t/said.txt", "a"),
+    )

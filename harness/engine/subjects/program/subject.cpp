@@ -129,7 +129,10 @@ std::unique_ptr<Execution> Subject::execute_case(const Scenario& scenario, const
     return !is_restart(fault) && !strikes_metric(fault.kind) && fault.kind != FaultKind::rank_short &&
            fault.batch.lowest() >= loop_.steady;
   };
-  if (!trusts_prepared_ || !std::ranges::all_of(scenario.faults, comes_later)) return execute(scenario, plan);
+  // `protect` must see the run from its start.
+  const bool starts_alike = scenario.program.protect == clean_scenario_.program.protect;
+  if (!trusts_prepared_ || !starts_alike || !std::ranges::all_of(scenario.faults, comes_later))
+    return execute(scenario, plan);
   Plan forked = plan;
   forked.prepared = prepared_->folder();
   auto run = execute(scenario, forked);
@@ -248,8 +251,11 @@ Record Subject::record_of(const Scenario& scenario, const Execution& run, RunAs 
   Record record{scenario, run.history(), {run.history_folder()}};
   record.scenario.trainer.ranks = run.history().ranks();
   if (!scenario.program.declares("ranks")) record.scenario.program.declared.emplace_back("ranks");
-  record.history.set_header({run.torch_version, to_json(record.scenario),
-                             run_as == RunAs::standard_case ? std::optional(true) : std::nullopt, run.mark("gave-up")});
+  record.history.set_header({.torch = run.torch_version,
+                             .scenario = to_json(record.scenario),
+                             .standard_case = run_as == RunAs::standard_case ? std::optional(true) : std::nullopt,
+                             .gave_up = run.mark("gave-up"),
+                             .framework = clean_->mark("framework")});
   if (&run != clean_.get()) add_run(record, Role::clean, *clean_);
   for (const auto& [role, reference] : references_) add_run(record, role, *reference);
   // The first updates are the same in a short epoch.

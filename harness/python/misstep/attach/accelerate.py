@@ -10,6 +10,8 @@ import torch
 from misstep.attach import cuda_on_cpu
 from misstep.attach.points import Function, Point
 
+UPDATES = (("accelerate.optimizer", "step"),)
+
 
 def follow_cuda_on_cpu() -> None:
     Point("accelerate.accelerator", "Accelerator.__init__").around(_keep_fp16)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from misstep.attach import accelerate, cuda_on_cpu, deepspeed, libraries, lightning, pytorch, transformers
+from collections.abc import Iterable
+from types import FrameType
+
+from misstep.attach import accelerate, cuda_on_cpu, deepspeed, libraries, lightning, pytorch, speechbrain, transformers
 
 SHARDING = {**pytorch.SHARDING, **deepspeed.SHARDING}
 # Beside `torch.save`. Each takes the contents, and then a path.
@@ -13,6 +16,20 @@ TRAINING_STEPS = {
     **dict.fromkeys(lightning.TRAINING_STEPS, lightning.model_and_counters),
     **dict.fromkeys(transformers.TRAINING_STEPS, transformers.model_and_counters),
 }
+
+# The module and the function from which each steps the optimizer, where the script leaves that to it.
+_UPDATES = {
+    **dict.fromkeys(accelerate.UPDATES, "accelerate"),
+    **dict.fromkeys(lightning.UPDATES, "lightning"),
+    **dict.fromkeys(speechbrain.UPDATES, "speechbrain"),
+    **dict.fromkeys(transformers.UPDATES, "transformers"),
+}
+
+
+def owner_of_update(frames: Iterable[FrameType]) -> str | None:
+    """The outermost, as the Trainer steps through Accelerate. `frames` go outwards."""
+    owners = (_UPDATES.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)) for frame in frames)
+    return [None, *filter(None, owners)][-1]
 
 
 def install_cuda_on_cpu() -> None:

@@ -17,6 +17,7 @@ _CONNECTORS = {
 }
 
 TRAINING_STEPS = tuple(Point(f"{package}.strategies.strategy", "Strategy.training_step") for package in _TRAINERS)
+UPDATES = tuple((f"{package}.loops.optimization.automatic", "run") for package in _TRAINERS)
 SAVES = tuple(
     Point(f"{package}.utilities.cloud_io", "_atomic_save") for package in ("lightning.fabric", "lightning_fabric")
 )

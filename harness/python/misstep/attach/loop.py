@@ -55,7 +55,8 @@ class Listener(Protocol):
         """One of the above has raised."""
 
     #: While false, the listener is not called.
-    listening: bool
+    @property
+    def listening(self) -> bool: ...
 
 
 def subscribe(listener: Listener) -> None:

@@ -8,6 +8,7 @@ from misstep.attach import cuda_on_cpu
 from misstep.attach.points import Function, Point
 
 TRAINING_STEPS = (Point("transformers.trainer", "Trainer.training_step"),)
+UPDATES = (("transformers.trainer", "train"),)
 
 
 def follow_cuda_on_cpu() -> None:

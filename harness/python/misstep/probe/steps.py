@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from misstep import sites
+from misstep.attach import frameworks
 from misstep.probe import ending
 from misstep.probe.channel import number
 from misstep.probe.recorder import Recorder
@@ -131,6 +132,8 @@ class Steps:
     def _begin(self, optimizer: Any, refused: bool = False) -> TrackedOptimizer | None:
         recorder = self._recorder
         self._begun += 1
+        if self._begun == 1 and (framework := frameworks.owner_of_update(sites.frames())):
+            recorder.plan.mark("framework", framework)
         with unobserved():
             tracked = recorder.stepped(optimizer)
             if tracked is None:

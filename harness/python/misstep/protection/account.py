@@ -10,10 +10,7 @@ from typing import Any
 import torch
 
 from misstep.protection.settings import Settings
-
-# A scale that served a moment ago and is now 256 times too large has met no ordinary overflow.
-_BACKOFFS_FROM_A_GOOD_SCALE = 8
-_BACKOFFS_FROM_THE_START = 64
+from misstep.watch import limits
 
 
 class Account:
@@ -37,15 +34,13 @@ class Account:
 
     @property
     def may_back_off(self) -> bool:
-        return self._backoffs < (_BACKOFFS_FROM_A_GOOD_SCALE if self.applied else _BACKOFFS_FROM_THE_START)
+        return self._backoffs < (limits.BACKOFFS_FROM_A_GOOD_SCALE if self.applied else limits.BACKOFFS_FROM_THE_START)
 
-    def spike_in(self, norm: float) -> float | None:
-        """How many times the usual norm it is, if that is too many."""
-        factor = self._settings.spike_factor
-        if factor is None or len(self._norms) < self._settings.spike_windows:
-            return None
-        usual = statistics.median(self._norms)
-        return norm / usual if 0 < factor * usual < norm else None
+    @property
+    def usual_norm(self) -> float | None:
+        """Once there are enough windows to tell a spike by."""
+        is_known = self._settings.spike_factor is not None and len(self._norms) >= self._settings.spike_windows
+        return statistics.median(self._norms) if is_known else None
 
     def apply(self, norm: float | None) -> None:
         self.windows += 1
@@ -72,18 +67,30 @@ class Accounts:
         self._settings = settings
         self._all: weakref.WeakKeyDictionary[torch.optim.Optimizer, Account] = weakref.WeakKeyDictionary()
         self._opened = 0
+        self._holders: dict[int, tuple[weakref.ref[torch.nn.Module], Account | None]] = {}  # By a model's identity.
+        self._lookups = 0
 
     def open(self, optimizer: torch.optim.Optimizer) -> Account:
         account = self._all.get(innermost(optimizer))
         if account is None:
             account = self._all[innermost(optimizer)] = Account(self._opened, self._settings)
             self._opened += 1
+            self._holders.clear()
         return account
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return list(self._all)
 
     def holder_of(self, model: torch.nn.Module) -> Account | None:
+        self._lookups += 1
+        if self._lookups % limits.REPLAN_EVERY == 0:
+            self._holders.clear()
+        known = self._holders.get(id(model))
+        if known is None or known[0]() is not model:
+            known = self._holders[id(model)] = (weakref.ref(model), self._find_holder(model))
+        return known[1]
+
+    def _find_holder(self, model: torch.nn.Module) -> Account | None:
         own = set(map(id, model.parameters()))
         for optimizer, account in self._all.items():
             if any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):

@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 
-# Statistics are small. A larger buffer is a mask or a table, unless it is seen to change.
-_SMALL_BUFFER = 1 << 14
-_WARM_UP_WINDOWS = 3  # A model makes its caches and lazy buffers in its first calls.
-_REPLAN_EVERY = 256
+from misstep.watch import limits
 
 _Slot = tuple[dict[str, Any], str]  # A module's dictionary of buffers, and a key in it.
 
@@ -30,7 +27,7 @@ class _Kept:
     takes: int = 0
 
     def take(self, model: torch.nn.Module) -> None:
-        if self.takes < _WARM_UP_WINDOWS or self.takes % _REPLAN_EVERY == 0 or not self._fits():
+        if self.takes < limits.WARM_UP_CALLS or self.takes % limits.REPLAN_EVERY == 0 or not self._fits():
             slots = [(module._buffers, key) for module in model.modules() for key in module._buffers]
             self.slots = [(holder, key) for holder, key in slots if self._may_change(holder, key)]
             self.copies = [torch.empty_like(holder[key]) for holder, key in self.slots]
@@ -54,7 +51,7 @@ class _Kept:
 
     def _may_change(self, holder: dict[str, Any], key: str) -> bool:
         buffer = holder[key]
-        if not _is_plain(buffer) or buffer.numel() <= _SMALL_BUFFER:
+        if not _is_plain(buffer) or buffer.numel() <= limits.SMALL_BUFFER:
             return _is_plain(buffer)
         now = (id(buffer), buffer._version)
         if self.large.setdefault((id(holder), key), now) != now:

@@ -16,6 +16,11 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 def norm_of(parameters: Iterable[torch.Tensor]) -> float:
     """It is not finite if an element is not, or if the squares overflow, as they would in Adam's second moment."""
+    return norm_beside(parameters, [])[0]
+
+
+def norm_beside(parameters: Iterable[torch.Tensor], scalars: list[torch.Tensor]) -> list[float]:
+    """The norm, and then the values of `scalars`, which come back in the same wait."""
     alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
     for parameter in parameters:
         gradient = parameter.grad
@@ -24,10 +29,12 @@ def norm_of(parameters: Iterable[torch.Tensor]) -> float:
         if gradient is not None and (gradient.layout is torch.strided or (gradient := dense(gradient)) is not None):
             alike.setdefault((gradient.device, gradient.dtype), []).append(gradient)
     squares = [_square_sum(gradients) for gradients in alike.values()]
-    if not squares:
-        return 0
-    home = next((each.device for each in squares if not each.is_cpu), squares[0].device)
-    return math.sqrt(torch.stack([each.to(home, non_blocking=True) for each in squares]).sum().item())
+    wanted = [*squares, *(each.float().reshape(()) for each in scalars)]
+    if not wanted:
+        return [0]
+    home = next((each.device for each in wanted if not each.is_cpu), wanted[0].device)
+    values = torch.stack([each.to(home, non_blocking=True) for each in wanted]).tolist()
+    return [math.sqrt(sum(values[: len(squares)])), *values[len(squares) :]]
 
 
 def _square_sum(gradients: list[torch.Tensor]) -> torch.Tensor:

@@ -16,7 +16,6 @@ class Log:
     def __init__(self) -> None:
         self.windows = 0
         self.backoffs = 0
-        self.passes = 0
         self.skips: Counter[str] = Counter()  # By the kind of cause.
         self.is_aside = False
         self._rank = 0  # The process group may be gone by the end.
@@ -34,9 +33,9 @@ class Log:
         self._rank = self._rank if self.windows else rank_and_count()[0]
         self.windows += 1
 
-    def sum_up(self) -> None:
+    def sum_up(self, has_trained: bool) -> None:
         """A launcher or a data loader's worker has trained nothing, and says nothing."""
-        if self._rank != 0 or self.is_aside or not (self.windows or self.passes):
+        if self._rank != 0 or self.is_aside or not (self.windows or has_trained):
             return
         if not self.windows:
             return self.say("nothing was protected: no optimizer of `torch.optim` stepped outside a compiled function")

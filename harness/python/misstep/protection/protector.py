@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from misstep.protection.account import Account, Accounts
 from misstep.protection.buffers import Buffers
-from misstep.protection.evidence import BadLoss, Evidence
-from misstep.protection.gradients import Hidden, norm_of, spoiled_among
+from misstep.protection.evidence import BadLoss, Cause, Evidence
+from misstep.protection.gradients import Hidden, norm_beside, norm_of, spoiled_among
 from misstep.protection.log import Log
 from misstep.protection.ranks import Ranks
 from misstep.protection.settings import Settings
@@ -25,13 +24,6 @@ Optimizer = torch.optim.Optimizer
 
 class OutOfPatience(SystemExit):
     """Not an `Exception`, which a loop that catches those would take for one more bad batch."""
-
-
-class _Cause(NamedTuple):
-    kind: str
-    text: str
-    key: Hashable | None = None  # Of its capsule, if it gets one.
-    loss: BadLoss | None = None
 
 
 class Protector:
@@ -50,8 +42,10 @@ class Protector:
 
     def backward_begins(self, losses: list[torch.Tensor]) -> None:
         self._first, self._judged, self._clips = None, {}, []
-        self.log.passes += 1
         self.evidence.backward_begins(losses)
+
+    def sum_up(self) -> None:
+        self.log.sum_up(has_trained=self.evidence.passes > 0)
 
     def norm_taken(self, gradient: torch.Tensor, norm: torch.Tensor) -> None:
         """For clipping, after which a spike would no longer show."""
@@ -67,12 +61,10 @@ class Protector:
         partners = [each for reference in account.partners if (each := reference()) is not None and scaler is None]
         account.partners = []
         parameters = [parameter for each in (optimizer, *partners) for parameter in parameters_of(each)]
-        norm = norm_of(parameters)
+        norm = norm_of(parameters) if self.settings.spike_factor is None else self._first_norm(optimizer, parameters)
         # A fused optimizer is called on an overflow too, and is handed the scale and the verdict.
         if not math.isfinite(norm) and bool(getattr(optimizer, "found_inf", False)):
             return self.overflowed(optimizer, scaler)
-        if math.isfinite(norm) and self.settings.spike_factor is not None:
-            norm = self._norm_before_clipping(optimizer, parameters, norm)
         cause = self._spike(account, parameters, norm) if math.isfinite(norm) else self._nonfinite(account, parameters)
         is_settled = cause is not None or math.isfinite(norm)
         self._judged = {id(each): cause is not None for each in partners if is_settled}
@@ -97,7 +89,7 @@ class Protector:
         if loss is not None:
             return self._skip(optimizer, account, _of_loss(account, loss), scaler)
         if not account.may_back_off:
-            cause = _Cause("a gradient", "its gradient is not finite at a much lower scale too", (account.index,))
+            cause = Cause("a gradient", "its gradient is not finite at a much lower scale too", (account.index,))
             return self._skip(optimizer, account, cause, scaler)
         if own is not None:
             self.buffers.put_back()
@@ -123,15 +115,18 @@ class Protector:
         else:
             self._apply(account, None)
 
-    def _norm_before_clipping(self, optimizer: Optimizer, parameters: list[torch.Tensor], norm: float) -> float:
+    def _first_norm(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> float:
+        """As it was before any clipping, and without the loss scale that a fused optimizer has yet to take out."""
         scale = getattr(optimizer, "grad_scale", None)
         gradients = {id(parameter.grad) for parameter in parameters} if self._clips else set()
-        before = math.hypot(*(float(clipped) for identity, clipped in self._clips if identity in gradients))
-        return max(norm, before) / (1 if scale is None else float(scale))
+        clips = [clipped for identity, clipped in self._clips if identity in gradients]
+        norm, *values = norm_beside(parameters, clips + [scale] * (scale is not None))
+        before = math.hypot(*values[: len(clips)])
+        return (max(norm, before) if math.isfinite(norm) else norm) / math.prod(values[len(clips) :])
 
-    def _spike(self, account: Account, parameters: list[torch.Tensor], norm: float) -> _Cause | None:
-        times = account.spike_in(norm)
-        if times is None:
+    def _spike(self, account: Account, parameters: list[torch.Tensor], norm: float) -> Cause | None:
+        usual, factor = account.usual_norm, self.settings.spike_factor
+        if not usual or factor is None or norm <= factor * usual:
             return None
         reduced, _ = self._ranks.reduced_among(parameters)
         if reduced and any(id(each) not in reduced and each.grad is not None for each in parameters):
@@ -139,9 +134,10 @@ class Protector:
             return None
         if peers := self._peers_of(parameters):
             self._meet(peers, None)
-        return _Cause("a spike", f"its gradient's norm is {norm:.4g}, or {times:.3g} times the usual one")
+        text = f"its gradient's norm is {norm:.4g}, or {norm / usual:.3g} times the usual one"
+        return Cause("a spike", text, (account.index, "spike"), spike_limit=factor * usual)
 
-    def _nonfinite(self, account: Account, parameters: list[torch.Tensor]) -> _Cause | None:
+    def _nonfinite(self, account: Account, parameters: list[torch.Tensor]) -> Cause | None:
         reduced, _ = self._ranks.reduced_among(parameters)
         shared = [each for each in parameters if id(each) in reduced] or parameters
         if reduced and math.isfinite(norm_of(shared)):
@@ -161,7 +157,7 @@ class Protector:
             if places
             else "its gradient's norm overflows"
         )
-        return _Cause("a gradient", text, (account.index, *places[-1:]) if places else None)
+        return Cause("a gradient", text, (account.index, *places[-1:]) if places else None)
 
     def _peers_of(self, parameters: list[torch.Tensor]) -> list[int]:
         """The ranks that are sure to have this gradient too."""
@@ -179,7 +175,7 @@ class Protector:
         self.buffers.accept(models)
         self._end_window(account, norm)
 
-    def _skip(self, optimizer: Optimizer, account: Account, cause: _Cause, scaler: Any) -> None:
+    def _skip(self, optimizer: Optimizer, account: Account, cause: Cause, scaler: Any) -> None:
         window, (rank, ranks) = account.windows, rank_and_count()
         account.skip()
         account.rates = _rates_of(optimizer)
@@ -189,7 +185,7 @@ class Protector:
             line = f"skipped window {window} on rank {rank}: {cause.text}"
             if cause.key is not None:
                 scale = 1.0 if scaler is None else float(scaler.get_scale())
-                line += "; " + self.evidence.capsule(cause.key, cause.loss, window, scale, self.accounts.optimizers())
+                line += "; " + self.evidence.capsule(cause, window, scale, self.accounts.optimizers())
             peers = self._peers_of(parameters_of(optimizer)) if ranks > 1 else []
             if not peers or rank == (cause.loss.rank if cause.loss else peers[0]):
                 self.log.say(line)
@@ -207,8 +203,8 @@ class Protector:
         self.evidence.window_ends(norm)
 
 
-def _of_loss(account: Account, loss: BadLoss) -> _Cause:
-    return _Cause("a loss", f"the loss of batch {loss.batch} is {loss.value}", (account.index, loss.value), loss)
+def _of_loss(account: Account, loss: BadLoss) -> Cause:
+    return Cause("a loss", f"the loss of batch {loss.batch} is {loss.value}", (account.index, loss.value), loss)
 
 
 def _rates_of(optimizer: Optimizer) -> list[Any]:

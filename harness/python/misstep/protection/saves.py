@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from misstep.protection.log import Log
+from misstep.attach import frameworks, python, pytorch
+from misstep.attach.points import Function, arguments_of
+from misstep.protection.shield import Shield
 from misstep.trace.values import NAN, kinds_in
+from misstep.watch.contents import parameters_of
 
 _SUFFIX = ".nonfinite"
 _DEPTH = 3  # A state in a checkpoint, in a list.
@@ -33,16 +36,37 @@ def _path(target: Any) -> str | None:
 
 
 class Saves:
-    def __init__(self, log: Log, weights: Callable[[], list[torch.Tensor]]) -> None:
-        self._log = log
-        self._weights = weights
+    def __init__(self, shield: Shield) -> None:
+        self._shield = shield
+        self._follows_moves = False
         self._spoiled: deque[str] = deque(maxlen=_MOST_REMEMBERED)  # The files that hold non-finite weights.
 
-    @property
-    def has_spoiled(self) -> bool:
-        return bool(self._spoiled)
+    def install(self) -> None:
+        for point in (pytorch.SAVE, *frameworks.SAVES):
+            point.around(self._save)
 
-    def target_of_save(self, contents: Any, target: Any) -> Any:
+    def _weights(self) -> list[torch.Tensor]:
+        trained = [
+            each for optimizer in self._shield.protector.accounts.optimizers() for each in parameters_of(optimizer)
+        ]
+        return [*trained, *self._shield.protector.buffers.all()]
+
+    def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        bound = arguments_of(original, args, kwargs)
+        (_, contents), (name, target), *_ = bound.arguments.items()
+        bound.arguments[name] = self._shield.do(self._target_of_save, contents, target, otherwise=target)
+        if self._spoiled and not self._follows_moves:  # A healthy run's `os` stays as it is.
+            self._follows_moves = True
+            for point in (*python.RENAMES, python.COPY_FILE):
+                point.around(self._move)
+        return original(*bound.args, **bound.kwargs)
+
+    def _move(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and not kwargs.keys() - {"follow_symlinks"}:
+            args = (args[0], self._shield.do(self._target_of_move, *args, otherwise=args[1]))
+        return original(*args, **kwargs)
+
+    def _target_of_save(self, contents: Any, target: Any) -> Any:
         path = _path(target)
         if path is None:
             return target
@@ -51,7 +75,7 @@ class Saves:
         is_spoiled = bool(shapes) and any(each.shape in shapes and _is_spoiled(each) for each in self._weights())
         return self._target(path, is_spoiled) or target
 
-    def target_of_move(self, source: Any, target: Any) -> Any:
+    def _target_of_move(self, source: Any, target: Any) -> Any:
         """For a rename or a copy."""
         path = _path(target) if self._spoiled else None
         return target if path is None else self._target(path, _path(source) in self._spoiled) or target
@@ -66,7 +90,9 @@ class Saves:
         other = None if was_spoiled or not os.path.isfile(path) else path + _SUFFIX
         self._spoiled.append(other or path)
         if other is not None:
-            self._log.say(f"the weights are not finite, so {path} is kept, and they are saved as {other}")
+            self._shield.protector.log.say(
+                f"the weights are not finite, so {path} is kept, and they are saved as {other}"
+            )
         return other
 
 

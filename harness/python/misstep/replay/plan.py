@@ -94,7 +94,7 @@ class Plan:
         ]
         # Most scripts do the same on every rank, and then one start of the script serves them all.
         trials += [replace(trial, host=trial.part) for trial in trials if trial.part > 0]
-        accumulates = self.summary["trigger"] == "gradient" and len(self.ranks[0]["batches"]) > 1
+        accumulates = self.summary["trigger"] in ("gradient", "spike") and len(self.ranks[0]["batches"]) > 1
         return trials + [Trial(0, 0, whole_window=True)] * accumulates
 
     def _trials(self) -> Generator[Trial, Result, Result]:
@@ -120,7 +120,7 @@ class Plan:
             answer.update(phase="update", op=None, module=module, source=None, spoiled_weight=rank["spoiled_weight"])
         else:
             answer["survives"] = {}
-            for precision in ("fp32", "bf16"):
+            for precision in () if "spike" in found else ("fp32", "bf16"):
                 same = precision == self.summary["precision"]
                 survived = False if same else _survived((yield replace(trial, precision=precision)))
                 answer["survives"][precision] = survived

@@ -20,6 +20,7 @@ from misstep import devices
 from misstep.attach.loop import Call
 from misstep.capsule.decoder import Mismatch
 from misstep.capsule.snapshot import script_frames
+from misstep.protection.gradients import norm_of
 from misstep.replay.plan import ORIGIN_KEYS, Plan, Result, Trial
 from misstep.replay.precision import Precision
 from misstep.replay.preparation import remake_bad_input
@@ -176,7 +177,7 @@ class Replayer:
             os._exit(0)
         self._go_on()
 
-    def _judge(self, run: _Run, spoiled: list[torch.Tensor], phase: str) -> NoReturn:
+    def _judge(self, run: _Run, spoiled: list[torch.Tensor], phase: str, spike: float | None = None) -> NoReturn:
         for tensor in spoiled:
             run.tracer.blame(tensor)
         result: Result = {
@@ -188,7 +189,9 @@ class Replayer:
         result["script_changed"] = self._digest != self._plan.summary["script_sha256"]
         result["device"] = next((each.device.type for each in run.restorer.weights if not each.is_cpu), "cpu")
         origin = run.tracer.first
-        if spoiled:
+        if spike is not None:
+            result.update(bad=True, spike=spike)
+        if result["bad"]:
             result.update(phase=phase, forked=self._forked, batch_size=run.samples.batch_size(), guesses=[])
         if spoiled and origin is not None:
             for key in ORIGIN_KEYS:
@@ -238,8 +241,18 @@ class Replayer:
 
     def _judge_gradients(self, run: _Run, is_last_chance: bool) -> None:
         spoiled = [weight.grad for weight in run.restorer.weights if weight.grad is not None and kinds_in(weight.grad)]
+        if not spoiled and run.is_through and "spike_limit" in self._plan.summary:
+            self._judge_spike(run)
         if spoiled or is_last_chance:
             self._judge(run, spoiled, "backward")
+
+    def _judge_spike(self, run: _Run) -> None:
+        """The limit is of the mean over the ranks, to which this rank's gradient gives its share."""
+        summary = self._plan.summary
+        share = 1 / (summary["ranks"] * (summary["scale"] if run.is_scaled else 1))
+        norm = share * norm_of({id(weight): weight for weight in run.restorer.weights}.values())
+        if norm > summary["spike_limit"]:
+            self._judge(run, [], "backward", spike=norm)
 
     def after_backward(self, error: Exception | None) -> None:
         run = self._run

@@ -65,6 +65,7 @@ class Incident:
     suspects: int
     optimizers: list[torch.optim.Optimizer]
     update: UpdateCopy | None
+    spike_limit: float | None = None
 
 
 def _models_of(incident: Incident) -> list[torch.nn.Module]:

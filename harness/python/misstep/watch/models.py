@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from misstep.capsule.snapshot import SKIPPED, outline, snapshot
+from misstep.watch import limits
 
 _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
-# Statistics are small. A larger buffer is a mask or a table, and is saved as it is when the capsule is.
-_SMALL_BUFFER = 1 << 14
-_WARM_UP_CALLS = 3  # A model makes its caches and lazy buffers in its first calls.
-_REPLAN_EVERY = 256
 
 
 def attributes_of(module: torch.nn.Module) -> dict[str, Any]:
@@ -54,16 +51,19 @@ class ModelWatch:
                     for key, value in attributes_of(module).items()
                     if not (isinstance(value, (str, dict)) and first.get(key) == value) and key != "training"
                 ]
+            # A large one is saved as it is when the capsule is.
             self._buffers += [
                 (module._buffers, key)
                 for key, buffer in module._buffers.items()
-                if buffer is not None and not torch.nn.parameter.is_lazy(buffer) and buffer.numel() <= _SMALL_BUFFER
+                if buffer is not None
+                and not torch.nn.parameter.is_lazy(buffer)
+                and buffer.numel() <= limits.SMALL_BUFFER
             ]
 
     def now(self) -> ModelState:
         model = self._model()
         assert model is not None
-        if self._calls < _WARM_UP_CALLS or self._calls % _REPLAN_EVERY == 0:
+        if self._calls < limits.WARM_UP_CALLS or self._calls % limits.REPLAN_EVERY == 0:
             self._plan(model)
         self._calls += 1
         values = [snapshot(holder.get(key, SKIPPED), 2, True) for holder, key in self._attributes]

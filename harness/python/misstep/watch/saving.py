@@ -67,8 +67,15 @@ def _metadata(incident: Incident, contents: Contents, ranks: list[dict[str, Any]
         "script": launch.script and os.path.relpath(launch.script, launch.folder or None),
         "script_sha256": launch.digest,
     }
+    if incident.spike_limit is not None:
+        summary["spike_limit"] = incident.spike_limit
     ranks.sort(key=lambda entry: entry["rank"])
     return {"summary": capsule.strict_json(summary), "ranks": json.dumps(ranks)}
+
+
+def why_not_saved(folder: str, error: Exception) -> str:
+    reason = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
+    return f"no capsule could be saved in {folder}: {reason}"
 
 
 def is_alone() -> bool:
@@ -88,7 +95,7 @@ def save_as(path: str, incident: Incident, batches: Batches, launch: Launch, rep
     rank, count = rank_and_count()
     folder, name = os.path.split(path)
     claim = os.path.join(folder, f".{name.removesuffix('.safetensors')}.claim")
-    shared = count > 1 and incident.trigger == "gradient"
+    shared = count > 1 and incident.trigger in ("gradient", "spike")
     if os.path.exists(path) and replaced is None:
         return None
     os.makedirs(folder, exist_ok=True)

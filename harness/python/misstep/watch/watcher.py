@@ -18,19 +18,15 @@ from misstep.attach.loop import Call
 from misstep.capsule.snapshot import script_frames
 from misstep.trace.places import source_text
 from misstep.trace.values import kinds_in
+from misstep.watch import limits
 from misstep.watch.batches import Batch, Batches, Site
 from misstep.watch.contents import Incident, UpdateCopy
 from misstep.watch.gradients import GradientCheck
 from misstep.watch.graph import Graph, before_scaling, computed_along, computed_in, is_spoiled
 from misstep.watch.launch import Launch
-from misstep.watch.saving import is_alone, save
+from misstep.watch.saving import is_alone, save, why_not_saved
 
-_RECENT = 200
-_REPLAN_EVERY = 256
 _READS_LOOKED_AT = 16
-# A scale that served a moment ago and is now 256 times too large has met no ordinary overflow.
-_BACKOFFS_FROM_A_GOOD_SCALE = 8
-_BACKOFFS_FROM_THE_START = 64
 _BAD_LOSSES_IN_A_ROW = 8
 _COPIED_BYTES = 64 << 20
 
@@ -49,8 +45,8 @@ class Watcher:
         self._batches = Batches()
         self._windows = 0
         self._window_ended = False
-        self._losses: deque[float] = deque(maxlen=_RECENT)
-        self._norms: deque[tuple[int, float]] = deque(maxlen=_RECENT)
+        self._losses: deque[float] = deque(maxlen=limits.RECENT)
+        self._norms: deque[tuple[int, float]] = deque(maxlen=limits.RECENT)
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._checks: dict[Site | None, GradientCheck] = {}
         self._check = GradientCheck()
@@ -141,7 +137,7 @@ class Watcher:
         self._losses.append(value)
         self._batch = self._batches.settle(losses)
         site = self._batch.site if self._batch else None
-        if site not in self._checks or self._passes % _REPLAN_EVERY == 0 or self._check_is_stale(site):
+        if site not in self._checks or self._passes % limits.REPLAN_EVERY == 0 or self._check_is_stale(site):
             self._plan(self._checks.setdefault(site, GradientCheck()), Graph(losses))
         self._check = self._checks[site]
         self._passes += 1
@@ -177,14 +173,14 @@ class Watcher:
         # In fp16 the script may scale its loss by itself, and back off. Whether it does shows at the step.
         self._doubtful = True
         self._backoffs += 1
-        if self._precision != "fp16" or self._in_step or self._backoffs >= _BACKOFFS_FROM_THE_START:
+        if self._precision != "fp16" or self._in_step or self._backoffs >= limits.BACKOFFS_FROM_THE_START:
             self._found("gradient", "backward")
 
     def before_scale_update(self, scaler: Any) -> None:
         flags = [state["found_inf_per_device"] for state in scaler._per_optimizer_states.values()]
         if any(flag.item() for devices in flags for flag in devices.values()):
             self._backoffs += 1
-            limit = _BACKOFFS_FROM_A_GOOD_SCALE if self._had_good_window else _BACKOFFS_FROM_THE_START
+            limit = limits.BACKOFFS_FROM_A_GOOD_SCALE if self._had_good_window else limits.BACKOFFS_FROM_THE_START
             if self._backoffs >= limit or (scaler.get_scale() <= 1 and not self._is_patient):
                 self._found("gradient", "scaler")
         else:
@@ -277,7 +273,6 @@ class Watcher:
                 self._saved, self.listening = path, self._has_scaler and is_alone()
                 say(f"{news}. To find out why:\n  misstep replay {shlex.quote(path)}")
         except Exception as error:
-            cause = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
-            say(f"{news}, but no capsule could be saved in {self._folder}: {cause}. The run goes on.")
+            say(f"{news}, but {why_not_saved(self._folder, error)}. The run goes on.")
         if not self.listening:
             self._batches, self._batch = Batches(), None

@@ -14,6 +14,8 @@ parser.add_argument("--batch-norm", action="store_true")
 parser.add_argument("--fused", action="store_true")
 parser.add_argument("--tokens", action="store_true", help="batches with unequal numbers of labels")
 parser.add_argument("--skip", action="store_true", help="skip a batch whose loss is not finite")
+parser.add_argument("--gain", type=float, help="a factor on the loss, for overflows in fp16")
+parser.add_argument("--dropout", action="store_true")
 args = parser.parse_args()
 torch.manual_seed(0)
 
@@ -27,7 +29,7 @@ data = torch.utils.data.TensorDataset(inputs, labels)
 
 def make_model():
     norm = nn.BatchNorm1d(32) if args.batch_norm else nn.Identity()
-    return nn.Sequential(nn.Linear(8, 16), norm, nn.Tanh(), nn.Linear(16, 4))
+    return nn.Sequential(nn.Linear(8, 16), norm, nn.Tanh(), *[nn.Dropout()] * args.dropout, nn.Linear(16, 4))
 
 
 def make_loader():
@@ -45,4 +47,5 @@ def make_schedule(optimizer):
 
 
 def loss_of(logits, target, **options):
-    return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(), **options)
+    loss = nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten(), **options)
+    return loss if args.gain is None else loss * args.gain

@@ -33,4 +33,5 @@ options = TrainingArguments(
     save_total_limit=1,
     logging_steps=1,
 )
-WarmingTrainer(Tagger(), options, train_dataset=[{"x": x, "labels": y} for x, y in data]).train()
+trainer = WarmingTrainer(Tagger(), options, train_dataset=[{"x": x, "labels": y} for x, y in data])
+trainer.train()
