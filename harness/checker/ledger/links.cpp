@@ -162,13 +162,17 @@ std::optional<Composition> Ledger::as_reduced(int rank, const Look& look, const 
   const bool may_be = look.follows_collective && ranks_.size() > 1 && look.kind != Look::Kind::sent;
   if (!own.finite || !(was_sent || may_be)) return std::nullopt;
   Held sum = is_idle(ranks_[rank], look) ? Held{} : own;
+  int parts = 1;
   for (int peer = 0; peer < std::ssize(ranks_); ++peer) {
     const Offer* offer = peer != rank ? offer_of(peer, look) : nullptr;
     if (peer == rank || (was_sent && offer == nullptr)) continue;
     if (offer == nullptr || !offer->held.finite) return std::nullopt;
     sum.estimate.add(offer->held.estimate);
     sum.composition.merge(offer->held.composition);
+    ++parts;
   }
+  // A mean of gradients that are each within a clip's limit is within that limit.
+  sum.composition.since_clip *= parts;
   sum.estimate.slack *= std::max(rounding / ranks_[rank].rounding, 1.0);
   const auto factor = sum.estimate.factor_to(*look.seen);
   return factor ? std::optional(times(std::move(sum.composition), *factor)) : std::nullopt;

@@ -36,7 +36,8 @@ for batch in range(32):
         optimizer.zero_grad()
         #step
 #end
-print("ends", all(each.isfinite().all() for each in model.state_dict().values()), scheduler.last_epoch, flush=True)
+is_finite = all(each.isfinite().all() for each in model.state_dict().values())
+print(f"ends {is_finite} {scheduler.last_epoch}", flush=True)
 """
 
 

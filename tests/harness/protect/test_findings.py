@@ -1,5 +1,7 @@
 """The order of the findings of `misstep test`, what `protect` does to each, and what a repair uncovers."""
 
+import re
+
 import pytest
 
 SKIP = "if not nn.utils.clip_grad_norm_(model.parameters(), math.inf).isfinite(): optimizer.zero_grad()"
@@ -16,10 +18,10 @@ def told(done, key):
 
 
 def test_the_worst_comes_first_and_what_is_in_every_run_before_what_needs_a_fault(misstep, python, careless):
-    setup = "accumulation = 2; backward = lambda loss: (2 * loss).backward()"
+    parts = {"setup": "accumulation = 2", "backward": BY_ITSELF + "\nif batch % 2 == 0: scheduler.step()"}
     cases = only("nan_activation@5", "nan_loss@4-", "nan_grad@5", "clean")
-    done = misstep("test", *cases, "--", python, careless(setup=setup, backward=BY_ITSELF))
-    expected = [("weights", "cures"), ("buffers", "leaves"), ("summed-loss", "leaves"), ("never-stops", "leaves")]
+    done = misstep("test", *cases, "--", python, careless(**parts))
+    expected = [("weights", "cures"), ("buffers", "leaves"), ("every-batch", "leaves"), ("never-stops", "leaves")]
     assert told(done, "protect")[:4] == expected, done.out
     assert done.out.index("`misstep protect` cures it") < done.out.index("`misstep protect` does not cure it")
 
@@ -39,6 +41,11 @@ def test_what_it_says_of_protect_is_what_a_protected_test_finds(misstep, python,
     protected = misstep("test", "--protect", *command)
     assert dict(told(protected, "severity")).get(cause) == (None if effect == "cures" else "warning"), protected.out
     assert "protect:" not in protected.out
+
+
+def test_every_property_has_its_place_in_the_order(misstep, root):
+    names = re.findall(r"^([a-z]+-[a-z-]+|recovers) ", misstep("list", "properties").out, re.MULTILINE)
+    assert set(names) == set(re.findall(r'Rung\{"(.+?)"', (root / "harness/checker/harm.cpp").read_text()))
 
 
 def test_a_run_that_is_shorter_than_the_patience_of_protect_is_not_said_to_go_on_for_ever(misstep, python, careless):

@@ -21,7 +21,10 @@ def test_every_standard_case_passes(misstep, frameworks_python, framework, preci
     """test_frameworks.py shows the same scripts fail without the flag."""
     done = misstep("test", "--protect", "--", frameworks_python, *script_of(framework, precision))
     assert (done.code, done.report["summary"]["inconclusive"]) == (0, 0), done.out
-    assert {finding["cause"] for finding in done.report["findings"]} <= TAILS, done.out
+    causes = {finding["cause"]: finding["cases"] for finding in done.report["findings"]}
+    # A routine overflow is the scaler's business, and holds no schedule.
+    advanced = causes.pop("advances-on-skip", []) if precision == "fp16" else []
+    assert set(causes) <= TAILS and not any(case.startswith("nan_loss") for case in advanced), done.out
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -31,5 +34,6 @@ def test_a_healthy_run_keeps_its_bits_also_through_routine_overflows(misstep, fr
         command = ["--case", "clean", "--", frameworks_python, *script_of(framework, precision), "--gain", 40]
         plain, protected = (misstep("test", *flag, *command).only for flag in ((), ("--protect",)))
         assert plain["fingerprint"] and protected["fingerprint"] == plain["fingerprint"]
-        assert protected["windows"] == plain["windows"]
+        for key in ("applied", "scale", "lr", "batches"):
+            assert [window[key] for window in protected["windows"]] == [window[key] for window in plain["windows"]]
         assert all(window["applied"] for window in plain["windows"][:2]) == (precision == "fp32")

@@ -159,6 +159,32 @@ def test_a_scheduler_that_steps_the_optimizer_is_not_held(protect, bad):
     assert protect(setup=setup).said[-1] == "protected 32 windows: 1 skipped (1 for a loss)"
 
 
+@pytest.mark.any_torch
+@pytest.mark.parametrize("closure", ["None", "lambda: loss"])
+def test_an_optimizer_that_needs_every_gradient_and_counts_its_steps_is_not_called(protect, closure):
+    setup = f"""
+        class Signs(torch.optim.Optimizer):
+            steps = 0
+            def step(self, closure=None):
+                loss = closure and closure()
+                self.steps += 1
+                for each in self.param_groups[0]["params"]:
+                    each.data -= 0.01 * each.grad.sign()
+                return loss
+        bad, optimizer, results = (3,), Signs(model.parameters(), {{}}), []
+        update = lambda: results.append(optimizer.step({closure}) is not None)
+    """
+    done = protect(setup=setup, end="print('steps', optimizer.steps, sum(results))")
+    assert done.ends[0][0] == "True" and f"steps 31 {32 * (closure != 'None')}" in done.out, done.err
+
+
+def test_the_capsule_of_a_batch_with_several_passes_replays_the_bad_one(misstep, protect):
+    second = "F.cross_entropy(model(torch.ones(8, 6).cumsum(0)), y).backward()"
+    done = protect(setup="bad = (5,)", backward=second)
+    replayed = misstep("replay", *done.capsules)
+    assert replayed.code == 1 and "sample 0 of the batch" in replayed.out, replayed.out
+
+
 def test_a_call_in_inference_mode_does_not_end_the_protection(protect):
     done = protect(setup="bad = (0,)\nwith torch.inference_mode(): model(torch.randn(8, 6))")
     assert (done.ends, len(done.said)) == ([("True", "31")], 2), done.err

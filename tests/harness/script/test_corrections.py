@@ -126,3 +126,21 @@ def test_a_finding_has_the_users_line_and_the_librarys(misstep, python, script):
     misstep.write("site-packages/installed.py", (misstep.folder / name).read_text())
     done = misstep("test", "--case", "nan_loss@3", "--", python, "-m", "installed", **options)
     assert done.report["findings"][0]["source"] == "site-packages/fit/__init__.py:3"
+
+
+def test_a_vote_between_the_clip_and_the_step_leaves_the_limit_as_it_is(misstep, python, script):
+    body = """
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        torch.manual_seed(torch.distributed.get_rank())
+        for _ in range(8):
+            x, y = draw()
+            nn.functional.cross_entropy(model(x), y).backward()
+            torch.distributed.all_reduce(nn.utils.clip_grad_norm_(model.parameters(), 0.25))
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    done = misstep(
+        "test", "--ranks", 2, "--set", "trainer.clip_norm=0.25", "--case", "clean", "--", python, script(body)
+    )
+    assert done.code == 0 and "clipped to a norm of 0.25" in done.out, done.out

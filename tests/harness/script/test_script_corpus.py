@@ -114,6 +114,7 @@ def test_a_founding_bug_is_found_and_its_twin_is_sound(misstep, python, folder):
 def test_under_protect_none_gains_a_finding(misstep, python, path):
     resumes = ("--resume", "") if path.stem == "rng_not_restored" else ()
     plain = run_on(misstep, python, path, *resumes)
+    assert findings_in(plain, path) == golden_findings(path), plain.out
     done = run_on(misstep, python, path, "--protect", *resumes)
     print(
         "SAID",

@@ -66,7 +66,8 @@ class Point:
             setattr(owner, name, classmethod(wrapper))
             return
         wrapper = functools.wraps(original)(make_wrapper(original))
-        setattr(owner, name, wrapper)
+        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)
         for alias in map(sys.modules.get, self._aliases):
             if getattr(alias, name, None) is original:
                 setattr(alias, name, wrapper)

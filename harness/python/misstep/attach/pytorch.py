@@ -22,6 +22,8 @@ SAVED_TENSOR_HOOKS_DISABLE = Point("torch", "_C._autograd._saved_tensors_hooks_d
 SAVED_TENSOR_HOOKS_ENABLE = Point("torch", "_C._autograd._saved_tensors_hooks_enable")
 
 OPTIMIZER_INIT = Point("torch.optim", "Optimizer.__init__")
+# At a class's first optimizer, it is handed that class's `step`, and gives one that runs the step hooks around it.
+OPTIMIZER_HOOKS = Point("torch.optim", "Optimizer.profile_hook_step")
 ZERO_GRAD = (Point("torch.optim", "Optimizer.zero_grad"), Point("torch.nn", "Module.zero_grad"))
 SCHEDULER_STEP = Point("torch.optim.lr_scheduler", "LRScheduler.step")
 CLIPS = tuple(

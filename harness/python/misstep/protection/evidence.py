@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import time
+import weakref
 from collections import deque
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -38,13 +40,19 @@ class Cause(NamedTuple):
     spike_limit: float | None = None  # The norm that it has exceeded.
 
 
+class _Pass(NamedTuple):
+    batch: int
+    loss: torch.Tensor
+    call: weakref.ref[Batch] | None  # A GAN's batch has several, under one number.
+
+
 class Evidence:
     def __init__(self, folder: str, launch: Launch | None) -> None:
         self.batches = Batches()
         self._folder = folder
         self._launch = launch
         self._losses: deque[torch.Tensor] = deque(maxlen=limits.RECENT)
-        self._window: deque[tuple[int, torch.Tensor]] = deque(maxlen=_MOST_PASSES)  # Batch numbers, and losses.
+        self._window: deque[_Pass] = deque(maxlen=_MOST_PASSES)
         self._norms: deque[tuple[int, float]] = deque(maxlen=limits.RECENT)
         self._has_ended = False
         self._unscaled: torch.Tensor | None = None
@@ -66,7 +74,7 @@ class Evidence:
 
     def backward_begins(self, losses: list[torch.Tensor]) -> None:
         self._begin_window()
-        self.batches.settle(losses)
+        call = self.batches.settle(losses)
         if self.passes % limits.REPLAN_EVERY == 0 and losses:
             self._precision = Graph(losses).precision()
         self.passes += 1
@@ -75,7 +83,7 @@ class Evidence:
             if loss.numel() == 1 and loss.is_floating_point():
                 # A copy, as a mean may be a view of all that it was taken over.
                 self._losses.append(loss.detach().clone())
-                self._window.append((self.batch, self._losses[-1]))
+                self._window.append(_Pass(self.batch, self._losses[-1], call and weakref.ref(call)))
 
     def window_ends(self, norm: float | None) -> None:
         """More optimizers may step on it."""
@@ -85,9 +93,8 @@ class Evidence:
 
     def bad_loss(self) -> BadLoss | None:
         """The window's first, on this rank."""
-        values = ((batch, loss.item()) for batch, loss in self._window)
-        bad = (BadLoss(rank_and_count()[0], batch, str(value)) for batch, value in values if not math.isfinite(value))
-        return next(bad, None)
+        bad = self._passes_from_bad_loss()
+        return BadLoss(rank_and_count()[0], bad[0].batch, str(bad[0].loss.item())) if bad else None
 
     def capsule(self, cause: Cause, window: int, scale: float, optimizers: list[Any]) -> str:
         """Saves one if the cause is new, and gives the words for the log. All ranks call it alike."""
@@ -110,7 +117,9 @@ class Evidence:
         loss, is_spike = cause.loss, cause.spike_limit is not None
         last = self.batch if loss is None else loss.batch
         batches: list[Batch] = [batch for batch in self.batches.window if batch.number <= last]
-        later = sum(number > last for number, _ in self._window)
+        bad, *later = self._passes_from_bad_loss() if loss else [None]
+        if bad and bad.call and (call := bad.call()) is not None and call in batches:
+            batches = batches[: batches.index(call) + 1]
         losses = [each.item() for each in self._losses]
         return Incident(
             trigger="spike" if is_spike else "gradient" if loss is None else "loss",
@@ -120,7 +129,7 @@ class Evidence:
             window=window,
             precision=self._precision,
             scale=scale,
-            losses=losses[: len(losses) - later],
+            losses=losses[: max(len(losses) - len(later), 0)],
             norms=list(self._norms),
             batches=batches,
             suspects=len(batches) if loss is None else 1,
@@ -128,6 +137,9 @@ class Evidence:
             update=None,
             spike_limit=cause.spike_limit,
         )
+
+    def _passes_from_bad_loss(self) -> list[_Pass]:
+        return list(itertools.dropwhile(lambda each: math.isfinite(each.loss.item()), self._window))
 
     def _begin_window(self) -> None:
         if self._has_ended:

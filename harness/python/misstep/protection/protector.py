@@ -52,8 +52,8 @@ class Protector:
         if self.settings.spike_factor is not None:
             self._clips = [each for each in self._clips if each[0] != id(gradient)] + [(id(gradient), norm)]
 
-    def step_begins(self, optimizer: Optimizer, scaler: Any) -> None:
-        """Its gradient is final."""
+    def step_begins(self, optimizer: Optimizer, scaler: Any) -> bool:
+        """Its gradient is final. Says whether it is hidden."""
         account = self._account_of(optimizer)
         if id(optimizer) in self._judged:
             return self._follow_first(optimizer, account)
@@ -64,14 +64,17 @@ class Protector:
         norm = norm_of(parameters) if self.settings.spike_factor is None else self._first_norm(optimizer, parameters)
         # A fused optimizer is called on an overflow too, and is handed the scale and the verdict.
         if not math.isfinite(norm) and bool(getattr(optimizer, "found_inf", False)):
-            return self.overflowed(optimizer, scaler)
+            self.overflowed(optimizer, scaler)
+            return False
         cause = self._spike(account, parameters, norm) if math.isfinite(norm) else self._nonfinite(account, parameters)
         is_settled = cause is not None or math.isfinite(norm)
         self._judged = {id(each): cause is not None for each in partners if is_settled}
         if cause is None:
-            return self._apply(account, norm if math.isfinite(norm) else None)
+            self._apply(account, norm if math.isfinite(norm) else None)
+            return False
         self._skip(optimizer, account, cause, scaler)
         self.hidden.hide(parameters_of(optimizer))
+        return True
 
     def step_goes_on(self) -> None:
         """A closure has run once more, which is no part of the next window."""
@@ -108,12 +111,13 @@ class Protector:
             self.log.say_once("the learning rate is not held on a skip: no scheduler's plain `step()` sets it")
         return account
 
-    def _follow_first(self, optimizer: Optimizer, account: Account) -> None:
-        if self._judged.pop(id(optimizer)):
+    def _follow_first(self, optimizer: Optimizer, account: Account) -> bool:
+        if is_skipped := self._judged.pop(id(optimizer)):
             account.skip()
             self.hidden.hide(parameters_of(optimizer))
         else:
             self._apply(account, None)
+        return is_skipped
 
     def _first_norm(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> float:
         """As it was before any clipping, and without the loss scale that a fused optimizer has yet to take out."""

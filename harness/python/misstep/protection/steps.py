@@ -15,6 +15,10 @@ from misstep.protection.protector import OutOfPatience
 from misstep.protection.shield import Shield
 
 
+class _Skipped(BaseException):
+    """Leaves a step from inside its closure, with the closure's result."""
+
+
 class Steps:
     def __init__(self, shield: Shield) -> None:
         self._shield = shield
@@ -22,10 +26,13 @@ class Steps:
         self._steps = 0
         self._depth = 0  # One optimizer's step may call another's.
         self._in_closure = False
+        self._is_skipped = False  # The step that is under way.
+        self._can_leave = False  # It is one that `_skippable` has wrapped.
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(self._step_begins)
         register_optimizer_step_post_hook(self._step_ended)
+        pytorch.OPTIMIZER_HOOKS.around(lambda original, step: original(self._skippable(step)))
         pytorch.SCALER_STEP.around(self._scaler_step)
         pytorch.TOTAL_NORM.around(self._total_norm)
 
@@ -34,11 +41,32 @@ class Steps:
             self._depth = 0
             self._shield.protector.hidden.forget()
 
+    def _skippable(self, step: Function) -> Function:
+        """PyTorch's optimizers pass over a parameter without a gradient. Another may raise, or count the step."""
+        if getattr(step, "__module__", "").startswith("torch.optim."):
+            return step
+
+        @functools.wraps(step)
+        def unless_skipped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._depth != 1:
+                return step(*args, **kwargs)
+            self._can_leave = True
+            try:
+                return None if self._is_skipped else step(*args, **kwargs)
+            except _Skipped as skipped:
+                self._depth = 1
+                return skipped.args[0]
+            finally:
+                self._can_leave = False
+
+        return unless_skipped
+
     def _step_begins(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return None
         self._steps += 1
         self._depth += 1
+        self._is_skipped &= self._depth > 1
         if not self._shield.is_up or self._depth > 1:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -63,6 +91,8 @@ class Steps:
             else:
                 is_judged = True
                 self._judge(optimizer)
+                if self._is_skipped and self._can_leave:
+                    raise _Skipped(loss)
             return loss
 
         return (args, {**kwargs, "closure": judged}) if "closure" in kwargs else ((args[0], judged, *args[2:]), kwargs)
@@ -73,7 +103,7 @@ class Steps:
         if torch._C._current_graph_task_id() != -1:
             return self._shield.stand_aside("its optimizer steps inside the backward pass")
         try:
-            self._shield.do(self._shield.protector.step_begins, optimizer, self._scaler)
+            self._is_skipped = bool(self._shield.do(self._shield.protector.step_begins, optimizer, self._scaler))
         except OutOfPatience:  # A notebook lives on.
             self._depth = 0
             raise
