@@ -25,12 +25,15 @@ struct Shown {
   std::vector<std::string> cases;
 };
 
-/// What fails the command comes first, and what the baseline has comes last.
-auto weight_of(const Finding& finding) {
-  return std::tuple(finding.known, finding.known && finding.hidden_by.empty(), finding.severity);
+/// What fails the command comes first, and what the baseline has comes last. Within those, what goes wrong in every
+/// run comes before what waits for a fault.
+auto rank_of(const Shown& shown) {
+  const Finding& finding = *shown.finding;
+  return std::tuple(finding.known, finding.known && finding.hidden_by.empty(), finding.severity,
+                    !shown.entry->scenario.faults.empty(), checker::harm_of(finding.property, finding.cause).place);
 }
 
-/// In order of harm: what goes wrong in every run comes before what waits for a fault.
+/// In order of harm.
 std::vector<Shown> distinct_findings(const Report& report) {
   std::vector<Shown> all;
   for (const Entry& entry : report.entries) {
@@ -39,14 +42,11 @@ std::vector<Shown> distinct_findings(const Report& report) {
         return shown.finding->property == finding.property && shown.finding->cause == finding.cause;
       });
       if (same == all.end()) same = all.insert(all.end(), {&entry, &finding});
-      if (weight_of(finding) < weight_of(*same->finding)) *same = {&entry, &finding, same->cases};
+      if (rank_of({&entry, &finding}) < rank_of(*same)) *same = {&entry, &finding, same->cases};
       same->cases.push_back(entry.result.name);
     }
   }
-  std::ranges::stable_sort(all, {}, [](const Shown& shown) {
-    return std::tuple(weight_of(*shown.finding), !shown.entry->scenario.faults.empty(),
-                      checker::harm_of(shown.finding->property, shown.finding->cause).place);
-  });
+  std::ranges::stable_sort(all, {}, rank_of);
   return all;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// The rules that measure a window against those before it: `spike` and `early_stop`.
+// The rules that measure a window against those before it: `spike`, `early_stop` and the back-offs under `protect`.
 
 #include <algorithm>
 #include <cmath>
@@ -33,6 +33,21 @@ class SpikeModel {
 
  private:
   std::deque<double> norms_;
+};
+
+/// `protect` leaves so many overflows in a row to a GradScaler, whatever its scale, before it counts one.
+class BackoffAllowance {
+ public:
+  static constexpr std::int64_t kFromAGoodScale = 8;
+  static constexpr std::int64_t kFromTheStart = 64;
+
+  void applied() { left_ = kFromAGoodScale; }
+
+  /// Says whether one was left.
+  bool spend() { return left_-- > 0; }
+
+ private:
+  std::int64_t left_ = kFromTheStart;
 };
 
 class EarlyStopModel {

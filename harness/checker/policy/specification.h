@@ -93,6 +93,7 @@ class Specification {
     std::int64_t data_ended_in_epoch = -1;
     bool buffers_move = false;
     SpikeModel spikes;
+    BackoffAllowance backoffs;
   };
 
   void compare_batches(const Window& window, const RankWindow& rank, Rulings& rulings);
@@ -105,6 +106,7 @@ class Specification {
   [[nodiscard]] Action action_left_open(const Window& window, const RankWindow& rank, const Rulings& rulings) const;
   void judge_norm(const RankWindow& rank, Ruling& ruling);
   std::optional<Stop> count_evaluation(const Window& window, Rulings& rulings);
+  bool counts_toward_patience(const RankWindow& rank, const Facts& facts, const Ruling& ruling);
   void apply_stop_rules(const RankWindow& rank, const Facts& facts, Ruling& ruling);
 
   const KnownPolicy& known_;

@@ -56,6 +56,15 @@ std::optional<Stop> Specification::count_evaluation(const Window& window, Ruling
                           counted(early_stop_.waited(), "evaluation"), rule.patience)};
 }
 
+bool Specification::counts_toward_patience(const RankWindow& rank, const Facts& facts, const Ruling& ruling) {
+  const bool is_bad = facts.bad_loss || facts.lost_to_memory || ruling.spike;
+  if (!known_.scenario.program.protect) return is_bad || (ruling.overflow && !ruling.backs_off);
+  // `protect` counts skips, and an infinite loss whose gradient is finite makes none.
+  BackoffAllowance& backoffs = counters_[rank.rank].backoffs;
+  if (rank.applied) backoffs.applied();
+  return !rank.applied && (is_bad || (ruling.overflow && !(known_.scaled && backoffs.spend())));
+}
+
 void Specification::apply_stop_rules(const RankWindow& rank, const Facts& facts, Ruling& ruling) {
   Counters& counters = counters_[rank.rank];
   const double scale = rank.scale;
@@ -73,7 +82,7 @@ void Specification::apply_stop_rules(const RankWindow& rank, const Facts& facts,
     }
   }
   if (const auto& patience = policy_.patience; patience && patience->counts == Counts::window) {
-    if (facts.bad_loss || facts.lost_to_memory || ruling.spike || (ruling.overflow && !ruling.backs_off)) {
+    if (counts_toward_patience(rank, facts, ruling)) {
       if (++counters.patience > patience->limit) {
         ruling.stop = {
             fmt::format("bad window number {} exceeds the patience of {}", counters.patience, patience->limit)};

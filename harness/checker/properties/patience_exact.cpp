@@ -24,8 +24,6 @@ constexpr Cause kRetriesForEver{.name = "retries-for-ever",
                                 .since = 3};
 /// Fewer show nothing: any patience would outlast them.
 constexpr std::int64_t kFewestBadBatches = 8;
-/// `protect` leaves so many overflows in a row to a GradScaler before it counts one.
-constexpr std::int64_t kBackoffsUnderProtect = 8;
 
 class PatienceExact : public Check {
  public:
@@ -40,6 +38,7 @@ class PatienceExact : public Check {
       if (first_trouble_) source_ = source_of(window, *first_trouble_);
     }
     steps_in_trouble_ += first_trouble_ && window.ranks[0].gradient ? 1 : 0;
+    has_applied_ = has_applied_ || window.ranks[0].applied;
     trains_ =
         trains_ || (window.ranks[0].applied && !run_.survey.before_faults(window.ranks[0].batches.front().number()));
     for (const RankWindow& rank : window.ranks) {
@@ -94,8 +93,9 @@ class PatienceExact : public Check {
   /// It counts the calls of the optimizer or the scaler, so a loop that skips those is on its own.
   [[nodiscard]] bool is_within_patience_of_protect() const {
     const auto& patience = run_.scenario.trainer.patience;
+    const std::int64_t backoffs = has_applied_ ? BackoffAllowance::kFromAGoodScale : BackoffAllowance::kFromTheStart;
     return run_.scenario.program.protect && patience && steps_in_trouble_ > 0 &&
-           steps_in_trouble_ <= patience->limit + (run_.clean.has_scaler ? kBackoffsUnderProtect : 0);
+           steps_in_trouble_ <= patience->limit + (run_.clean.has_scaler ? backoffs : 0);
   }
 
   bool has_rule_for_stopping() {
@@ -146,6 +146,7 @@ class PatienceExact : public Check {
   std::optional<Location> first_trouble_;  ///< From a program's first fault on.
   std::string source_;
   std::int64_t steps_in_trouble_ = 0;
+  bool has_applied_ = false;
   bool trains_ = false;
   bool was_due_ = false;  ///< A stop that comes after that is late, and not early.
 };

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from loop_parts import SCALER
 
 SKIP = "if not nn.utils.clip_grad_norm_(model.parameters(), math.inf).isfinite(): optimizer.zero_grad()"
 BY_HAND = "scheduler.step = lambda: optimizer.param_groups[0].update(lr=0.01 / (1 + batch))"
@@ -54,6 +55,21 @@ def test_a_run_that_is_shorter_than_the_patience_of_protect_is_not_said_to_go_on
     )
     assert (done.code, done.only["outcome"]) == (0, "completed"), done.out
     assert any("patience of `protect`" in line for line in done.report["not_tested"])
+
+
+@pytest.mark.parametrize(
+    ("setup", "fault", "outcome"),
+    [
+        ("", {"kind": "inf_loss", "batch": {"from": 4}}, "completed"),
+        pytest.param(SCALER, {"kind": "nan_grad", "batch": {"from": 4}}, "stopped", marks=pytest.mark.full),
+    ],
+    ids=["applied", "backed-off"],
+)
+def test_a_declared_patience_counts_what_protect_skips(misstep, python, careless, setup, fault, outcome):
+    command = [python, careless(setup=setup)]
+    done = misstep.run({"command": command, "protect": True, "trainer": {"patience": {"limit": 2}}, "faults": [fault]})
+    assert done.only["outcome"] == outcome
+    assert "patience-exact" not in [finding["property"] for finding in done.only["findings"]], done.out
 
 
 def test_a_baseline_bears_what_a_repair_uncovers_and_not_what_it_breaks(misstep, python, careless):

@@ -36,4 +36,4 @@ def test_a_healthy_run_keeps_its_bits_also_through_routine_overflows(misstep, fr
         assert plain["fingerprint"] and protected["fingerprint"] == plain["fingerprint"]
         for key in ("applied", "scale", "lr", "batches"):
             assert [window[key] for window in protected["windows"]] == [window[key] for window in plain["windows"]]
-        assert all(window["applied"] for window in plain["windows"][:2]) == (precision == "fp32")
+        assert all(window["applied"] for window in plain["windows"]) == (precision == "fp32")

@@ -44,8 +44,6 @@ ANY_TORCH = {
     "norm_gradient_at_zero",
     "zero_grad_inside_window",
 }
-# What `protect` does to a cause, where it does anything.
-PROTECT = {}
 
 
 def scripts_in(folder):
@@ -113,15 +111,8 @@ def test_a_founding_bug_is_found_and_its_twin_is_sound(misstep, python, folder):
 )
 def test_under_protect_none_gains_a_finding(misstep, python, path):
     resumes = ("--resume", "") if path.stem == "rng_not_restored" else ()
-    plain = run_on(misstep, python, path, *resumes)
-    assert findings_in(plain, path) == golden_findings(path), plain.out
     done = run_on(misstep, python, path, "--protect", *resumes)
-    print(
-        "SAID",
-        path.stem,
-        [(f["cause"], f["severity"], f.get("protect")) for f in plain.report["findings"]],
-        [(f["cause"], f["severity"]) for f in done.report["findings"]],
-        done.code,
-        done.report["summary"]["inconclusive"],
-        file=open("/tmp/t/said.txt", "a"),
-    )
+    assert done.report["summary"]["inconclusive"] == 0, done.out
+    before = {tuple(label.split()[1:3]): label.split()[0] for label in golden_findings(path)}
+    for finding in done.report["findings"]:
+        assert before.get((finding["property"], finding["cause"])) in ("error", finding["severity"]), done.out
