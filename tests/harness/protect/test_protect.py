@@ -24,6 +24,19 @@ def protect(misstep, python, careless):
     return run
 
 
+def test_memory_that_runs_out_in_its_own_work_does_not_end_the_protection(protect):
+    setup = """
+        bad, norms = (9,), torch._foreach_norm
+        def refuse_once(*args, **kwargs):
+            torch._foreach_norm = norms
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        torch._foreach_norm = refuse_once
+    """
+    done = protect(setup=setup)
+    assert done.said[0] == "a window in which memory runs out may go unprotected"
+    assert (done.code, done.ends) == (0, [("True", "31")]), done.err
+
+
 def test_a_healthy_run_has_a_summary_and_leaves_no_file(protect):
     done = protect()
     assert (done.code, done.said, done.ends) == (0, ["protected 32 windows: none skipped"], [("True", "32")]), done.err

@@ -29,8 +29,8 @@ class _Kept:
     def take(self, model: torch.nn.Module) -> None:
         if self.takes < limits.WARM_UP_CALLS or self.takes % limits.REPLAN_EVERY == 0 or not self._fits():
             slots = [(module._buffers, key) for module in model.modules() for key in module._buffers]
-            self.slots = [(holder, key) for holder, key in slots if self._may_change(holder, key)]
-            self.copies = [torch.empty_like(holder[key]) for holder, key in self.slots]
+            slots = [(holder, key) for holder, key in slots if self._may_change(holder, key)]
+            self.slots, self.copies = slots, [torch.empty_like(holder[key]) for holder, key in slots]
         self.takes += 1
         buffers = [holder[key] for holder, key in self.slots]
         self.tensors = list(map(weakref.ref, buffers))

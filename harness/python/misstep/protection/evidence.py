@@ -46,6 +46,14 @@ class _Pass(NamedTuple):
     call: weakref.ref[Batch] | None  # A GAN's batch has several, under one number.
 
 
+def _kept(loss: torch.Tensor) -> torch.Tensor:
+    """A copy, as a mean may be a view of all that it was taken over. It is made when memory is at its fullest."""
+    try:
+        return loss.clone()
+    except torch.OutOfMemoryError:
+        return loss
+
+
 class Evidence:
     def __init__(self, folder: str, launch: Launch | None) -> None:
         self.batches = Batches()
@@ -81,9 +89,8 @@ class Evidence:
         unscaled, self._unscaled = self._unscaled, None
         for loss in losses if unscaled is None else [unscaled]:
             if loss.numel() == 1 and loss.is_floating_point():
-                # A copy, as a mean may be a view of all that it was taken over.
-                self._losses.append(loss.detach().clone())
-                self._window.append(_Pass(self.batch, self._losses[-1], call and weakref.ref(call)))
+                self._losses.append(_kept(loss.detach()))
+                self._window.append(_Pass(self.batch, self._losses[-1], weakref.ref(call) if call else None))
 
     def window_ends(self, norm: float | None) -> None:
         """More optimizers may step on it."""

@@ -124,7 +124,7 @@ class Protector:
         scale = getattr(optimizer, "grad_scale", None)
         gradients = {id(parameter.grad) for parameter in parameters} if self._clips else set()
         clips = [clipped for identity, clipped in self._clips if identity in gradients]
-        norm, *values = norm_beside(parameters, clips + [scale] * (scale is not None))
+        norm, *values = norm_beside(parameters, clips if scale is None else [*clips, scale])
         before = math.hypot(*values[: len(clips)])
         return (max(norm, before) if math.isfinite(norm) else norm) / math.prod(values[len(clips) :])
 

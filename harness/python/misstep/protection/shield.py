@@ -33,7 +33,11 @@ class Shield:
             torch._C._set_grad_enabled(had_grad)
 
     def failed(self, error: Exception) -> None:
-        self.stand_aside(str(error) if isinstance(error, Parted) else f"{type(error).__name__}: {error}")
+        # A lack of memory passes, and a loop that survives one needs its protection afterwards.
+        if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+            self.protector.log.say_once("a window in which memory runs out may go unprotected")
+        else:
+            self.stand_aside(str(error) if isinstance(error, Parted) else f"{type(error).__name__}: {error}")
 
     def sees_capture(self) -> None:
         self.stand_aside("it captures a CUDA graph, whose replays cannot be seen")
