@@ -33,11 +33,13 @@ require_nvcc_13() {
   [[ "$version" == *"release 13."* ]] || skip "nvcc is not of CUDA 13"
 }
 
-# install_packages PREFIX REQUIREMENT...: makes a virtual environment that holds them.
-install_packages() {
+# install_packages PREFIX REQUIREMENT...: makes a virtual environment that holds them. Two scripts may ask at once.
+install_packages() (
+  exec 9>"$1.lock"
+  flock 9
   [ -x "$1/bin/python" ] || { echo "Installing ${*:2} into $1/ with pip."; python -m venv "$1"; }
   "$1/bin/python" -m pip install --quiet "${@:2}"
-}
+)
 
 # require_loads_from PROGRAM LIBRARY PREFIX: with several LibTorches about, a program could well load the wrong one.
 require_loads_from() {
