@@ -28,7 +28,7 @@ class _Kept:
 
     def take(self, model: torch.nn.Module) -> None:
         if self.takes < limits.WARM_UP_CALLS or self.takes % limits.REPLAN_EVERY == 0 or not self._fits():
-            slots = [(module._buffers, key) for module in model.modules() for key in module._buffers]
+            slots: list[_Slot] = [(module._buffers, key) for module in model.modules() for key in module._buffers]
             slots = [(holder, key) for holder, key in slots if self._may_change(holder, key)]
             self.slots, self.copies = slots, [torch.empty_like(holder[key]) for holder, key in slots]
         self.takes += 1
