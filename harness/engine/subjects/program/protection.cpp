@@ -52,6 +52,7 @@ class Trials {
     }
     if (wanted.empty()) return;
     std::vector<std::shared_ptr<Subject>> subjects;
+    subjects.reserve(wanted.size());
     for (const std::size_t index : wanted) subjects.push_back(subject_for(protected_scenario(index)));
     Pool({}, std::min<std::size_t>(jobs, wanted.size()))
         .for_each(wanted.size(), [&](Runner& /*runner*/, std::size_t i) {
