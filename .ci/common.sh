@@ -3,6 +3,8 @@
 JOBS="${JOBS:-$(nproc)}"
 # Paths relative to the checkout let ccache serve a second clone too.
 export CCACHE_BASEDIR="$PWD" CCACHE_NOHASHDIR=1
+# The tests start Python thousands of times, and each start would compile misstep anew.
+unset PYTHONDONTWRITEBYTECODE
 
 refuse() {
   echo "error: $*" >&2
