@@ -253,6 +253,7 @@ def test_the_end_of_a_fresh_process_is_read_from_evidence(script, probe, reactio
     assert probe()[1][-1]["ending"] == ending
 
 
+@pytest.mark.full
 def test_a_rank_that_exits_under_a_real_torchrun_has_stopped_and_its_peer_has_not_failed(script, history, python):
     script("""
         torch.distributed.init_process_group("gloo")

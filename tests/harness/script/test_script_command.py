@@ -40,6 +40,7 @@ def test_an_endless_script_is_described_and_its_one_cause_is_told_once(misstep, 
     assert again.only["findings"] == done.scenarios[finding["cases"][0]]["findings"]
 
 
+@pytest.mark.full
 def test_strict_fails_on_warnings_and_a_baseline_only_on_what_is_new(misstep, python, script):
     cases = ("--case", "nan_grad@5", "--case", "nan_loss@4-")
     name = script(GUARDED)
@@ -134,6 +135,7 @@ def test_torchrun_is_stood_in_for_and_a_long_run_shows_its_hang(misstep, python,
     assert [(f["property"], f["rank"], f["batch"]) for f in done.only["findings"]] == [("no-deadlock", 1, 3)]
 
 
+@pytest.mark.full
 def test_a_command_that_is_not_python_runs_afresh(misstep, python, script):
     misstep.write("train.sh", f"rm keep.txt\n{shlex.quote(python)} {script(UNGUARDED)}\n")
     misstep.write("keep.txt", "mine")

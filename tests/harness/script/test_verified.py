@@ -148,6 +148,7 @@ def test_a_resume_names_what_was_lost(misstep, python, script, lost, named):
     assert all(named in message for message in messages), done.out
 
 
+@pytest.mark.full
 def test_neither_jobs_nor_sleep_change_a_verdict(misstep, python, script):
     def verdicts(jobs, pause):
         done = misstep("test", "--jobs", jobs, "--", python, script(LOOP), f"{WIPES}; pause = {pause}")
