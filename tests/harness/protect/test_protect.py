@@ -69,7 +69,8 @@ def test_a_gradient_that_is_bad_under_a_finite_loss_replays_too(misstep, protect
 def test_a_spike_has_a_capsule_whose_replay_names_the_sample(misstep, protect, ranks):
     setup = """
         accumulation = 2
-        backward = lambda loss: (loss + (model(x)[:, 0] * (x[:, 1] > 50)).sum() * 1000).backward()
+        bare = getattr(model, "module", model)  # A second call of DDP would overwrite the buffers that backward needs.
+        backward = lambda loss: (loss + (bare(x)[:, 0] * (x[:, 1] > 50)).sum() * 1000).backward()
         draw = torch.randn
         def randn(*shape):
             x = draw(*shape)
