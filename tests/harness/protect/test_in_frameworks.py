@@ -30,10 +30,12 @@ def test_every_standard_case_passes(misstep, frameworks_python, framework, preci
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_healthy_run_keeps_its_bits_also_through_routine_overflows(misstep, frameworks_python, framework):
     """On a CPU only `misstep test` gives these frameworks fp16. Its fingerprint is a digest of the last weights."""
+    updates = {}
     for precision in ("fp32", "fp16"):
         command = ["--case", "clean", "--", frameworks_python, *script_of(framework, precision), "--gain", 40]
         plain, protected = (misstep("test", *flag, *command).only for flag in ((), ("--protect",)))
         assert plain["fingerprint"] and protected["fingerprint"] == plain["fingerprint"]
         for key in ("applied", "scale", "lr", "batches"):
             assert [window[key] for window in protected["windows"]] == [window[key] for window in plain["windows"]]
-        assert all(window["applied"] for window in plain["windows"]) == (precision == "fp32")
+        updates[precision] = sum(window["applied"] for window in plain["windows"])
+    assert 0 < updates["fp16"] < updates["fp32"], "the gain must make some windows overflow"
