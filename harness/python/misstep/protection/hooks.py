@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import functools
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
-from misstep.attach import frameworks, loop, pytorch
+from misstep.attach import loop, pytorch
 from misstep.attach.points import Function
 from misstep.protection.followers import Followers
 from misstep.protection.protector import Protector
@@ -54,8 +53,6 @@ class Hooks:
         pytorch.MODULE_LOAD.around(self._load)
         pytorch.DDP_INIT.around(self._wrap_model)
         pytorch.JOIN.around(self._join)
-        for point, what in frameworks.SHARDING.items():
-            point.around(functools.partial(self._shard, what))
         atexit.register(lambda: self._shield.protector.sum_up())
 
     # What `loop.Listener` asks for.
