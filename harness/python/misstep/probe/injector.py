@@ -18,10 +18,8 @@ from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.models import Models
 from misstep.probe.plan import METRIC_FAULTS, Plan, selects
 from misstep.probe.scalers import Scalers
-from misstep.probe.sharded import parts
-from misstep.probe.sharded.optimizer import ShardedOptimizer
 from misstep.probe.tracked_optimizer import TrackedOptimizer
-from misstep.shards import registry
+from misstep.shards import pieces, registry
 from misstep.shards.pieces import local
 
 _WEIGHT_DRIFT = 0.01  # Far above rounding, and too little to upset the training.
@@ -96,15 +94,14 @@ class Injector:
 
     def _find_twins(self, optimizers: list[TrackedOptimizer]) -> tuple[int, ...]:
         """Experts are split over a mesh as a tensor-parallel layer is, and their ranks have batches of their own."""
-        sharded = (each for each in optimizers if isinstance(each, ShardedOptimizer))
-        team = {rank for each in sharded for weight in each.weights for rank in weight.team()}
+        team = {rank for each in optimizers for rank in each.computes_with()}
         seen, own = self._profile.first_data, self._channel.rank
         return tuple(sorted({own, *(rank for rank in team if seen.get(str(rank)) == seen.get(str(own)))}))
 
     def _ranks_struck_with(self, kind: str) -> tuple[int, ...]:
         twins = self._twins or (self._channel.rank,)
         if kind in _OF_BATCH:
-            return parts.across(twins, registry.pipeline()) if registry.stages() else twins
+            return pieces.across(twins, registry.pipeline())
         return twins if kind == "nan_activation" else (self._channel.rank,)
 
     def loss_is_elsewhere(self, struck: bool) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +22,30 @@ class Piece(NamedTuple):
     ranks: Ranks  # Whose pieces add up to one copy of the whole.
 
 
+# The last window is read when the script may have destroyed its process groups.
+_own_rank = 0
+_ranks_of_groups: weakref.WeakKeyDictionary[Any, Ranks] = weakref.WeakKeyDictionary()
+
+
 def own_rank() -> int:
-    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    global _own_rank
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        _own_rank = torch.distributed.get_rank()
+    return _own_rank
 
 
 def ranks_of(group: Any) -> Ranks:
-    return tuple(sorted(torch.distributed.get_process_group_ranks(group or torch.distributed.group.WORLD)))
+    group = group or torch.distributed.group.WORLD
+    if group not in _ranks_of_groups:
+        _ranks_of_groups[group] = tuple(sorted(torch.distributed.get_process_group_ranks(group)))
+    return _ranks_of_groups[group]
+
+
+def across(ranks: Ranks, pipeline: Ranks) -> Ranks:
+    """With each rank, those that hold its other stages. Every pipeline is spaced as this rank's is."""
+    if len(pipeline) == 1:
+        return ranks
+    return tuple(sorted({rank + peer - own_rank() for rank in ranks for peer in pipeline}))
 
 
 def is_distributed(tensor: Any) -> bool:

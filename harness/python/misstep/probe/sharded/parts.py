@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Optional
 
@@ -50,22 +49,15 @@ def merged(*all_parts: Parts) -> Parts:
     return {ranks: summaries.added_up(parts[ranks] for parts in all_parts if ranks in parts) for ranks in every}
 
 
-@functools.cache
-def across(ranks: Ranks, pipeline: Ranks) -> Ranks:
-    """With each rank, those that hold its other stages. Every pipeline is spaced as this rank's is."""
-    return tuple(sorted({rank + peer - pieces.own_rank() for rank in ranks for peer in pipeline}))
-
-
 def to_summary(parts: Parts, pipeline: Ranks) -> Summary:
     """Its own keys are this rank's, for the probe to go by."""
     own = summaries.added_up(parts.values())
-    listed: Sequence[dict[str, Any]] = [{"ranks": across(ranks, pipeline), **part} for ranks, part in parts.items()]
+    listed: Sequence[dict[str, Any]] = [
+        {"ranks": pieces.across(ranks, pipeline), **part} for ranks, part in parts.items()
+    ]
     return {"norm": own["norm"], "nonfinite": own["nonfinite"], "digest": own["digest"], "parts": listed}
 
 
 def shaped(shapes: Iterable[Sequence[int]], like: torch.Tensor) -> list[torch.Tensor]:
     """Tensors of these shapes that take no memory."""
-    return [
-        pieces.local(like).new_empty(()).expand(*shape) if shape else pieces.local(like).new_empty(())
-        for shape in shapes
-    ]
+    return [pieces.local(like).new_empty(()).expand(shape) for shape in shapes]
