@@ -8,7 +8,6 @@ from misstep.attach import cuda_on_cpu
 from misstep.attach.points import Function, Point
 
 ENGINE_INIT = Point("deepspeed.runtime.engine", "DeepSpeedEngine.__init__")
-ENGINE_SAVE = Point("deepspeed.runtime.engine", "DeepSpeedEngine.save_checkpoint")
 # Each tests the gradient, unscales and clips it, and calls the optimizer that it wraps once for each group.
 ZERO_STEPS = (
     Point("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.step"),

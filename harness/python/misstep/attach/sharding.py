@@ -15,6 +15,8 @@ _SCHEDULES = "torch.distributed.pipelining.schedules"
 _STAGES = "torch.distributed.pipelining.stage"
 _SAVER = "torch.distributed.checkpoint.state_dict_saver"
 
+# It is patched as its own module is imported, and so before any other takes it from there.
+FULLY_SHARD = Point("torch.distributed.fsdp._fully_shard._fully_shard", "fully_shard")
 FSDP2_GROUP_INIT = Point(_FSDP2, "FSDPParamGroup.__init__")
 # They gather and free the weights, and run nothing of the script's.
 FSDP2_AROUND_FORWARD = (Point(_FSDP2, "FSDPParamGroup.pre_forward"), Point(_FSDP2, "FSDPParamGroup.post_forward"))

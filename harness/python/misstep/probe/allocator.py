@@ -55,6 +55,10 @@ class Allocator:
 
     def count_only(self, tensors: Iterable[torch.Tensor]) -> None:
         """Of all that has been allocated so far."""
-        plain = (each for each in map(local, tensors) if not torch.nn.parameter.is_lazy(each) and each.layout == torch.strided)
+        plain = (
+            each
+            for each in map(local, tensors)
+            if not torch.nn.parameter.is_lazy(each) and each.layout == torch.strided
+        )
         blocks = sorted(each.untyped_storage().data_ptr() for each in plain if type(each.data) is torch.Tensor)
         self._library.misstep_count_only((ctypes.c_void_p * len(blocks))(*blocks), len(blocks))

@@ -60,6 +60,9 @@ class Fsdp1Weight(Weight):
     def types(self) -> set[torch.dtype]:
         return {self._handle._orig_param_dtype, self._handle._fwd_bwd_param_dtype, self._handle._reduce_dtype}
 
+    def holders(self) -> pieces.Ranks:
+        return pieces.ranks_of(None)
+
     def _has_whole_gradient(self) -> bool:
         return self._flat.grad is not None and self._flat.grad.numel() != self._flat._sharded_size.numel()
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from misstep.shards.weight import Weight
 
 _KEPT = "_misstep_shards"
 
-_fsdp2_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+_ordinals = itertools.count()
+_fsdp2_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _fsdp1_units: weakref.WeakSet[Any] = weakref.WeakSet()
 _engines: weakref.WeakSet[Partitions] = weakref.WeakSet()
 _stages: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -31,7 +33,7 @@ def install(on_unfollowable: Callable[[str], None]) -> None:
     _listeners.append(on_unfollowable)
     if len(_listeners) > 1:
         return
-    sharding.FSDP2_GROUP_INIT.around(functools.partial(_construct, _fsdp2_groups.add))
+    sharding.FSDP2_GROUP_INIT.around(functools.partial(_construct, _take_fsdp2))
     sharding.FSDP1_INIT.around(functools.partial(_construct, _take_fsdp1))
     sharding.ZERO_INIT.around(functools.partial(_construct, _take_zero))
     sharding.STAGE_INIT.around(functools.partial(_construct, _stages.add))
@@ -51,6 +53,22 @@ def stages() -> list[Any]:
 def pipeline() -> Ranks:
     """The ranks that hold this one's other stages, and itself."""
     return pieces.ranks_of(stages()[0].group) if _stages else (pieces.own_rank(),)
+
+
+def fsdp2_parameters() -> dict[str, torch.Tensor]:
+    """Each under a key that is the same on every rank."""
+    groups = list(_fsdp2_groups.items())
+    return {
+        f"{key}.{index}": each.sharded_param for key, group in groups for index, each in enumerate(group.fsdp_params)
+    }
+
+
+def layouts_of(parameters: Iterable[torch.Tensor]) -> list[str]:
+    """In words. None if they are whole."""
+    index = Index()
+    names = {weight.layout or "" for each in parameters for weight in index.weights_of(index.behind(each))} - {""}
+    words = sorted(name for name in names if not any(name in other != name for other in names))
+    return [*(f"a pipeline of {stage.num_stages} stages" for stage in stages()[:1]), *words]
 
 
 def partitions_of(optimizer: Any) -> Partitions | None:
@@ -77,7 +95,7 @@ class Index:
     def __init__(self) -> None:
         self._weights: dict[int, list[Weight]] = {}
         self._behind: dict[int, torch.Tensor] = {}
-        for group in _fsdp2_groups:
+        for group in _fsdp2_groups.values():
             for managed in group.fsdp_params:
                 weight: Weight = Fsdp2Weight(group, managed)
                 self._weights[id(weight.holder)] = [weight]
@@ -110,6 +128,10 @@ def _construct(take: Callable[[Any], None], original: Function, built: Any, /, *
         unknown = f"a release of {type(built).__name__} that keeps its shards in another way ({error})"
         for listener in _listeners:
             listener(str(error) if isinstance(error, Unfollowable) else unknown)
+
+
+def _take_fsdp2(group: Any) -> None:
+    _fsdp2_groups[next(_ordinals)] = group
 
 
 def _take_fsdp1(wrapper: Any) -> None:

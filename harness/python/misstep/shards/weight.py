@@ -63,6 +63,10 @@ class Weight:
         """In which its gradient is summed."""
         return {self.holder.dtype}
 
+    def holders(self) -> Ranks:
+        """The ranks that have a piece of it, or of a copy that is reduced with it."""
+        return mesh_ranks(self.holder)
+
     def team(self) -> Ranks:
         """The ranks that compute with it together."""
         return mesh_ranks(self.holder)

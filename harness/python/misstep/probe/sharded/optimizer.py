@@ -117,9 +117,7 @@ class ShardedOptimizer(TrackedOptimizer):
         return super().computes_with().union(*(weight.team() for weight in self.weights))
 
     def _layouts(self) -> list[str]:
-        names = {weight.layout for weight in self.weights if weight.layout}
-        words = sorted(name for name in names if not any(name in other != name for other in names))
-        return [*(f"a pipeline of {stage.num_stages} stages" for stage in registry.stages()[:1]), *words]
+        return registry.layouts_of(self.parameters)
 
     def own_values(self) -> torch.Tensor:
         held = (weight.values() for weight in self.weights if not pieces.is_distributed(weight.holder))
