@@ -28,6 +28,11 @@ def follow_cuda_on_cpu() -> None:
             engine.optimizer_params()["torch_adam"] = True
         return original(engine, *args, **kwargs)
 
+    @Point("deepspeed.runtime.engine", "DeepSpeedEngine._set_distributed_vars").around
+    def choose_device(original: Function, engine: Any, args: Any) -> None:
+        """Lightning gives it its device's index, and a CPU has none."""
+        original(engine, None if cuda_on_cpu.active and getattr(args, "device_rank", 0) is None else args)
+
     @Point("deepspeed.accelerator.cpu_accelerator", "CPU_Accelerator.is_fp16_supported").around
     def allow_fp16(original: Function, accelerator: Any) -> Any:
         return cuda_on_cpu.active or original(accelerator)

@@ -36,6 +36,13 @@ def follow_cuda_on_cpu() -> None:
         Point(module, f"{connector}._check_strategy_and_fallback").around(_allow_fsdp)
     for package in (*_TRAINERS, *_FABRICS):
         Point(f"{package}.strategies.deepspeed", "DeepSpeedStrategy.setup_environment").around(_allow_deepspeed)
+    for package in _FABRICS:
+        Point(f"{package}.strategies.deepspeed", "_validate_device_index_selection").around(_unless_on_cpu)
+
+
+def _unless_on_cpu(original: Function, *args: Any) -> None:
+    if not cuda_on_cpu.active:
+        original(*args)
 
 
 def _allow_fsdp(original: Function, connector: Any) -> None:

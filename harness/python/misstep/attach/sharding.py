@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -55,6 +56,11 @@ def follow_cuda_on_cpu() -> None:
             cuda_on_cpu.note()
             bound.arguments["device_id"] = torch.device("cpu")
         original(*bound.args, **bound.kwargs)
+
+    @Point("torch.distributed.fsdp._flat_param", "FlatParamHandle.to_cpu").around
+    def offload(original: Function, handle: Any) -> Any:
+        """It would free the gathered weights once it has moved them, and on a CPU that moves nothing."""
+        return contextlib.nullcontext() if cuda_on_cpu.active else original(handle)
 
     @Point("torch.distributed.fsdp._init_utils", "_check_module_states_for_sync_module_states").around
     def refuse_cpu(original: Function, *args: Any) -> None:

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 if sys.argv[1] == "deepspeed":
     plugin = {"deepspeed_plugin": DeepSpeedPlugin(zero_stage=2, gradient_accumulation_steps=2)}
 else:
-    plugin = {"fsdp_plugin": FullyShardedDataParallelPlugin(fsdp_version=int(sys.argv[1][-1]))}
+    keys = {"use_orig_params": True} if sys.argv[1] == "fsdp1" else {}
+    plugin = {"fsdp_plugin": FullyShardedDataParallelPlugin(fsdp_version=int(sys.argv[1][-1]), **keys)}
 precision = "fp16" if "fp16" in sys.argv else "no"
 accelerator = Accelerator(mixed_precision=precision, gradient_accumulation_steps=2, **plugin)
 rows = TensorDataset(*map(torch.cat, zip(*(share_of_batch(number, 0, 1) for number in range(16)), strict=True)))
