@@ -48,7 +48,20 @@ class ShardsAgree : public Check {
     const auto stepped_alike = [&](const RankWindow& rank) {
       return rank.applied && !rank.batches.empty() && rank.scale == window.ranks[0].scale;
     };
-    if (std::ranges::all_of(window.ranks, stepped_alike)) check_clip(evidence);
+    if (std::ranges::all_of(window.ranks, stepped_alike) && !copies_differ(evidence)) check_clip(evidence);
+  }
+
+  /// Ranks that work on one batch then have different norms to clip by, through no fault of the clip.
+  [[nodiscard]] bool copies_differ(const Evidence& evidence) const {
+    const auto gradient = [](const RankWindow& rank) {
+      const auto& passes = rank.batches.back().passes;
+      return passes.empty() || !passes.back().backward ? std::nullopt : passes.back().backward->after;
+    };
+    const auto own = gradient(evidence.window.ranks[0]);
+    return own && std::ranges::any_of(evidence.window.ranks, [&](const RankWindow& rank) {
+             const auto other = run_.survey.may_share_data(0, rank.rank) ? gradient(rank) : std::nullopt;
+             return other && !Estimate(*own, weight_tolerance(evidence.start) / kLinksInTolerance).fits(*other);
+           });
   }
 
   void check_skip(const Window& window) {

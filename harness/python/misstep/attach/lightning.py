@@ -61,7 +61,7 @@ def _allow_deepspeed(original: Function, strategy: Any) -> None:
     if not cuda_on_cpu.active:
         return original(strategy)  # type: ignore[no-any-return]
     cuda_on_cpu.note()
-    kind = next(each for each in type(strategy).__mro__ if each.__name__ == "DDPStrategy")
+    kind: Any = next(each for each in type(strategy).__mro__ if each.__name__ == "DDPStrategy")
     kind.setup_environment(strategy)
 
 

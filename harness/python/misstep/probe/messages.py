@@ -48,7 +48,7 @@ class Messages:
         return work
 
     def _announce(self, op: str, group: Any, tensors: list[torch.Tensor], peer: int, tag: int) -> dict[str, Any]:
-        keys = {
+        keys: dict[str, Any] = {
             "op": op,
             "purpose": f"{group.group_name} {tag}",
             "dtype": str(tensors[0].dtype).removeprefix("torch."),

@@ -90,7 +90,8 @@ def _follow_distributed_checkpoints() -> None:
         def save_now() -> Any:
             """So that a kill finds the same files on every run."""
             result = original(state_dict, **kwargs)
-            getattr(result, "upload_completion", result).result()
+            upload: Any = getattr(result, "upload_completion", result)
+            upload.result()
             return result
 
         folder = kwargs.get("checkpoint_id") or getattr(kwargs.get("storage_writer"), "path", None)

@@ -42,6 +42,7 @@ MISTAKES = {
     "unguarded": (2, "fsdp2 unguarded", "nan_grad@3/rank1", "state-finite"),
     "scaler-of-shard": (2, "fsdp1 fp16 scaler-of-shard", "inf_grad@3/rank1", "error ranks-agree scaler-of-shard"),
     "clip-of-flat-shard": (2, "fsdp1 clip-of-shard", "clean", "error ranks-agree clip-of-shard"),
+    "clip-of-columns": (2, "tensor clip-of-shard", "clean", "error ranks-agree clip-of-shard"),
     "clip-of-stage": (2, "pipeline clip-of-shard", "clean", "error ranks-agree clip-of-shard"),
     "same-data-in-a-mesh": (4, "fsdp2-tensor same-data", "clean", "ranks-distinct"),
 }

@@ -27,9 +27,8 @@ def _as_on(stage_index: int, keys: tuple[str, ...]) -> dict[str, Any]:
     index = stage_index % own.num_stages
     if any(stage.stage_index == index for stage in registry.stages()):
         return {}
-    rank = torch.distributed.get_global_rank(
-        own.group or torch.distributed.group.WORLD, own.stage_index_to_group_rank[index]
-    )
+    group: Any = own.group or torch.distributed.group.WORLD
+    rank = torch.distributed.get_global_rank(group, own.stage_index_to_group_rank[index])
     return {"as_on": {"rank": rank, "keys": keys}}
 
 
