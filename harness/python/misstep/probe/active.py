@@ -24,6 +24,8 @@ def if_active(replacement: Function) -> Function:
             return original(*args, **kwargs)
         if run.thread != threading.get_ident() and not run.recorder.in_backward:
             return original(*args, **kwargs)
+        if torch.compiler.is_compiling():  # `torch.export` calls the model on tensors that hold no values.
+            return original(*args, **kwargs)
         if torch.is_grad_enabled() and devices.is_capturing():
             ending.give_up(f"the script captures a CUDA graph (at {sites.here()}), whose replays the probe cannot see")
         return replacement(run, original, *args, **kwargs)

@@ -56,6 +56,26 @@ def test_a_mistake_is_found(misstep, python, found, name):
     assert done.code in (0, 1) and any(finding in each for each in found(done)), done.out
 
 
+TRACED = """
+    import torch.distributed as dist
+    from torch.distributed.pipelining import ScheduleGPipe, SplitPoint, pipeline
+    dist.init_process_group("gloo")
+    rank, pipe = dist.get_rank(), pipeline(model, (torch.randn(2, 8),), split_spec={"2": SplitPoint.BEGINNING})
+    schedule = ScheduleGPipe(pipe.build_stage(rank, torch.device("cpu")), 2, nn.CrossEntropyLoss())
+    optimizer = torch.optim.AdamW(pipe.get_stage_module(rank).parameters())
+    for _ in range(6):
+        x, y = draw()
+        schedule.step(target=y) if rank else schedule.step(x)
+        optimizer.step(), optimizer.zero_grad()
+"""
+
+
+@pytest.mark.full
+def test_a_pipeline_that_torch_export_has_cut_is_followed(misstep, python, script):
+    done = misstep("test", "--ranks", 2, "--case", "clean", "--", python, script(TRACED))
+    assert (done.code, done.only["properties"]["accumulation-exact"]) == (0, "held"), done.out
+
+
 UNFOLLOWABLE = """
     import torch.distributed as dist
     from torch.distributed.optim import ZeroRedundancyOptimizer
