@@ -16,9 +16,7 @@ def test_a_sound_resume_holds_also_on_another_number_of_ranks(misstep, python, f
     assert resharded["properties"]["resume-identical"] == "held"
 
 
-@pytest.mark.parametrize(
-    ("mistake", "name"), [("forgets-optimizer", "resume-identical"), ("takes-torn", "checkpoint-kept")]
-)
-def test_a_mistake_is_found(misstep, python, found, mistake, name):
+@pytest.mark.parametrize(("mistake", "cause"), [("forgets-optimizer", "differs"), ("takes-torn", "cannot-resume")])
+def test_a_mistake_is_found(misstep, python, found, mistake, cause):
     done = resume(misstep, python, mistake=[mistake])
-    assert done.code == 1 and any(each.startswith(f"error {name}") for each in found(done)), done.out
+    assert (done.code, found(done)) == (1, {f"error resume-identical {cause}"}), done.out

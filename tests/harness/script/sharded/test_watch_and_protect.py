@@ -1,6 +1,5 @@
 """A NaN of the script's own, in one sample of one rank."""
 
-import json
 import re
 
 import pytest
@@ -25,7 +24,9 @@ def test_watch_leaves_a_capsule_that_one_process_replays(misstep, launch, layout
     launch("watch", layout, kind)
     (capsule,) = misstep.folder.rglob("*.safetensors")
     replayed = misstep("replay", capsule)
-    assert operation in json.dumps(replayed.report["diagnosis"]), replayed.out
+    origin = replayed.only["first_nonfinite"]
+    assert (origin["rank"], origin["batch"], replayed.report["diagnosis"]["samples"]) == (1, 5, [2]), replayed.out
+    assert operation in origin["op"]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
