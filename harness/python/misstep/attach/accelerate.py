@@ -19,6 +19,15 @@ def follow_cuda_on_cpu() -> None:
     Point("accelerate.accelerator", "Accelerator.__init__").around(_keep_fp16)
     Point("accelerate.state", "AcceleratorState.__init__").around(_keep_fsdp)
     Point("accelerate.state", "PartialState.__init__").around(_keep_ranks_together)
+    Point("accelerate.utils.dataclasses", "is_cuda_available").around(_allow_synced_states)
+
+
+def _allow_synced_states(original: Function) -> bool:
+    """The FSDP plugin alone asks, and refuses `sync_module_states` on a CPU."""
+    if not cuda_on_cpu.active:
+        return bool(original())
+    cuda_on_cpu.note()
+    return True
 
 
 def _keep_fp16(original: Function, accelerator: Any, /, *args: Any, **kwargs: Any) -> None:
