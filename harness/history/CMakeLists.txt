@@ -1,4 +1,4 @@
 misstep_library(misstep_history
-  SOURCES assembly.cpp decoder.cpp encoder.cpp history.cpp matching.cpp
+  SOURCES decoder.cpp encoder.cpp history.cpp
   PUBLIC misstep_support
   PRIVATE nlohmann_json::nlohmann_json)

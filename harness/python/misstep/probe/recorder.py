@@ -17,7 +17,6 @@ from misstep.probe.budget import Budget
 from misstep.probe.buffers import Buffers
 from misstep.probe.channel import Channel, number
 from misstep.probe.divisors import Divisors, Measured
-from misstep.probe.early_steps import EarlySteps
 from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
@@ -34,7 +33,6 @@ from misstep.probe.shortening import Shortening
 from misstep.probe.tracked_optimizer import Surroundings, TrackedOptimizer, precision_of
 from misstep.probe.unobserved import unobserved, without_function_modes
 from misstep.probe.whole_run import WholeRun
-from misstep.shards.pieces import local
 
 _UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, which a scaler may refuse.
 
@@ -51,16 +49,15 @@ class Recorder:
         self.scalers = Scalers(profile, plan.scale_factor)
         self.checkpoints = checkpoints.Checkpoints(self.channel)
         self.averages = Averages(plan.declares_ema or profile.has_average, is_sought=plan.is_clean)
-        self.injector = Injector(plan, self.channel, self.models, self.scalers, profile)
+        self.injector = Injector(plan, self.channel, self.models, self.scalers)
         self.graphs = Graphs(self._graph_grows)
-        self.batches = Batches(profile, self.graphs, plan.digests_rows)
+        self.batches = Batches(profile, self.graphs)
         self.origin = Origin(plan, self.channel)
         is_learned = plan.learned is not None
         around = Surroundings(self.channel, self.scalers, profile, is_learned, self.models.buffers, self.averages)
-        self.optimizers = Optimizers(plan, self.models, around)
+        self.optimizers = Optimizers(plan, self.channel, self.models, lambda index: TrackedOptimizer(index, around))
         self.whole_run = WholeRun(plan, self.channel, profile, self.models, self.optimizers)
         self.moments = Moments(plan, self.channel)
-        self.early_steps = EarlySteps()
         self.products = losses.Products()
         self.followed: list[Buffers] = []
         self.cleared_at: str | None = None
@@ -82,12 +79,11 @@ class Recorder:
     def module_called(self, module: torch.nn.Module, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         """At an outermost module. Gives replacements for its inputs."""
         with unobserved():
-            if self.models.called(module):
-                self.whole_run.learning.model_called(module)
+            self.models.called(module)
             opening = self.batches.at_module(inputs)
             if opening is None:
                 return {}
-            self.begin_batch(opening)
+            self._begin_batch(opening)
             self.origin.forget()
         self.injector.send_signals()
         return self.injector.inputs(inputs)
@@ -105,7 +101,7 @@ class Recorder:
                 self._last_loss = term.value
             opening = term and self.batches.at_term(term, list(losses.tensors_in(args)))
             if opening:
-                self.begin_batch(opening)
+                self._begin_batch(opening)
         self.injector.send_signals()
         batch = self.batch
         if term is not None and batch is not None:
@@ -113,7 +109,7 @@ class Recorder:
             if not batch.struck and (is_anchor if self.plan.loss is None else term.site in self.batches.profile.named):
                 with without_function_modes():
                     result = self.injector.loss(result)
-                term.value = losses.value_of(result)
+                term.value = float(result.detach())
                 batch.struck, batch.troubled = True, batch.troubled or self.injector.troubled
             if is_anchor:
                 batch.hits += 1
@@ -122,7 +118,7 @@ class Recorder:
         if term is not None:
             term.attach(result)
         if batch is not None and batch.bad_scalar is None and result.is_floating_point():
-            value = losses.value_of(result)
+            value = float(result.detach())
             if not math.isfinite(value):
                 batch.bad_scalar, batch.troubled = value, True
         return result
@@ -134,7 +130,9 @@ class Recorder:
             if self.batch.hits or self.batch.troubled:
                 self.batches.end_forward()
 
-    def choose_term(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
+    def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
+        """Gives the term that stands for this pass's loss."""
+        self.whole_run.evaluations.backward_begins(roots)
         profile = self.batches.profile
         named = [pair for pair in terms if self.plan.loss is not None and pair[0].is_at(self.plan.loss)]
         learned = {*profile.anchors, *profile.companions}
@@ -142,27 +140,19 @@ class Recorder:
         term = term or (losses.principal(named or terms, roots) if terms else None)
         if term is not None and named:
             profile.named[term.site] = True
-        return term
-
-    def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
-        """Gives the term that stands for this pass's loss."""
-        self.whole_run.evaluations.backward_begins(roots)
-        term = self.choose_term(terms, roots)
         self.optimizers.track_under(roots, None if term is None else term.site)
         if term is not None:
             self.whole_run.kept_losses.watch_under(term, next(node for each, node in terms if each is term))
             hits = sum(other.site == term.site for other, _ in terms)
             opening = self.batches.at_backward(term, hits)
             if opening is not None:
-                batch = self.begin_batch(opening)
+                batch = self._begin_batch(opening)
                 batch.hits, batch.term = hits, term
         if self.batch is not None:
             self.close_windows()
             self.batch.last_place = sites.current()
             self.batch.backward_passes += 1
-            self.batch.bad_scalar = next(
-                (float(r) for r in map(local, roots) if r.numel() == 1 and not r.isfinite()), None
-            )
+            self.batch.bad_scalar = next((float(r) for r in roots if r.numel() == 1 and not r.isfinite()), None)
         return term
 
     def send_loss(self, measured: Measured | None = None) -> None:
@@ -222,13 +212,11 @@ class Recorder:
                     "start",
                     lane=tracked.index,
                     device=tracked.parameters[0].device.type,
-                    parameters=sum(shape.numel() for shape in tracked.shapes),
+                    parameters=sum(parameter.numel() for parameter in tracked.parameters),
                     mixes_samples=self.models.mixes_samples,
                     precision=tracked.precision,
                     optimizer=tracked.name,
                     **tracked.hyperparameters(),
-                    **tracked.layout_keys(),
-                    stepped_at=self.early_steps.lasting_in(tracked.optimizers),
                     state=tracked.state(),
                 )
 
@@ -250,9 +238,7 @@ class Recorder:
         with unobserved():
             self.whole_run.kept_states.used(contents, self.batch.number)
             nonfinite = checkpoints.count_nonfinite(contents)
-            has_weights = any(
-                checkpoints.holds_weights(contents, each.trained_shapes) for each in self.optimizers.tracked
-            )
+            has_weights = any(checkpoints.holds_weights(contents, each.sources) for each in self.optimizers.tracked)
         self._file_written(target, nonfinite, has_weights)
 
     def copied(self, source: Any, target: Any) -> None:
@@ -303,7 +289,7 @@ class Recorder:
         self.moments.save()
         plan.mark("peak-memory", str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10))
         misjudged = self.divisors.changed_its_mind or any(each.changed_its_mind for each in self.optimizers.tracked)
-        misjudged |= self.whole_run.evaluations.changed_its_mind or self.optimizers.inference.changed_its_mind
+        misjudged |= self.whole_run.evaluations.changed_its_mind
         if self.batches.missed_some or self.models.missed_buffers or misjudged:
             plan.mark("missed-batches")
         if plan.loss is not None and profile.anchors and not profile.named:
@@ -319,8 +305,7 @@ class Recorder:
         self.close_windows()
         return has_stepped
 
-    def begin_batch(self, opening: Opening, **keys: Any) -> Batch:
-        """With further `keys` for its event."""
+    def _begin_batch(self, opening: Opening) -> Batch:
         self.checkpoints.send(tidied=True)
         self.optimizers.track()
         upcoming = 0 if self.batch is None else self.batch.number + 1
@@ -352,10 +337,7 @@ class Recorder:
             random=opening.random,
             scheduled_at=self.scheduled_at,
             lr=number(self.optimizers.tracked[0].lr) if self.optimizers.tracked else None,
-            rows=opening.rows,
-            **keys,
         )
-        self.batches.profile.first_data.setdefault(str(self.channel.rank), opening.data)
         source = sites.source(opening.stack)
         held = {**opening.held, "held_losses": held_losses}
         send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **held, source=source)

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import atexit
+import functools
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
-from misstep.attach import deepspeed, loop, pytorch
+from misstep.attach import frameworks, loop, pytorch
 from misstep.attach.points import Function
 from misstep.protection.followers import Followers
 from misstep.protection.protector import Protector
 from misstep.protection.ranks import Ranks
 from misstep.protection.saves import Saves
 from misstep.protection.settings import Settings
-from misstep.protection.shards import Shards
 from misstep.protection.shield import Shield, without_function_modes
 from misstep.protection.steps import Steps
-from misstep.shards import registry
 from misstep.watch.launch import Launch
 
 _hooks: Hooks | None = None
@@ -38,14 +37,13 @@ def activate(settings: Settings, launch: Launch | None) -> None:
 class Hooks:
     def __init__(self, settings: Settings, launch: Launch | None) -> None:
         self._ranks = Ranks()
-        self._shards = Shards()
-        self._shield = Shield(Protector(settings, launch, self._ranks, self._shards))
+        self._shield = Shield(Protector(settings, launch, self._ranks))
         self._steps = Steps(self._shield)
         self._followers = Followers(self._shield)
 
     def begin_again(self, settings: Settings, launch: Launch | None) -> None:
         self._shield.protector.sum_up()
-        self._shield.protector, self._shield.is_up = Protector(settings, launch, self._ranks, self._shards), True
+        self._shield.protector, self._shield.is_up = Protector(settings, launch, self._ranks), True
         self._followers.forget()
 
     def install(self) -> None:
@@ -56,8 +54,8 @@ class Hooks:
         pytorch.MODULE_LOAD.around(self._load)
         pytorch.DDP_INIT.around(self._wrap_model)
         pytorch.JOIN.around(self._join)
-        registry.install(lambda layout: self._shield.stand_aside(f"it uses {layout}"))
-        deepspeed.ENGINE_INIT.around(self._start_engine)
+        for point, what in frameworks.SHARDING.items():
+            point.around(functools.partial(self._shard, what))
         atexit.register(lambda: self._shield.protector.sum_up())
 
     # What `loop.Listener` asks for.
@@ -118,6 +116,6 @@ class Hooks:
         self._ranks.may_be_uneven = True
         return original(*args, **kwargs)
 
-    def _start_engine(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._shield.stand_aside("it uses DeepSpeed's engine, which keeps the gradient to itself")
+    def _shard(self, what: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._shield.stand_aside(f"it uses {what}, under which no rank has the whole gradient")
         return original(*args, **kwargs)
