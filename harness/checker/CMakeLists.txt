@@ -34,7 +34,9 @@ misstep_library(misstep_checker
     properties/nan_only_when_injected.cpp
     properties/no_deadlock.cpp
     properties/patience_exact.cpp
-    properties/ranks_agree.cpp
+    properties/ranks/against_ranks.cpp
+    properties/ranks/ranks_agree.cpp
+    properties/ranks/shards_agree.cpp
     properties/ranks_distinct.cpp
     properties/recovers.cpp
     properties/rerun_identical.cpp

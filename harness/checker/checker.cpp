@@ -165,7 +165,8 @@ void judge_program(const Scenario& scenario, const History& history, RunEnd end,
   }
   findings.report(result);
   if (survey.usual_size.size() > 1 || !resumption.flaws.empty()) renumber_windows(result);
-  adapt_fixes(history.header().framework.value_or(""), clean.has_scaler, result);
+  // A framework's own fixes go by one rank's gradient, which is only a shard here.
+  if (!survey.sharded) adapt_fixes(history.header().framework.value_or(""), clean.has_scaler, result);
   result.inferred = inference.keys();
   result.cut = end.cut;
   result.redirected = clean.redirected;

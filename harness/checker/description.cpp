@@ -29,6 +29,13 @@ std::string describe_tail(const OptimizerProfile& profile) {
   }
 }
 
+std::string describe_layout(const CleanRun& clean) {
+  const int replicas = clean.survey.replicas();
+  const std::string& layout = *clean.main().start->layout;
+  if (replicas == clean.ranks) return layout;
+  return fmt::format("{}; {} ranks work on each batch, and share its weight", layout, clean.ranks / replicas);
+}
+
 std::string describe_weights(const OptimizerProfile& profile) {
   if (!profile.linear) return "not measured, as the loss is no multiple of a mean or a sum";
   const Weighting& usual = profile.weighting;
@@ -94,6 +101,7 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
   for (const auto& [number, profile] : clean.optimizers) parameters += profile.start ? profile.start->parameters : 0;
   std::vector<std::string> lines{fmt::format("model: {} on {}, {}", counted(parameters, "parameter"),
                                              main.start ? main.start->device : "cpu", counted(clean.ranks, "rank"))};
+  if (main.start && main.start->layout) lines.push_back("layout: " + describe_layout(clean));
   if (!clean.loss_source.empty()) lines.push_back("loss: made at " + clean.loss_source);
   const bool shows_epochs = clean.epoch && (*clean.epoch != clean.window || clean.window == 1);
   lines.push_back(fmt::format("windows: {} for each update (accumulation {}); {}{}",

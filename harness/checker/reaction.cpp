@@ -25,6 +25,9 @@ constexpr auto kHarms = std::to_array<std::pair<std::string_view, std::string_vi
     {"carried-window", "skips the window's step too"},
     {"state", "steps without a sound gradient"},
     {"parted", "lets the ranks part"},
+    {"shard-skipped", "updates only some shards"},
+    {"scaler-of-shard", "updates only some shards"},
+    {"outlasts-clear", "keeps the unreduced gradient"},
 });
 
 }  // namespace

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "harness/history/matching.h"
+
 namespace misstep::checker {
 namespace {
 
@@ -34,11 +36,9 @@ void settle_outcome(RunEnd& run) {
     }
     return false;
   };
-  std::vector<Stance> waiting = run.stances;
-  std::erase_if(waiting, [](const Stance& stance) { return std::holds_alternative<End>(stance); });
-
+  const auto has_ended = [](const Stance& stance) { return std::holds_alternative<End>(stance); };
   if (first_to_end(Ending::error)) return;
-  if (history::all_match(waiting)) {
+  if (history::wait_only_for_ended(run.stances)) {
     // A peer that is gone for one of these causes is why the others wait. That wait is an echo.
     if (first_to_end(Ending::out_of_memory))
       run.outcome = Outcome::out_of_memory;
@@ -46,7 +46,7 @@ void settle_outcome(RunEnd& run) {
       run.outcome = Outcome::crashed;
     else if (first_to_end(Ending::timeout) || first_to_end(Ending::blocked))
       run.outcome = Outcome::timeout;
-    else if (waiting.empty())
+    else if (std::ranges::all_of(run.stances, has_ended))
       run.outcome = first_to_end(Ending::stopped) ? Outcome::stopped : Outcome::completed;
   }
   run.cut = std::ranges::any_of(run.stances, [](const Stance& stance) {
@@ -72,12 +72,19 @@ RunEnd end_of_launch(const history::History& history, int ranks) {
   streams.reserve(ranks);
   for (int rank = 0; rank < ranks; ++rank) streams.push_back(history.stream(rank));
 
-  RunEnd run;
-  for (;; ++run.matched_collectives) {
-    run.stances.clear();
-    for (int rank = 0; rank < ranks; ++rank) run.stances.push_back(next_stance(streams[rank], rank));
-    if (!history::all_match(run.stances)) break;
+  RunEnd run{.passed = std::vector<std::int64_t>(ranks)};
+  std::vector<std::optional<Stance>> stances;
+  stances.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank) stances.emplace_back(next_stance(streams[rank], rank));
+  history::Matcher matcher;
+  for (std::vector<int> passing; !(passing = matcher.advance(stances)).empty();) {
+    for (const int rank : passing) {
+      stances[rank] = next_stance(streams[rank], rank);
+      ++run.passed[rank];
+    }
   }
+  run.matched_collectives = matcher.matched();
+  for (std::optional<Stance>& stance : stances) run.stances.push_back(*std::move(stance));
   // A rank that waits must still have an end, or its history may simply have been cut off there.
   for (int rank = 0; rank < ranks; ++rank) {
     for (Stance stance = run.stances[rank]; !std::holds_alternative<End>(stance);)
@@ -108,8 +115,8 @@ std::string describe(const std::vector<Stance>& stances) {
   std::vector<std::string> parts;
   for (std::size_t rank = 0; rank < stances.size(); ++rank) {
     if (const auto* collective = std::get_if<Collective>(&stances[rank])) {
-      parts.push_back(fmt::format("rank {} waits in {} ({}, {} x {})", rank, collective->op, collective->purpose,
-                                  collective->count, collective->dtype));
+      parts.push_back(fmt::format("rank {} waits in {} ({}, {} x {})", rank, history::name_of_wait(*collective),
+                                  collective->purpose, collective->count, collective->dtype));
     } else {
       const End& end = std::get<End>(stances[rank]);
       parts.push_back(fmt::format("rank {} has ended ({}{}{})", rank, name_of(end.ending),

@@ -13,6 +13,7 @@ namespace misstep::checker {
 /// How a run ended. The first cause sets the outcome, and a rank's history ends at its stance.
 struct RunEnd {
   std::int64_t matched_collectives = 0;
+  std::vector<std::int64_t> passed;  ///< By rank: how many of its announcements it got past.
   std::vector<history::Stance> stances;
   std::optional<Outcome> outcome;  ///< Unset if the harness itself failed in a rank.
   std::string reason;

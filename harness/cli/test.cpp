@@ -39,6 +39,7 @@ struct TestOptions {
   Tolerance tolerance;
   std::vector<std::string> cases;
   std::optional<int> ranks;
+  std::optional<int> against_ranks;
   std::optional<int> jobs;
   std::vector<std::string> resume;  ///< A list, because the parser takes an empty optional value for none.
   std::optional<std::string> history;
@@ -65,6 +66,11 @@ Scenario base_scenario(const TestOptions& options) {
   }
   if (options.ranks)
     merge_at(document, "trainer.ranks", place, {.value = static_cast<std::uint64_t>(*options.ranks), .place = place});
+  if (options.against_ranks) {
+    const Place against{"--against-ranks"};
+    merge_at(document, "against_ranks", against,
+             {.value = static_cast<std::uint64_t>(*options.against_ranks), .place = against});
+  }
   if (options.fresh) merge_at(document, "fork", place, {.value = false, .place = place});
   if (options.protect) merge_at(document, "protect", place, {.value = true, .place = place});
   if (options.loss) {
@@ -86,6 +92,7 @@ Scenario base_scenario(const TestOptions& options) {
 std::string command_to_repeat_case(const TestOptions& options, const std::string& name) {
   std::string words = "misstep test --case " + shell_word(name);
   if (options.ranks) words += fmt::format(" --ranks {}", *options.ranks);
+  if (options.against_ranks) words += fmt::format(" --against-ranks {}", *options.against_ranks);
   if (!options.resume.empty()) words += " --resume " + shell_word(hide_secrets(options.resume.back()));
   if (options.loss) words += " --loss " + shell_word(*options.loss);
   for (const std::string& pattern : options.local) words += " --local " + shell_word(pattern);
@@ -103,6 +110,10 @@ std::vector<SuiteEntry> scenarios_of(const std::vector<std::string>& names, cons
     scenario.name = name;
     scenario.program.shorten = name.ends_with(engine::program::kShortened);
     scenario.faults = engine::program::faults_of_case(name, "--case " + shell_word(name));
+    const bool is_resharded = name.ends_with(engine::program::kResharded);
+    if (is_resharded && !base.program.against_ranks)
+      throw InputError({"--case " + shell_word(name)}, "it needs --against-ranks, to say how many ranks resume");
+    if (!is_resharded && !scenario.faults.empty()) scenario.program.against_ranks.reset();
     for (const Fault& fault : scenario.faults) scenario.tags.emplace_back(name_of(fault.kind));
   }
   return suite;
@@ -226,6 +237,8 @@ Action test_command(Arguments& arguments) {
   const auto options = std::make_shared<TestOptions>();
   arguments.trailing_command(options->command);
   arguments.number("--ranks", options->ranks, 1, kMostRanksInRun, "Start so many ranks, as torchrun would");
+  arguments.number("--against-ranks", options->against_ranks, 1, kMostRanksInRun,
+                   "Also check that so many ranks make the same updates, and can resume");
   arguments.repeatable("--resume", "ARGS", options->resume,
                        "Also kill the script, and start it again with these arguments");
   arguments.repeatable("--case", "NAME", options->cases, "Only this case, such as nan_loss@5; may be repeated");

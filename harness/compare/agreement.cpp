@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "harness/checker/ledger/sketch.h"
+#include "harness/checker/tolerance.h"
 #include "harness/compare/causes.h"
-#include "harness/compare/tolerance.h"
 #include "harness/support/text.h"
 
 namespace misstep::compare {

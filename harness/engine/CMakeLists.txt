@@ -11,11 +11,13 @@ misstep_library(misstep_engine
     subjects/program/failure.cpp
     subjects/program/ignores.cpp
     subjects/program/launcher.cpp
+    subjects/program/other_ranks.cpp
     subjects/program/plan.cpp
     subjects/program/policy_block.cpp
     subjects/program/prepared_start.cpp
     subjects/program/processes.cpp
     subjects/program/protection.cpp
+    subjects/program/restarts.cpp
     subjects/program/shortening.cpp
     subjects/program/standard.cpp
     subjects/program/subject.cpp

@@ -102,18 +102,17 @@ std::set<std::int64_t> Supervisor::restarts() const {
   return fired;
 }
 
-/// Passes the collectives that every rank has announced alike. False once no rank can get any further.
+/// Passes the collectives that all their ranks have announced alike. False once no rank can get any further.
 bool Supervisor::pass_matched_collectives() {
-  for (;;) {
-    std::vector<history::Stance> positions;
-    for (const Rank& rank : ranks_) {
-      const auto position = rank.record.position();
-      if (!position && !awaits_kill(rank)) return true;
-      positions.push_back(position.value_or(history::End{}));
+  std::vector<std::optional<history::Stance>> positions;
+  for (const Rank& rank : ranks_) positions.push_back(rank.record.position());
+  for (std::vector<int> passing; !(passing = matcher_.advance(positions)).empty();) {
+    for (const int rank : passing) {
+      ranks_[rank].record.pass_collective();
+      positions[rank] = ranks_[rank].record.position();
     }
-    if (!history::all_match(positions)) return false;
-    for (Rank& rank : ranks_) rank.record.pass_collective();
   }
+  return std::ranges::any_of(ranks_, [&](const Rank& rank) { return !rank.record.position() && !awaits_kill(rank); });
 }
 
 /// A death counts only when there is nothing left to read, so a rank's last words always come first.

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "harness/engine/rank_record.h"
+#include "harness/history/matching.h"
 #include "harness/history/run_folder.h"
 #include "harness/support/descriptor.h"
 #include "harness/support/stopwatch.h"
@@ -113,6 +114,7 @@ class Supervisor {
   history::RunFolder folder_;
   Supervision rules_;
   std::deque<Rank> ranks_;
+  history::Matcher matcher_;
   std::list<Connection> connections_;
   std::string torch_version_;
   Stopwatch watch_;

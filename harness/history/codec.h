@@ -40,6 +40,8 @@ enum class Role {
   repeat,         ///< Clean, with the same seeds, to measure a program's own noise.
   spoilt,         ///< With NaN in the parameters that got no gradient, to tell whether the loss uses them.
   worsened,       ///< With a metric that gets a little worse each time, where the first run has its faults in it.
+  same_ranks,     ///< Clean, with no dropout and with each sample's digest, to be compared with the next.
+  other_ranks,    ///< The same on the scenario's `against_ranks`.
 };
 
 /// The line with which a further run begins.
@@ -67,5 +69,6 @@ bool may_be(std::string_view line, std::string_view type);
 }  // namespace misstep::history
 
 template <>
-inline constexpr auto misstep::kNames<misstep::history::Role> = misstep::name_list(
-    "clean", "rerun", "quarter-scale", "traced", "resumed", "unbroken", "repeat", "spoilt", "worsened");
+inline constexpr auto misstep::kNames<misstep::history::Role> =
+    misstep::name_list("clean", "rerun", "quarter-scale", "traced", "resumed", "unbroken", "repeat", "spoilt",
+                       "worsened", "same-ranks", "other-ranks");

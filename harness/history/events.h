@@ -60,6 +60,11 @@ struct Start {
   std::optional<double> momentum;
   std::optional<double> dampening;
   std::optional<bool> nesterov;
+  std::optional<std::string> layout;  ///< How the ranks split the model or the optimizer, in words.
+  std::optional<bool> sharded;        ///< No rank holds all the weights, so each summary is a sum over several.
+  /// The ranks that may have this one's batches by design, as in a pipeline or under tensor parallelism.
+  std::optional<std::vector<std::int64_t>> shares_data;
+  Source stepped_at;  ///< A step before the first batch, whose effect is in `state`.
 };
 
 struct Batch {
@@ -73,6 +78,7 @@ struct Batch {
   Source scheduled_at;                   ///< The last step of a scheduler.
   std::optional<std::string> random;     ///< A digest of each global generator's state, joined by dots.
   std::optional<std::int64_t> position;  ///< In the data loader's pass.
+  std::optional<std::int64_t> rows;      ///< The sum of a digest of each sample, however they are batched.
 };
 
 /// A forward pass begins, over the batch or a part of it.
@@ -112,21 +118,32 @@ struct Backward {
   Source source;
   std::optional<bool> linear;      ///< False if the loss is no multiple of its term, as under a square root.
   std::optional<bool> recomputed;  ///< Activation checkpointing ran a part of the forward pass again.
+  std::optional<Summary> shard;    ///< This rank's part of `after`, as far as it has been reduced.
+  /// `before` holds a gradient that was waiting for its reduction when `zero_grad` was called.
+  std::optional<bool> outlasted_clear;
 };
 
 struct OutOfMemory {
   Phase phase = Phase::forward;
 };
 
+/// Or a message to one peer.
 struct Collective {
   std::string op;
   std::string purpose;
   std::string dtype;
   std::int64_t count = 0;
   Source source;
+  std::optional<std::vector<std::int64_t>> ranks;  ///< Of its group, unless that has all.
+  std::optional<std::int64_t> peer;                ///< Of a `send` or a `recv`.
+  /// The rank waits for its message of this number, from 1. Without it, the rank only starts one and goes on.
+  std::optional<std::int64_t> awaits;
+
+  [[nodiscard]] bool is_of_all() const { return !ranks && !peer; }
 
   bool operator==(const Collective& other) const {
-    return op == other.op && purpose == other.purpose && dtype == other.dtype && count == other.count;
+    return op == other.op && purpose == other.purpose && dtype == other.dtype && count == other.count &&
+           ranks == other.ranks && peer == other.peer && awaits == other.awaits;
   }
 };
 
@@ -142,6 +159,7 @@ struct Gradient {
   Source scaler_made_at;
   std::optional<std::int64_t> optimizer;  ///< Which one steps, of those that share these parameters.
   std::optional<bool> buffered;           ///< It lies in buffers of the program's own, and not in `.grad`.
+  std::optional<Summary> shard;           ///< This rank's part of `held`.
 };
 
 struct WindowEnd {
@@ -217,6 +235,7 @@ struct Clip {
   bool by_norm = true;
   std::optional<double> limit;
   Source source;
+  std::optional<Summary> shard;  ///< This rank's part of `before`.
 };
 
 using Event =

@@ -52,6 +52,10 @@ void fields(auto& field, MaybeConst<Start> auto& event) {
   field("momentum", event.momentum);
   field("dampening", event.dampening);
   field("nesterov", event.nesterov);
+  field("layout", event.layout);
+  field("sharded", event.sharded);
+  field("shares_data", event.shares_data);
+  field("stepped_at", event.stepped_at);
 }
 
 void fields(auto& field, MaybeConst<Batch> auto& event) {
@@ -65,6 +69,7 @@ void fields(auto& field, MaybeConst<Batch> auto& event) {
   field("scheduled_at", event.scheduled_at);
   field("random", event.random);
   field("position", event.position);
+  field("rows", event.rows);
 }
 
 void fields(auto& field, MaybeConst<Forward> auto& event) {
@@ -102,6 +107,8 @@ void fields(auto& field, MaybeConst<Backward> auto& event) {
   field("source", event.source);
   field("linear", event.linear);
   field("recomputed", event.recomputed);
+  field("shard", event.shard);
+  field("outlasted_clear", event.outlasted_clear);
 }
 
 void fields(auto& field, MaybeConst<OutOfMemory> auto& event) { field("phase", event.phase); }
@@ -112,6 +119,9 @@ void fields(auto& field, MaybeConst<Collective> auto& event) {
   field("dtype", event.dtype);
   field("count", event.count);
   field("source", event.source);
+  field("ranks", event.ranks);
+  field("peer", event.peer);
+  field("awaits", event.awaits);
 }
 
 void fields(auto& field, MaybeConst<Gradient> auto& event) {
@@ -124,6 +134,7 @@ void fields(auto& field, MaybeConst<Gradient> auto& event) {
   field("scaler_made_at", event.scaler_made_at);
   field("optimizer", event.optimizer);
   field("buffered", event.buffered);
+  field("shard", event.shard);
 }
 
 void fields(auto& field, MaybeConst<WindowEnd> auto& event) {
@@ -209,6 +220,7 @@ void fields(auto& field, MaybeConst<Clip> auto& event) {
   field("by_norm", event.by_norm);
   field("limit", event.limit);
   field("source", event.source);
+  field("shard", event.shard);
 }
 
 void fields(auto& field, MaybeConst<Parameters> auto& event) {

@@ -8,10 +8,10 @@
 
 namespace misstep::history {
 
-/// Where a rank stands once it has left the last collective that every rank shared: at its next one, or at its end.
+/// Where a rank stands once it has left the last collective that its peers shared: at its next one, or at its end.
 using Stance = std::variant<Collective, End>;
 
-/// Whether the run goes on from here. If it does not, no rank will ever get past its stance.
+/// Whether all wait in the same collective.
 inline bool all_match(std::span<const Stance> stances) {
   return std::ranges::all_of(stances, [&](const Stance& stance) {
     return std::holds_alternative<Collective>(stance) &&

@@ -65,6 +65,8 @@ void check_program(const Scenario& scenario, const Node& document) {
   if (document.find("workload") != nullptr) refuse("workload", R"(a scenario has either a "workload" or a "command")");
   if (scenario.defect) refuse("defect", "a defect can only be planted in the built-in loop");
   if (program.protect) check_protection(scenario.trainer, document);
+  if (program.declares("ranks") && program.against_ranks == scenario.trainer.ranks)
+    refuse("against_ranks", "the run has so many ranks itself", "name another number, such as 1");
   if (const auto& loss = program.loss) {
     const std::size_t colon = loss->find_last_not_of("0123456789");
     if (colon == std::string::npos || colon == 0 || colon + 1 == loss->size() || (*loss)[colon] != ':')

@@ -10,7 +10,7 @@
 namespace misstep {
 
 inline constexpr std::array kProgramKeys{"command", "directory", "resume", "batches", "redirect", "fork",
-                                         "needs",   "loss",      "local",  "shorten", "protect"};
+                                         "needs",   "loss",      "local",  "shorten", "protect",  "against_ranks"};
 
 /// Notes which trainer keys `document` declares, hides the secrets in its command, and makes its directory absolute.
 void resolve_program(Scenario& scenario, const Node& document);

@@ -102,6 +102,8 @@ struct Program {
   std::vector<std::string> local;   ///< Patterns for the names of the parameters that are a rank's own.
   bool shorten = false;             ///< Its epochs are cut short, so that their ends come soon.
   bool protect = false;             ///< It runs as under `misstep protect`.
+  /// Its updates are compared with those on so many ranks, and it resumes on so many.
+  std::optional<std::int64_t> against_ranks;
 
   explicit operator bool() const { return !command.empty(); }
   /// Whether `key` was written, or a preset that fills it.

@@ -223,6 +223,7 @@ void fields(auto& field, Scenario& scenario) {
   field("local", scenario.program.local);
   field("shorten", scenario.program.shorten);
   field("protect", scenario.program.protect);
+  field("against_ranks", scenario.program.against_ranks, Range{1, kMostRanksInRun});
   field("trainer", scenario.trainer);
   field("defect", scenario.defect);
   field("faults", scenario.faults);

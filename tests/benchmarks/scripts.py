@@ -25,14 +25,15 @@ def turn(loop):
     return None
 
 
-def paired_ratios(misstep, model, accumulation):
+def paired_ratios(misstep, model, accumulation, ranks=1):
     """The plain script and the probed one take turns window by window, so they share the machine's moods."""
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)] * (ranks > 1)
     with tempfile.TemporaryDirectory() as folder:
         address, processes, loops = f"{folder}/turns", [], []
         with socket.create_server(address, family=socket.AF_UNIX) as server:
             server.settimeout(120)
             for prefix in ([], [misstep, "test", "--case", "clean", "--"]):
-                command = [*prefix, sys.executable, TIMED, model, str(accumulation), address]
+                command = [*prefix, sys.executable, *launcher, TIMED, model, str(accumulation), address]
                 environment = os.environ | {"MISSTEP_UNGUARDED": folder}
                 processes.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
                 with server.accept()[0] as connection:
@@ -47,8 +48,8 @@ def paired_ratios(misstep, model, accumulation):
         return ratios
 
 
-def overhead(misstep, model, accumulation):
-    return median(ratio for _ in range(ROUNDS) for ratio in paired_ratios(misstep, model, accumulation))
+def overhead(misstep, model, accumulation, ranks=1):
+    return median(ratio for _ in range(ROUNDS) for ratio in paired_ratios(misstep, model, accumulation, ranks))
 
 
 def standard_set(misstep, *options):
@@ -69,6 +70,7 @@ def measure(build):
         ("_small_tensors", "small", 1),
     ):
         figures["probe_overhead" + key] = overhead(misstep, model, accumulation)
+    figures["probe_overhead_fsdp2"] = overhead(misstep, "lm", 4, ranks=2)
     forked, cases = standard_set(misstep)
     fresh, _ = standard_set(misstep, "--fresh")
     return figures | {"standard_cases": cases, "standard_set_seconds": forked, "fork_speedup": fresh / forked}

@@ -1,8 +1,10 @@
 """Trains a model, and takes turns through a socket: a byte starts a window, and its seconds go back.
 
 usage: python timed_script.py lm|mlp|small ACCUMULATION SOCKET
+On several ranks it shards the model with FSDP2, and rank 0 is timed.
 """
 
+import os
 import socket
 import sys
 import time
@@ -22,12 +24,27 @@ elif name == "small":
 else:
     layers = [layer for i in range(4) for layer in (nn.Linear(1024 if i else 16, 1024), nn.ReLU())]
     model, x, y = nn.Sequential(*layers, nn.Linear(1024, 4)), torch.randn(64, 16), torch.randint(4, (64,))
+is_sharded, rank = "RANK" in os.environ, int(os.environ.get("RANK", "0"))
+if is_sharded:
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo")
+    for part in (*model.blocks, model):
+        fully_shard(part)
+    x = x.roll(rank)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+
+
+def on_all_ranks(goes_on):
+    if is_sharded:
+        torch.distributed.broadcast(goes_on := torch.tensor(bool(goes_on)), 0)
+    return goes_on
+
 
 with socket.socket(socket.AF_UNIX) as turns:
     # misstep's second run, for `rerun-identical`, finds nobody there and is not timed.
-    timed = turns.connect_ex(address) == 0
-    while not timed or turns.recv(1):
+    timed = rank == 0 and turns.connect_ex(address) == 0
+    while on_all_ranks(not timed or turns.recv(1)):
         start = time.process_time()
         for _ in range(accumulation):
             (nn.functional.cross_entropy(model(x), y) / accumulation).backward()

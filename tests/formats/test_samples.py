@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SAMPLES = Path(__file__).parent
 
 
@@ -61,6 +63,14 @@ def test_a_history_with_the_events_of_a_whole_run_is_judged(misstep):
         ("nan-as-best", "train.py:22"),
         ("in-place", "train.py:22"),
     }
+
+
+def test_a_history_of_a_sharded_run_is_judged(misstep):
+    entry = misstep("check", SAMPLES / "history-2-sharded.jsonl").only
+    assert [(finding["cause"], finding["source"]) for finding in entry["findings"]] == [
+        ("shard-skipped", "train.py:13")
+    ]
+    assert [batch["weight"] for batch in entry["windows"][0]["batches"]] == pytest.approx([0.5, 0.5])
 
 
 def test_a_report_of_format_1_is_still_a_baseline_though_more_is_found_now(misstep):

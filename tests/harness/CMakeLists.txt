@@ -14,6 +14,7 @@ misstep_test(misstep_harness_test
     checker/models_test.cpp
     checker/perturbation_test.cpp
     history/history_test.cpp
+    history/matching_test.cpp
     scenario/scenario_test.cpp
   LINK misstep_checker misstep_scenario)
 

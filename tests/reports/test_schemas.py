@@ -95,6 +95,7 @@ def check_history(path):
 
 def test_real_histories_fit_and_damaged_ones_do_not(misstep):
     check_history(ROOT / "tests/formats/history-1.jsonl")
+    check_history(ROOT / "tests/formats/history-2-sharded.jsonl")
     events = check_history(misstep.folder / misstep.run(EVENTFUL, "--history", "kept").only["history"])
     assert {"launch", "checkpoint", "fault", "nonfinite", "out_of_memory", "collective"} < {e["type"] for e in events}
     window = next(event for event in events if event["type"] == "window")

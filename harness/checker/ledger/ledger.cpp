@@ -2,6 +2,7 @@
 
 #include "harness/checker/ledger/ledger.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "harness/support/assert.h"
@@ -15,11 +16,17 @@ double rounding_of(Precision precision) {
   return precision == Precision::bf16 ? 1.5e-2 : precision == Precision::fp16 ? 4e-3 : 3e-5;
 }
 
+/// More backward passes, clips and updates than any batch has. A batch's number times this still fits.
+constexpr std::int64_t kMeasurementsInBatch = 1 << 9;
+
 }  // namespace
 
-Ledger::Ledger(const history::History& history, std::int64_t optimizer, std::int64_t matched_collectives)
-    : optimizer_(optimizer), matched_collectives_(matched_collectives), ranks_(history.ranks()) {
-  for (int rank = 0; rank < history.ranks(); ++rank) ranks_[rank].stream = history.stream(rank);
+Ledger::Ledger(const history::History& history, std::int64_t optimizer, const std::vector<std::int64_t>& passed)
+    : optimizer_(optimizer), ranks_(history.ranks()) {
+  for (int rank = 0; rank < history.ranks(); ++rank) {
+    ranks_[rank].stream = history.stream(rank);
+    ranks_[rank].announcements_left = passed.at(rank);
+  }
 }
 
 Ledger::Entry Ledger::next(int rank) {
@@ -41,13 +48,34 @@ bool Ledger::read(int rank) {
   if (own.ended) return false;
   const history::End waits{history::Ending::blocked};
   Entry entry{own.stream->next().value_or(waits), own.stream->place().line};
-  if (std::holds_alternative<history::Collective>(entry.event) && ++own.collectives > matched_collectives_)
-    entry.event = waits;
+  if (std::holds_alternative<history::Collective>(entry.event) && --own.announcements_left < 0) entry.event = waits;
+  keep_time(own, entry.event);
   entry.collectives = own.collectives;
   own.ended = std::holds_alternative<history::End>(entry.event);
   add_looks(rank, entry);
   own.unread.emplace_back(std::move(entry), own.looks);
   return true;
+}
+
+void Ledger::keep_time(Rank& rank, const history::Event& event) const {
+  using namespace history;
+  const auto measure = [&](const Lane& lane) {
+    if (rank.sharded && lane.value_or(0) == optimizer_)
+      rank.collectives = std::max(rank.collectives + 1, rank.batch.batch * kMeasurementsInBatch);
+  };
+  std::visit(Overloaded{
+                 [&](const Start& start) {
+                   if (start.lane.value_or(0) != optimizer_ || !start.sharded.value_or(false)) return;
+                   rank.sharded = true;
+                   rank.collectives = 0;
+                 },
+                 [&](const Collective& collective) { rank.collectives += collective.is_of_all() && !rank.sharded; },
+                 [&](const Backward& pass) { measure(pass.lane); },
+                 [&](const Clip& clip) { measure(clip.lane); },
+                 [&](const Gradient& gradient) { measure(gradient.lane); },
+                 [](const auto& /*other*/) {},
+             },
+             event);
 }
 
 void Ledger::add_looks(int rank, Entry& entry) {

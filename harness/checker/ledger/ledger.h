@@ -31,8 +31,8 @@ class Ledger {
     std::shared_ptr<Composition> composition;    ///< Of its final gradient.
   };
 
-  /// A rank's events end at its first collective past the matched ones.
-  Ledger(const history::History& history, std::int64_t optimizer, std::int64_t matched_collectives);
+  /// A rank's events end at its first collective beyond those that it has `passed`.
+  Ledger(const history::History& history, std::int64_t optimizer, const std::vector<std::int64_t>& passed);
 
   /// The rank's next event. Its last is an End, and it must not be asked for more.
   Entry next(int rank);
@@ -75,7 +75,11 @@ class Ledger {
     history::Batch batch;
     std::optional<double> weighted_units;  ///< Of that batch.
     double rounding = Estimate::kRounding;
+    std::int64_t announcements_left = 0;
+    /// Those of all ranks, which so tell what happened at the same time. Sharded ranks reduce in groups, and are in
+    /// step by their batches, so for them it counts each batch's measurements from a base of its own.
     std::int64_t collectives = 0;
+    bool sharded = false;
     std::int64_t collectives_at_look = 0;
     std::int64_t looks = 0;
     std::int64_t solved = 0;
@@ -85,6 +89,7 @@ class Ledger {
   };
 
   bool read(int rank);
+  void keep_time(Rank& rank, const history::Event& event) const;
   void add_looks(int rank, Entry& entry);
   bool offer_next(int rank);
   bool solve_next(int rank);
@@ -99,7 +104,6 @@ class Ledger {
   void drop_old_offers();
 
   std::int64_t optimizer_;
-  std::int64_t matched_collectives_;
   std::vector<Rank> ranks_;
 };
 

@@ -1,6 +1,7 @@
 // The ledger's arithmetic: how each look at the gradient follows from the one before.
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -129,9 +130,19 @@ std::optional<Composition> Ledger::find_link(int rank, const Look& look, const H
   // Where all ranks have the same data, both fit. Nothing is reduced on the way into a backward pass, as a rule.
   const bool is_local = look.kind == Look::Kind::before_backward || look.kind == Look::Kind::sent;
   if (kept && is_local) return times(input.composition, *kept);
-  // So do they next to this rank's spike, where a gradient that stays as it was is far likelier than a plain sum.
+  // So do they next to this rank's spike, where a gradient that stays as it was is far likelier than a plain sum,
+  // or than a mean over just the ranks that share the spike.
   auto reduced = as_reduced(rank, look, input, own.rounding);
-  if (reduced && (kept != 1 || reduced->since_backward != input.composition.since_backward)) return reduced;
+  const auto drowns = [&](int peer) {
+    const Offer* offer = peer != rank ? offer_of(peer, look) : nullptr;
+    const double share = offer != nullptr ? offer->held.estimate.slack / input.estimate.slack : 0;
+    return share > 0 && share < own.rounding;
+  };
+  const auto is_spike = [&] {
+    return reduced->since_backward == input.composition.since_backward ||
+           std::ranges::any_of(std::views::iota(0, static_cast<int>(ranks_.size())), drowns);
+  };
+  if (reduced && (kept != 1 || !is_spike())) return reduced;
   if (kept) return times(input.composition, *kept);
   if (auto compressed = as_reduced(rank, look, input, kCompressedRounding)) return compressed;
   if (auto gathered = as_kept_elsewhere(own, look, input)) return gathered;

@@ -30,6 +30,10 @@ constexpr Cause kPartialGradient{.name = "partial-gradient",
                                  .gravity = Gravity::choice,
                                  .key = "oom",
                                  .since = 2};
+constexpr Cause kOutlastsClear{
+    .name = "outlasts-clear",
+    .fix = "run the window's last backward pass with its reduction before `zero_grad()`, which reaches only the shards",
+    .since = 3};
 constexpr Cause kNeverMoves{
     .name = "never-moves",
     .fix = "give the optimizer the parameters that the loss uses, and a learning rate above zero",
@@ -112,13 +116,27 @@ class BatchUsedOnce : public Check {
     }
     for (const Answers::ToBadLoss& answer : ruling.answers.bad_losses)
       check_bad_loss(window.at(rank, *answer.batch), rank, answer);
-    if (!run_.known.exhaustive) return check_failed_passes(window, rank);
+    if (!run_.known.exhaustive) {
+      check_unreduced(window, rank);
+      return check_failed_passes(window, rank);
+    }
     if (!ruling.overflow) return;
     const history::Summary* opening = rank.opening_gradient();
     if (opening != nullptr && !opening->finite() && rank.applied) report_stale(window, rank);
     for (std::size_t b = 0; b < rank.batches.size(); ++b) {
       if (!ruling.accepted[b] && rank.batches[b].bad_gradient) report_entered(window, rank, rank.batches[b]);
     }
+  }
+
+  /// A loop may clear before each batch to no effect, and its windows are then the usual ones.
+  void check_unreduced(const Window& window, const RankWindow& rank) {
+    const Pass* pass = rank.outlasted_clear();
+    if (pass == nullptr || !rank.applied || rank.size() <= run_.profile.usual_size) return;
+    const std::string total = fmt::format(", which has a total weight of {:.3g}", rank.weights.total());
+    found(kOutlastsClear, {rank.rank, window.index, pass->contribution->batch}, pass->backward->cleared_at.value_or(""),
+          fmt::format("`zero_grad()` before batch {} left the gradient that had not been reduced yet, and that entered "
+                      "the next update{}",
+                      pass->contribution->batch, rank.weights.measured ? total : ""));
   }
 
   void check_failed_passes(const Window& window, const RankWindow& rank) {

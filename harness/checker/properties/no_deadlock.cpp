@@ -5,6 +5,7 @@
 #include <map>
 
 #include "harness/checker/property.h"
+#include "harness/history/matching.h"
 
 namespace misstep::checker {
 namespace {
@@ -72,8 +73,8 @@ class NoDeadlock : public Check {
     for (std::size_t rank = 0; rank < run_.end.stances.size(); ++rank) {
       const std::int64_t batch = run_.survey.ranks[rank].batches - 1;
       if (const auto* collective = std::get_if<history::Collective>(&run_.end.stances[rank])) {
-        parts.push_back(fmt::format("rank {} waits in {} ({} x {}) at {}, in batch {}", rank, collective->op,
-                                    collective->count, collective->dtype,
+        parts.push_back(fmt::format("rank {} waits in {} ({} x {}) at {}, in batch {}", rank,
+                                    history::name_of_wait(*collective), collective->count, collective->dtype,
                                     collective->source.value_or("an unknown place"), batch));
         if (source.empty()) source = collective->source.value_or("");
       } else {
@@ -127,8 +128,9 @@ Property no_deadlock() {
       "no-deadlock",
       "safety",
       "No rank waits for a collective that will never be matched.",
-      "Each rank announces a collective before it enters. Announcements that differ, or one whose peer has "
-      "finished, are a deadlock. No clock is involved, so a slow rank raises no alarm. Exercised by any collective.",
+      "Each rank announces a collective, a send or a receive before it waits for it. Announcements of one group that "
+      "differ, ranks that wait for each other, and a wait for one that has finished, are a deadlock. No clock is "
+      "involved, so a slow rank raises no alarm. Exercised by any collective.",
       "have every rank join every collective, also when it has nothing to add, and decide skips together",
       {make_check<NoDeadlock>},
       "several ranks",

@@ -35,6 +35,7 @@ class RanksDistinct : public Check {
         if (!run_.is_main || !run_.survey.before_faults(batch.number())) break;
         auto& earlier = by_number[batch.number()];
         for (const auto& [other_rank, other] : earlier) {
+          if (run_.survey.may_share_data(rank.rank, other_rank)) continue;
           compare({other_rank, rank.rank}, *other, batch, evidence.window.at(rank, batch));
         }
         earlier.emplace_back(rank.rank, &batch);
@@ -80,14 +81,16 @@ class RanksDistinct : public Check {
 }  // namespace
 
 Property ranks_distinct() {
-  return {"ranks-distinct",
-          "safety",
-          "Ranks train on different data.",
-          "Two ranks violate it if all their batches have equal digests, or if all their forward passes that drew "
-          "random numbers began from equal generators. Exercised on two or more ranks.",
-          "shard the data by rank, and add the rank to the seed of any noise",
-          {make_check<RanksDistinct>},
-          "several ranks"};
+  return {
+      "ranks-distinct",
+      "safety",
+      "Ranks train on different data.",
+      "Two ranks violate it if all their batches have equal digests, or if all their forward passes that drew "
+      "random numbers began from equal generators. Those of one pipeline or tensor-parallel group are not compared. "
+      "Exercised on two or more data-parallel ranks.",
+      "shard the data by rank, and add the rank to the seed of any noise",
+      {make_check<RanksDistinct>},
+      "several data-parallel ranks"};
 }
 
 }  // namespace misstep::checker

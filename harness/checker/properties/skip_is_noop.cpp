@@ -13,6 +13,12 @@ constexpr Cause kBadGradsNotAsDeclared{"not-as-declared", "change the loop, or `
 constexpr Cause kBuffersNotAsDeclared{
     .name = "buffers-not-as-declared", .fix = "change the loop, or `on_skip.buffers`", .since = 2};
 constexpr Cause kSpikeApplied{.name = "spike-applied", .fix = "change the loop, or `spike`", .since = 3};
+constexpr Cause kStepBeforeTraining{.name = "step-before-training",
+                                    .fix =
+                                        "where there is no checkpoint to load, leave the new optimizer alone: "
+                                        "`get_state_dict` steps it to make its state",
+                                    .gravity = Gravity::choice,
+                                    .since = 3};
 
 class SkipIsNoop : public Check {
  public:
@@ -21,6 +27,11 @@ class SkipIsNoop : public Check {
  private:
   void on_window(const Evidence& evidence) override {
     const Window& window = evidence.window;
+    if (window.index == 0 && evidence.start && evidence.start->stepped_at) {
+      found(kStepBeforeTraining, {.rank = 0}, *evidence.start->stepped_at,
+            "the optimizer took a step with no gradient before the first batch, and has counted it: each update is "
+            "corrected as if it came one later");
+    }
     const bool spikes = std::ranges::any_of(evidence.rulings.ranks, &Ruling::spike);
     if (evidence.harmed_before || (evidence.harmed_after && !run_.known.exhaustive && !spikes)) return;
     for (const RankWindow& rank : window.ranks) {

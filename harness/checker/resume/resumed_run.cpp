@@ -20,6 +20,10 @@ namespace {
 using history::Role;
 
 constexpr Cause kCannotResume{"cannot-resume", "save under a temporary name, and rename the file once it is whole"};
+constexpr Cause kCannotReshard{
+    .name = "cannot-reshard",
+    .fix = "save with `torch.distributed.checkpoint`, whose files load on any number of ranks",
+    .since = 3};
 constexpr Cause kResumeDiffers{
     "differs",
     "also save and restore the optimizer, the scheduler, the scaler, the random state and the place in the data"};
@@ -81,6 +85,11 @@ class Comparison {
   void compare(const Noise& noise) {
     for (const auto& [optimizer, states] : resumed_.states) compare_start(optimizer, states[0]);
     compare_first_scale();
+    // Other ranks have other batches, so nothing that follows can be held against them.
+    if (resumed_.batches.size() != killed_.batches.size()) {
+      updates_ = 1;
+      return;
+    }
     compare_stops();
     for (std::size_t rank = 0; rank < std::min(resumed_.batches.size(), unbroken_.batches.size()); ++rank)
       compare_batches(rank, noise.in_data);
@@ -278,8 +287,10 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   const Location where{0, std::nullopt, last};
   Restart& row = result.restarts.emplace_back(
       Restart{.batch = survey.relaunched_at.value_or(last), .during = restart->during, .kind = restart->kind});
+  const bool on_other_ranks = second->ranks() != history.ranks();
   const std::string ended =
-      fmt::format("{} at batch {}", restart->kind == FaultKind::preempt ? "preempted" : "killed", row.batch);
+      fmt::format("{} at batch {}{}", restart->kind == FaultKind::preempt ? "preempted" : "killed", row.batch,
+                  on_other_ranks ? " and started again on " + counted(second->ranks(), "rank") : "");
   result.outcome = resumed.end.outcome.value_or(Outcome::crashed);
   result.reason = resumed.end.reason;
   if (resumed.end.outcome == Outcome::timeout) return doubt("the resumed run timed out");
@@ -288,9 +299,11 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
       return doubt("the script could not resume, and had not called torch.save before it was killed: " +
                    resumed.end.reason);
     const auto* end = std::get_if<history::End>(&resumed.end.stances[resumed.end.rank]);
-    resumption.flaws.push_back({kCannotResume, where,
-                                "the script had saved a checkpoint, and could not resume: " + resumed.end.reason,
-                                end != nullptr ? end->source.value_or("") : ""});
+    resumption.flaws.push_back(
+        {on_other_ranks ? kCannotReshard : kCannotResume, where,
+         fmt::format("the script had saved a checkpoint, and could not resume{}: {}",
+                     on_other_ranks ? " on " + counted(second->ranks(), "rank") : "", resumed.end.reason),
+         end != nullptr ? end->source.value_or("") : ""});
     return resumption;
   }
   if (resumed.states.empty() || resumed.batches[0].empty()) return doubt("the resumed script ran no batch");
@@ -331,6 +344,7 @@ Resumption compare_resumed_run(const Scenario& scenario, const history::History&
   Comparison comparison(killed, resumed, unbroken, *kept, clean);
   comparison.compare(noise);
   resumption.windows_compared = comparison.windows();
+  if (on_other_ranks) resumption.not_tested = "the batches after a resume on other ranks: only its state was compared";
   if (noise.weights > 0)
     resumption.not_tested =
         "a resume, bit for bit: the script differs from its own rerun, so it was compared within that noise";

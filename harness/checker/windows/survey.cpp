@@ -1,6 +1,7 @@
 #include "harness/checker/windows/survey.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "harness/support/overloaded.h"
@@ -12,6 +13,8 @@ namespace {
 constexpr double kSpikeNorm = 1e4;
 /// A `loss_spike` is far smaller. It has got through if the update is so many times the largest before it.
 constexpr double kSpikeOverLargest = 4;
+/// Real data has duplicates, but not in so many whole batches.
+constexpr std::int64_t kBatchesToTellData = 2;
 
 /// The distances between one optimizer's updates.
 class Spacing {
@@ -53,21 +56,24 @@ struct Surveyed {
   double norm = 0;
   double largest_norm = 0;  ///< That was applied.
   std::optional<std::int64_t> poisoned_after;
+  std::vector<std::int64_t> applied;  ///< In a sharded run, the batches after which this rank updated its shard.
 };
+
+using Optimizers = std::map<std::int64_t, Surveyed>;
 
 void lower(std::optional<std::int64_t>& bound, std::optional<std::int64_t> batch) {
   if (batch) bound = std::min(bound.value_or(*batch), *batch);
 }
 
-std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEnd& end,
-                                             const std::vector<Fault>& faults, Survey& survey) {
+Optimizers survey_rank(history::Stream stream, const RunEnd& end, const std::vector<Fault>& faults, Survey& survey) {
   using namespace history;
   std::optional<std::int64_t> first_spike;
   for (const Fault& fault : faults) {
     if (makes_spike(fault.kind)) lower(first_spike, fault.batch.lowest());
   }
+  const std::int64_t passed = end.passed.at(survey.ranks.size());
   Survey::Rank& rank = survey.ranks.emplace_back();
-  std::map<std::int64_t, Surveyed> optimizers;
+  Optimizers optimizers;
   Batch batch{.batch = -1};
   std::int64_t first_of_epoch = 0;
   std::int64_t collectives = 0;
@@ -83,11 +89,13 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
       [&](const Start& start) {
         optimizers[start.lane.value_or(0)] = {.poison_at_start = poison_in(start.state),
                                               .weights = start.state.weights.digest};
+        survey.sharded |= start.sharded.value_or(false);
+        if (start.shares_data) rank.shares_data = *start.shares_data;
       },
       [&](const Batch& begun) {
         if (begun.epoch != batch.epoch) first_of_epoch = begun.batch;
         batch = begun;
-        ++rank.batches;
+        if (++rank.batches <= kBatchesToTellData) rank.first_data += begun.data;
         if (survey.ranks.size() == 1) survey.knows_epochs = begun.epoch.has_value();
       },
       [&](const Gradient& gradient) {
@@ -98,6 +106,7 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
       [&](const WindowEnd& window) {
         Surveyed& optimizer = optimizers[window.lane.value_or(0)];
         const bool moved = std::exchange(optimizer.weights, window.state.weights.digest) != window.state.weights.digest;
+        if (survey.sharded && moved && window.changed.value_or(true)) optimizer.applied.push_back(batch.batch);
         const double norm = moved ? optimizer.norm * window.multiplier * window.clip : 0;
         const double spike =
             loss_spiked ? std::min(kSpikeOverLargest * optimizer.largest_norm, kSpikeNorm) : kSpikeNorm;
@@ -116,13 +125,13 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
       },
       [&](const OutOfMemory& /*failure*/) { note_trouble(batch.batch, /*is_fault=*/true); },
       [&](const NonFinite& first) { note_trouble(first.batch, /*is_fault=*/false); },
-      [&](const Collective& /*collective*/) {
-        if (++collectives <= end.matched_collectives) rank.batch_at_last_collective = batch.batch;
+      [&](const Collective& collective) {
+        if (++collectives <= passed && collective.is_of_all()) rank.batch_at_last_collective = batch.batch;
       },
       [&](const End& last) { rank.end = last; },
       [](const auto& /*other*/) {},
   };
-  for (auto event = stream.next(); event && collectives <= end.matched_collectives; event = stream.next()) {
+  for (auto event = stream.next(); event && collectives <= passed; event = stream.next()) {
     std::visit(visitor, *event);
     if (std::holds_alternative<End>(*event)) break;
   }
@@ -130,7 +139,42 @@ std::map<std::int64_t, Surveyed> survey_rank(history::Stream stream, const RunEn
   return optimizers;
 }
 
+/// A rank that has not gone on may have been about to step, or to say that it had.
+void note_parting(const std::vector<Optimizers>& ranks, Survey& survey) {
+  const auto has_left = [&](std::size_t rank, std::int64_t batch) {
+    return survey.ranks[rank].batches > batch + 1 || survey.ranks[rank].end.ending == history::Ending::completed;
+  };
+  for (std::size_t rank = 1; rank < ranks.size(); ++rank) {
+    for (const auto& [number, own] : ranks[rank]) {
+      if (!ranks[0].contains(number)) continue;
+      std::vector<std::int64_t> apart;
+      std::ranges::set_symmetric_difference(own.applied, ranks[0].at(number).applied, std::back_inserter(apart));
+      const bool is_echo = !apart.empty() && survey.harmed_after && *survey.harmed_after < apart[0];
+      if (!apart.empty() && !is_echo && has_left(0, apart[0]) && has_left(rank, apart[0]))
+        lower(survey.parted_after, apart[0]);
+    }
+  }
+  lower(survey.harmed_after, survey.parted_after);
+}
+
 }  // namespace
+
+bool Survey::may_share_data(int rank, int other) const {
+  return rank < std::ssize(ranks) && std::ranges::count(ranks[rank].shares_data, other) > 0;
+}
+
+bool Survey::repeats_data(int rank) const {
+  for (int lower = 0; lower < rank; ++lower) {
+    if (may_share_data(rank, lower) && ranks[lower].first_data == ranks[rank].first_data) return true;
+  }
+  return false;
+}
+
+int Survey::replicas() const {
+  int count = 0;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) count += repeats_data(rank) ? 0 : 1;
+  return count;
+}
 
 Reading Survey::reading(std::int64_t optimizer) const {
   const auto size = usual_size.find(optimizer);
@@ -140,10 +184,13 @@ Reading Survey::reading(std::int64_t optimizer) const {
 Survey survey_run(const history::History& history, const RunEnd& end, const std::vector<Fault>& faults,
                   const Survey* clean) {
   Survey survey;
-  const std::map<std::int64_t, Surveyed> optimizers = survey_rank(history.stream(0), end, faults, survey);
-  for (int rank = 1; rank < history.ranks(); ++rank) survey_rank(history.stream(rank), end, faults, survey);
+  std::vector<Optimizers> ranks{survey_rank(history.stream(0), end, faults, survey)};
+  for (int rank = 1; rank < history.ranks(); ++rank)
+    ranks.push_back(survey_rank(history.stream(rank), end, faults, survey));
   lower(survey.harmed_after, survey.poisoned_after);
+  note_parting(ranks, survey);
 
+  const Optimizers& optimizers = ranks[0];
   for (const auto& [number, optimizer] : optimizers) {
     survey.stepped = survey.stepped || optimizer.spacing.any();
     if (clean != nullptr && clean->usual_size.contains(number)) {

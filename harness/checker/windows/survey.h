@@ -18,6 +18,8 @@ struct Survey {
     std::int64_t batches = 0;
     std::int64_t batch_at_last_collective = 0;
     history::End end{history::Ending::blocked};
+    std::vector<std::int64_t> shares_data;  ///< The ranks that may have its batches by design.
+    std::string first_data;
   };
 
   /// By optimizer: how many batches its updates usually have. One that never stepped is left out, if any did.
@@ -36,8 +38,11 @@ struct Survey {
   /// The batch after which the state was non-finite for good.
   std::optional<std::int64_t> poisoned_after;
   bool healed = false;  ///< The state was non-finite, and then good again.
-  /// `poisoned_after`, or the batch after which a spike was applied as it was. All that is wrong from there on is an
-  /// echo.
+  bool sharded = false;
+  /// The batch after which some ranks of a sharded run updated their shards, and others went on without.
+  std::optional<std::int64_t> parted_after;
+  /// `poisoned_after`, `parted_after`, or the batch after which a spike was applied as it was. All that is wrong from
+  /// there on is an echo.
   std::optional<std::int64_t> harmed_after;
   /// It ended early, and as if all were well, just after trouble: it stopped by leaving its loop.
   bool left_loop = false;
@@ -48,6 +53,11 @@ struct Survey {
   [[nodiscard]] bool before_faults(std::int64_t batch) const { return !first_fault || batch < *first_fault; }
   /// Whether something was wrong within its last two windows.
   [[nodiscard]] bool ended_in_trouble(std::int64_t batches) const { return last_trouble >= batches - 2 * main_size(); }
+  [[nodiscard]] bool may_share_data(int rank, int other) const;
+  /// Whether it has the very batches of a lower rank, as it is meant to.
+  [[nodiscard]] bool repeats_data(int rank) const;
+  /// The ranks that do not: the degree of data parallelism.
+  [[nodiscard]] int replicas() const;
   [[nodiscard]] Reading reading(std::int64_t optimizer) const;
 };
 

@@ -90,6 +90,15 @@ bool RankWindow::crosses_epochs() const {
   return !batches.empty() && batches.front().batch.epoch != batches.back().batch.epoch;
 }
 
+const Pass* RankWindow::outlasted_clear() const {
+  for (const BatchRecord& batch : batches) {
+    for (const Pass& pass : batch.passes) {
+      if (pass.backward && pass.backward->outlasted_clear.value_or(false)) return &pass;
+    }
+  }
+  return nullptr;
+}
+
 const history::Summary* RankWindow::opening_gradient(std::size_t from) const {
   for (std::size_t b = from; b < batches.size(); ++b) {
     for (const Pass& pass : batches[b].passes) {

@@ -144,6 +144,8 @@ struct RankWindow {
   [[nodiscard]] bool stopped() const { return ending == history::Ending::stopped; }
   [[nodiscard]] bool out_of_memory() const;
   [[nodiscard]] bool crosses_epochs() const;
+  /// The first backward pass that found a gradient which `zero_grad` had not reached. Null if none did.
+  [[nodiscard]] const Pass* outlasted_clear() const;
   /// The accumulated gradient at the first look at it from batch `from` on. Null if there was none.
   [[nodiscard]] const history::Summary* opening_gradient(std::size_t from = 0) const;
   /// The norm or value that the unscaled gradient was clipped to.

@@ -23,7 +23,7 @@ void WindowReader::open(std::size_t part) {
   part_ = part;
   ranks_.clear();
   const history::History& launch = parts_[part].history;
-  ledger_.emplace(launch, reading_.optimizer, parts_[part].end.matched_collectives);
+  ledger_.emplace(launch, reading_.optimizer, parts_[part].end.passed);
   for (int rank = 0; rank < launch.ranks(); ++rank) ranks_.emplace_back(*ledger_, rank, launch.source(), reading_);
 }
 

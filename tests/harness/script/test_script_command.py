@@ -82,17 +82,10 @@ def test_a_missing_program_is_named(misstep):
 
 
 @pytest.mark.any_torch
-@pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        ("from torch.distributed.fsdp import FullyShardedDataParallel\nFullyShardedDataParallel(model)", "FSDP"),
-        ("model(draw()[0]).backward(torch.ones(4, 4))\noptimizer.step()", "no loss was found"),
-    ],
-)
-def test_what_the_probe_cannot_follow_is_inconclusive(misstep, python, script, body, reason):
-    done = misstep("test", "--", python, script(body))
+def test_what_the_probe_cannot_follow_is_inconclusive(misstep, python, script):
+    done = misstep("test", "--", python, script("model(draw()[0]).backward(torch.ones(4, 4))\noptimizer.step()"))
     assert (done.code, done.only["status"]) == (3, "inconclusive")
-    assert reason in done.only["problems"][0]
+    assert "no loss was found" in done.only["problems"][0]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The single pass of harness/native/sketch/ must give what PyTorch's operations give."""
 
 import importlib
+import itertools
 import math
 
 import pytest
@@ -109,3 +110,22 @@ def test_zeros_add_nothing_to_the_digest_and_a_step_count_does(both_ways):
     assert both_ways(lambda summaries: summaries.digest(zeros, [(3, 0)])) == (0, 0)
     counted, _ = both_ways(lambda summaries: {summaries.digest(zeros, [(3, step)]) for step in range(100)})
     assert len(counted) == 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("cuts", [(0, 1, 7), (0, 33, 70, 500), (0, 5, 40_001, 40_002, 100_003)])
+def test_the_summaries_of_a_tensors_pieces_add_up_to_its_own(both_ways, dtype, cuts):
+    whole = torch.randn(cuts[-1], generator=torch.Generator().manual_seed(0)).to(dtype)
+    pieces = [(start, whole[start:end].clone()) for start, end in itertools.pairwise(cuts)]
+
+    def compare(summaries):
+        words = sum(summaries.measure_piece(piece, start).words for start, piece in pieces) % 2**64
+        sketcher = summaries.Sketcher([whole])
+        by_pieces, at_once = sketcher.begin(), sketcher.begin()
+        for start, piece in pieces:
+            by_pieces.add(0, piece, start)
+        at_once.add(0, whole)
+        assert by_pieces.summary()["sketch"] == pytest.approx(at_once.summary()["sketch"], rel=1e-4, abs=1e-3)
+        return words == summaries.measure(whole).words
+
+    assert both_ways(compare) == (True, True)

@@ -140,13 +140,15 @@ class InferredWeights : public Check {
   void check_usual_total(const Window& window, const WindowWeights& weights) {
     const double total = weights.total;
     const auto size = static_cast<double>(run_.profile.usual_size);
-    const auto ranks = static_cast<double>(window.ranks.size());
+    const auto ranks = static_cast<double>(run_.survey.replicas());
+    // Ranks that have the same batch share its weight.
+    const double copies = static_cast<double>(window.ranks.size()) / ranks;
+    const double units = weights.units / copies;
     const auto is = [&](double value) { return near(total, value); };
     // A sum over each sample's units, and a mean over the samples, is a mean too.
     if (!weights.one_term || is(1) || (weights.samples > 0 && is(weights.units / weights.samples))) return;
-    const double weight = window.ranks[0].weights.of_batch.begin()->second.weight;
-    const bool sums_units =
-        is(weights.units) || is(weights.units / size) || is(weights.units / ranks) || is(weights.units / size / ranks);
+    const double weight = window.ranks[0].weights.of_batch.begin()->second.weight * copies;
+    const bool sums_units = is(units) || is(units / size) || is(units / ranks) || is(units / size / ranks);
     const bool summed = is(size) || is(size * ranks) || is(ranks) || sums_units;
     if (summed || is(1 / size) || is(1 / ranks)) {
       total_is_odd_ = true;
@@ -156,7 +158,8 @@ class InferredWeights : public Check {
               "the loss is {}: each batch has the weight {:.4g}, and a window {:.4g} in all, where a mean has 1",
               summed ? "summed, not averaged" : "divided twice", weight, total));
     }
-    const bool is_coefficient = weights.batches == 1 && (is(kSmallestCoefficient) || total > kSmallestCoefficient) &&
+    const bool is_coefficient = weights.batches == copies &&
+                                (is(kSmallestCoefficient) || total > kSmallestCoefficient) &&
                                 total <= kLargestCoefficient;
     // A sum over a constant, such as the longest sequence's length, does not depend on how the window is cut.
     if (is_coefficient || !run_.profile.weighting.total) return;

@@ -96,6 +96,8 @@ class WindowSizes : public Check {
     const auto size = static_cast<double>(run_.profile.usual_size);
     if (!total || !where || !rank.weights.measured || rank.weights.stale || rank.size() <= run_.profile.usual_size)
       return;
+    // The loop did mean to drop those batches, which batch-used-once reports.
+    if (rank.outlasted_clear() != nullptr) return;
     // Windows that a skip has shifted meet the epoch's end elsewhere, which is the tail's doing.
     const bool may_leak = run_.profile.tail ? run_.profile.tail->kind == Tail::leak &&
                                                   (rank.crosses_epochs() || !run_.survey.knows_epochs)

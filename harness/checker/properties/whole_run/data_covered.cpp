@@ -68,7 +68,10 @@ class DataCovered : public Check {
   void on_end() override {
     std::map<std::int64_t, std::vector<Epoch>> all;
     const history::History unbroken = run_.unbroken();
+    int replicas = 0;
     for (int rank = 0; rank < unbroken.ranks(); ++rank) {
+      if (run_.survey.repeats_data(rank)) continue;
+      ++replicas;
       std::map<std::int64_t, std::size_t> passes;
       for (LoaderPass& pass : history::first_of<LoaderPass>(unbroken.stream(rank), kMostPasses)) {
         std::vector<Epoch>& epochs = all[pass.series];
@@ -84,7 +87,7 @@ class DataCovered : public Check {
       for (const Epoch& epoch : epochs) {
         for (const LoaderPass& pass : epoch) samples += std::ssize(samples_of(pass));
         epoch[0].size ? check_repeats(epoch[0]) : check_workers(epoch[0]);
-        if (std::ssize(epoch) == run_.history.ranks() && !epoch[0].replacement) check_ranks(epoch);
+        if (std::ssize(epoch) == replicas && !epoch[0].replacement) check_ranks(epoch);
       }
     }
     set_evidence(samples);

@@ -79,7 +79,7 @@ class ParametersLearn : public Check {
 
  private:
   void on_end() override {
-    groups_ = history::first_of<Parameters>(run_.unbroken().stream(0), kMostGroups);
+    read_groups();
     const bool is_clean = run_.scenario.faults.empty();
     if (groups_.empty() || run_.survey.harmed_after || !(is_clean || run_.known.exhaustive)) return;
     check_optimizers();
@@ -90,6 +90,17 @@ class ParametersLearn : public Check {
         take([](const Parameters& each) { return each.in_model && each.optimizers > 0 && !each.moved; });
     if (rest.count > 0 && is_clean)
       run_.findings.add_not_tested(fmt::format("the learning of {}: no update moved them in this run", rest.text()));
+  }
+
+  /// In a sharded run each rank tells of those that begin in its shard.
+  void read_groups() {
+    const history::History unbroken = run_.unbroken();
+    for (int rank = 0; rank < (run_.survey.sharded ? unbroken.ranks() : 1); ++rank) {
+      for (Parameters& group : history::first_of<Parameters>(unbroken.stream(rank), kMostGroups)) {
+        const bool is_copy = rank > 0 && std::ranges::count(groups_, group.names, &Parameters::names) > 0;
+        if (!is_copy) groups_.push_back(std::move(group));
+      }
+    }
   }
 
   /// No parameter is told of twice.

@@ -21,4 +21,8 @@ Budget whole_run(const checker::CleanRun& loop);
 /// Whether the loop can get over it within a few windows.
 bool passes(const Fault& fault);
 
+/// Long enough to meet an epoch's end, and a NaN that comes early by itself.
+inline constexpr Budget kCleanBudget{
+    .batches = 512, .updates = 3, .least_batches = 8, .work = 8, .awaits_moments = true};
+
 }  // namespace misstep::engine::program

@@ -6,11 +6,13 @@
 #include <csignal>
 #include <deque>
 #include <fstream>
+#include <functional>
 #include <sstream>
 
 #include "harness/engine/memory.h"
 #include "harness/engine/subjects/program/environment.h"
 #include "harness/engine/subjects/program/processes.h"
+#include "harness/history/assembly.h"
 #include "harness/history/codec.h"
 #include "harness/scenario/scenario_json.h"
 #include "harness/support/installation.h"
@@ -26,11 +28,11 @@ constexpr std::size_t kOutputLineBytes = 500;
 /// Only the end of a log is read, however long it has grown.
 constexpr std::streamoff kOutputBytes = 1 << 16;
 
-void write_history(const std::filesystem::path& path, const Scenario& scenario, Supervisor& supervisor) {
+history::History write_history(const std::filesystem::path& path, const std::function<void(std::ostream&)>& write) {
   std::ofstream file(path, std::ios::binary);
-  file << history::encode(history::Header{supervisor.torch_version(), to_json(scenario)});
-  supervisor.write_events(file);
+  write(file);
   if (!file.flush()) throw std::system_error(errno, std::generic_category(), path.string());
+  return history::History::from_file(path);
 }
 
 }  // namespace
@@ -63,8 +65,12 @@ Execution::Execution(Launcher& launcher, Scenario scenario, const Plan& plan) {
   scenario.trainer.ranks = supervisor.ranks();
   scenario.program.declared.emplace_back("ranks");
   const std::filesystem::path path = history_folder_->path() / "history.jsonl";
-  write_history(path, scenario, supervisor);
-  history_ = history::History::from_file(path);
+  const bool has_parts = mark("parts").has_value();
+  history_ = write_history(has_parts ? folder() / "parts.jsonl" : path, [&](std::ostream& file) {
+    file << history::encode(history::Header{supervisor.torch_version(), to_json(scenario)});
+    supervisor.write_events(file);
+  });
+  if (has_parts) history_ = write_history(path, [&](std::ostream& file) { history::assemble(*history_, file); });
   end = checker::find_run_end(*history_, supervisor.ranks());
   survey = checker::survey_run(*history_, end, scenario.faults, nullptr);
   for (int rank = supervisor.ranks(); rank-- > 0;) {

@@ -25,6 +25,8 @@ void write_plan(const std::filesystem::path& folder, const Scenario& scenario, c
     json.field("awaits_moments", plan.budget.awaits_moments);
     json.field("spoils", plan.spoils);
     json.field("worsens", plan.worsens);
+    json.field("digests_rows", plan.digests_rows);
+    json.field("batch_factor", plan.batch_factor);
     json.field("prepares_up_to", plan.prepares_up_to);
     if (!plan.shortening) return;
     json.field("shortens_from", plan.shortening->from);

@@ -43,6 +43,8 @@ struct Plan {
   std::optional<std::int64_t> prepares_up_to;    ///< It stops, before this batch at the latest, for cases to be forked.
   std::optional<std::filesystem::path> prepared;  ///< The folder of such a run, from which this one is forked.
   std::optional<Shortening> shortening;
+  bool digests_rows = false;  ///< Each sample gets a digest, and dropout is off, for a comparison of rank counts.
+  double batch_factor = 1;    ///< On the batch size of each DataLoader.
 };
 
 /// Leaves it in the run's folder, where the probe looks. Throws std::system_error.

@@ -157,7 +157,7 @@ std::vector<std::string> standard_cases(const CleanRun& loop, bool can_resume) {
   if (loop.ranks > 1) cases.add("nan_loss", first, "-" + one);
   cases.add("alloc_failure", last, one);
   // No DDP module can go on from a backward pass that failed halfway.
-  if (loop.ranks == 1) cases.add("alloc_failure:backward", last);
+  if (loop.ranks == 1 || loop.survey.sharded) cases.add("alloc_failure:backward", last);
   if (loop.ranks == 1) cases.add("alloc_failure", first, "-");
   cases.add("loss_spike", last, one);
   add_metrics(loop, cases);
@@ -177,8 +177,15 @@ std::vector<std::string> shortened_cases(const CleanRun& loop, bool can_resume) 
   return cases.names;
 }
 
+std::vector<std::string> resharded_cases(const CleanRun& loop) {
+  Cases cases(loop);
+  if (!loop.saves.empty()) cases.add("restart", loop.saves.front() + 1, kResharded);
+  return {cases.names.begin() + 1, cases.names.end()};
+}
+
 std::vector<Fault> faults_of_case(std::string name, const std::string& place) {
   if (name.ends_with(kShortened)) name.resize(name.size() - kShortened.size());
+  if (name.ends_with(kResharded)) name.resize(name.size() - kResharded.size());
   std::vector<Fault> faults;
   if (name == kCleanCase) return faults;
   std::istringstream parts(name + "+");

@@ -24,4 +24,10 @@ std::vector<std::string> shortened_cases(const checker::CleanRun& loop, bool can
 /// A name is faults with `+` between them, each KIND[:OPTION]@BATCH[-[LAST]][/rankN]. Throws InputError at `place`.
 std::vector<Fault> faults_of_case(std::string name, const std::string& place);
 
+/// A case whose name ends so resumes on the scenario's `against_ranks`.
+inline constexpr std::string_view kResharded = "/resharded";
+
+/// That case, if the loop has a save to resume from.
+std::vector<std::string> resharded_cases(const checker::CleanRun& loop);
+
 }  // namespace misstep::engine::program

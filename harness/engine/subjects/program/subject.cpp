@@ -4,12 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <utility>
 
 #include "harness/checker/checker.h"
-#include "harness/checker/resume/resumption.h"
 #include "harness/engine/runner.h"
 #include "harness/engine/subjects/program/caches.h"
 #include "harness/engine/subjects/program/ignores.h"
@@ -22,60 +20,20 @@ namespace {
 
 using history::Role;
 
-/// Long enough to meet an epoch's end, and a NaN that comes early by itself.
-constexpr Budget kCleanBudget{.batches = 512, .updates = 3, .least_batches = 8, .work = 8, .awaits_moments = true};
 /// A rerun goes so many windows past the one in which faults are placed.
 constexpr std::int64_t kWindowsOfRerun = 3;
 constexpr double kQuarterScale = 0.25;
 /// With fewer cases, one more start of the program costs more than it saves.
 constexpr std::size_t kLeastCasesToPrepare = 3;
 
-bool is_restart(const Fault& fault) { return relaunches(fault.kind); }
-
-Scenario without_faults(Scenario scenario) {
-  scenario.faults.clear();
-  scenario.expect = {};
-  scenario.program.batches.reset();
-  return scenario;
-}
-
 Scenario without_shortening(Scenario scenario) {
   scenario.program.shorten = false;
   return scenario;
 }
 
-/// What is left of the faults once a resume has rolled back those after batch `last`.
-std::vector<Fault> faults_up_to(std::vector<Fault> faults, std::int64_t last) {
-  std::erase_if(faults, [&](const Fault& fault) { return is_restart(fault) || fault.batch.lowest() > last; });
-  for (Fault& fault : faults) {
-    std::erase_if(fault.batch.listed, [&](std::int64_t batch) { return batch > last; });
-    fault.batch.to = std::min(fault.batch.to.value_or(last), last);
-  }
-  return faults;
-}
-
-/// The faults as a run meets them that starts at batch `first`, and counts its batches from 0.
-std::vector<Fault> faults_from(std::vector<Fault> faults, std::int64_t first) {
-  std::erase_if(faults, [&](const Fault& fault) {
-    return is_restart(fault) || (!fault.batch.endless() && fault.batch.highest() < first);
-  });
-  for (Fault& fault : faults) {
-    std::erase_if(fault.batch.listed, [&](std::int64_t batch) { return batch < first; });
-    for (std::int64_t& batch : fault.batch.listed) batch -= first;
-    fault.batch.from = std::max<std::int64_t>(fault.batch.from - first, 0);
-    if (fault.batch.to) *fault.batch.to -= first;
-  }
-  return faults;
-}
-
 std::string last_line(const std::string& output) {
   const std::string text = output.substr(0, output.find_last_not_of("\r\n") + 1);
   return text.substr(text.rfind('\n') + 1);
-}
-
-void add_run(Record& record, Role role, const Execution& run) {
-  record.history.add_run(role, run.history());
-  record.folders.push_back(run.history_folder());
 }
 
 }  // namespace
@@ -94,6 +52,14 @@ std::shared_ptr<Subject> Subject::of(const Scenario& scenario) {
   std::shared_ptr<Subject> subject = alive[key].lock();
   if (!subject) alive[key] = subject = std::make_shared<Subject>(scenario);
   return subject;
+}
+
+Scenario Subject::without_faults(Scenario scenario) {
+  scenario.faults.clear();
+  scenario.expect = {};
+  scenario.program.batches.reset();
+  scenario.program.against_ranks.reset();
+  return scenario;
 }
 
 Subject::Subject(const Scenario& scenario)
@@ -126,7 +92,7 @@ void Subject::prepare_for(std::size_t cases) {
 
 std::unique_ptr<Execution> Subject::execute_case(const Scenario& scenario, const Plan& plan) {
   const auto comes_later = [&](const Fault& fault) {  // The data of a short rank ends before its batch begins.
-    return !is_restart(fault) && !strikes_metric(fault.kind) && fault.kind != FaultKind::rank_short &&
+    return !relaunches(fault.kind) && !strikes_metric(fault.kind) && fault.kind != FaultKind::rank_short &&
            fault.batch.lowest() >= loop_.steady;
   };
   // `protect` must see the run from its start.
@@ -256,11 +222,11 @@ Record Subject::record_of(const Scenario& scenario, const Execution& run, RunAs 
                              .standard_case = run_as == RunAs::standard_case ? std::optional(true) : std::nullopt,
                              .gave_up = run.mark("gave-up"),
                              .framework = clean_->mark("framework")});
-  if (&run != clean_.get()) add_run(record, Role::clean, *clean_);
-  for (const auto& [role, reference] : references_) add_run(record, role, *reference);
+  if (&run != clean_.get()) record.add_run(Role::clean, *clean_);
+  for (const auto& [role, reference] : references_) record.add_run(role, *reference);
   // The first updates are the same in a short epoch.
   if (unshortened_ && unshortened_->references_.contains(Role::quarter_scale))
-    add_run(record, Role::quarter_scale, *unshortened_->references_.at(Role::quarter_scale));
+    record.add_run(Role::quarter_scale, *unshortened_->references_.at(Role::quarter_scale));
   return record;
 }
 
@@ -294,46 +260,6 @@ Result Subject::refusal(const Scenario& scenario) const {
   return result;
 }
 
-void Subject::add_restart(Record& record, const Execution& killed, const Plan& plan) {
-  Plan second_start = plan;
-  second_start.resumes = killed.folder();
-  // A real restart draws new seeds too.
-  second_start.seed += 2;
-  // A clean run that went far, to a late epoch's end or save, need not be followed all the way again.
-  const bool went_far = loop_.end.cut && loop_.batches > 2 * kCleanBudget.batches && !record.scenario.program.batches;
-  if (went_far) second_start.budget = {.batches = kCleanBudget.batches};
-  Scenario lasting = record.scenario;
-  const bool faults_go_on = !faults_from(lasting.faults, killed.survey.batches() - 1).empty();
-  // A program does not say at which batch it resumes. Where faults must follow it there, a trial finds that out, on
-  // files of its own.
-  const auto killed_again = faults_go_on ? execute(record.scenario, plan) : nullptr;
-  const Execution& trial = killed_again ? *killed_again : killed;
-  Plan first_try = second_start;
-  first_try.resumes = trial.folder();
-  auto resumed = execute(without_faults(record.scenario), first_try);
-  const std::optional<std::int64_t> kept = checker::last_batch_kept(trial.history(), resumed->history(), loop_);
-  if (faults_go_on && kept) {
-    Scenario rest = without_faults(record.scenario);
-    rest.faults = faults_from(lasting.faults, *kept + 1);
-    resumed = execute(rest, second_start);
-    std::erase_if(lasting.faults, is_restart);
-  } else {
-    lasting.faults = faults_up_to(lasting.faults, kept.value_or(-1));
-  }
-  add_run(record, Role::resumed, *resumed);
-  if (resumed->failed_rank() || resumed->end.outcome == Outcome::timeout) record.output = resumed->output();
-  if (!lasting.faults.empty()) add_run(record, Role::unbroken, *execute(lasting, plan));
-  Plan again = plan_;
-  // Rounded up, so that most cases share one.
-  const auto reach =
-      static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(killed.survey.batches() + kCleanBudget.batches));
-  if (went_far) again.budget = {.batches = std::min(reach, loop_.batches)};
-  const std::lock_guard lock(repeats_mutex_);
-  auto& repeat = repeats_[went_far ? again.budget.batches : 0];
-  if (!repeat) repeat = execute(clean_scenario_, again);
-  add_run(record, Role::repeat, *repeat);
-}
-
 void Subject::add_worsened(Record& record, const Plan& plan) {
   const std::vector<Fault>& faults = record.scenario.faults;
   // A metric that is summed over the ranks does not follow one rank's.
@@ -345,7 +271,7 @@ void Subject::add_worsened(Record& record, const Plan& plan) {
   auto& run =
       worsened_[fmt::format("{} {} {} {}", batches.listed, batches.from, batches.to.value_or(-1), plan.budget.batches)];
   if (!run) run = execute(record.scenario, worse);
-  add_run(record, Role::worsened, *run);
+  record.add_run(Role::worsened, *run);
 }
 
 /// A loop may test its weights only at an epoch's end or before a save, long after a case has its evidence.
@@ -399,10 +325,11 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
         (run.failed_rank() && !run.survey.last_trouble))
       record.output = run.output();
     if (run.survey.relaunched_at) add_restart(record, run, plan);
+    if (scenario.program.against_ranks && scenario.faults.empty() && !unshortened_) add_other_ranks(record);
     if (run.survey.metrics_struck > 0) add_worsened(record, plan);
     Result result = judge(record);
     if (const auto traced = own ? trace_origin(record, result) : nullptr) {
-      add_run(record, Role::traced, *traced);
+      record.add_run(Role::traced, *traced);
       result = judge(record);
     }
     result.output = record.output;

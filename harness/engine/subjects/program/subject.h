@@ -21,6 +21,11 @@ struct Record {
   history::History history;
   std::vector<std::shared_ptr<ScratchFolder>> folders;  ///< That the history is read from.
   std::string output;                                   ///< The end of what the program wrote, if it failed.
+
+  void add_run(history::Role role, const Execution& run) {
+    history.add_run(role, run.history());
+    folders.push_back(run.history_folder());
+  }
 };
 
 struct Judged {
@@ -56,6 +61,7 @@ class Subject {
   [[nodiscard]] std::string torch_version() const { return clean_ ? clean_->torch_version : ""; }
 
  private:
+  static Scenario without_faults(Scenario scenario);
   void find_a_way_to_run();
   void find_a_way_to_shorten();
   void make_references();
@@ -66,6 +72,10 @@ class Subject {
   std::unique_ptr<Execution> execute(const Scenario& scenario, Plan plan);
   [[nodiscard]] Record record_of(const Scenario& scenario, const Execution& run, RunAs run_as) const;
   [[nodiscard]] Result judge(Record& record) const;
+  /// The same program on the scenario's `against_ranks`. It may have failed to learn it.
+  Subject& on_other_ranks(const Scenario& scenario);
+  void add_other_ranks(Record& record);
+  void add_resume_on_other_ranks(Record& record, Plan plan);
   void add_restart(Record& record, const Execution& killed, const Plan& plan);
   void add_worsened(Record& record, const Plan& plan);
   /// Whether the program, given the time, goes back to good weights by itself. It is tried once.
@@ -86,6 +96,8 @@ class Subject {
   std::map<std::int64_t, std::unique_ptr<Execution>> repeats_;  ///< By how many batches they have at most.
   std::mutex worsened_mutex_;
   std::map<std::string, std::unique_ptr<Execution>> worsened_;  ///< By the batches that are struck, and the budget.
+  std::mutex others_mutex_;
+  std::map<std::int64_t, std::shared_ptr<Subject>> others_;  ///< By their ranks.
   std::once_flag tried_poison_;
   bool rolls_back_ = false;
   checker::CleanRun loop_;

@@ -41,6 +41,7 @@ void TestPlan::learn(const Scenario& base, const std::vector<std::string>& named
   const bool resumes_when_short =
       can_resume && whole->saves.empty() && short_loop != nullptr && !short_loop->saves.empty();
   cases = standard_cases(*whole, can_resume && !resumes_when_short);
+  if (can_resume && base.program.against_ranks) std::ranges::copy(resharded_cases(*whole), std::back_inserter(cases));
   if (short_loop != nullptr)
     std::ranges::copy(shortened_cases(*short_loop, resumes_when_short), std::back_inserter(cases));
 }

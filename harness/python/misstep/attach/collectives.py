@@ -12,8 +12,8 @@ import torch
 
 from misstep.attach.points import Function
 
-#: Gets the operation's name, the size of its group, and the argument that all ranks pass alike, if there is one.
-Subscriber = Callable[[str, int, Any], None]
+#: Gets the operation's name, its group, and the argument that all ranks pass alike, if there is one.
+Subscriber = Callable[[str, Any, Any], None]
 
 # Where all ranks pass tensors of one type and size: the position of such an argument.
 _OPERATIONS = {
@@ -57,9 +57,9 @@ def _kernel_for(name: str, position: int | None) -> Function:
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
-            size = torch.distributed.ProcessGroup.unbox(args[group_at]).size()
+            group = torch.distributed.ProcessGroup.unbox(args[group_at])
             for subscriber in _subscribers:
-                subscriber(name.strip("_"), size, None if position is None else args[position])
+                subscriber(name.strip("_"), group, None if position is None else args[position])
             return operation.redispatch(keys & below, *args, **kwargs)
 
     return kernel

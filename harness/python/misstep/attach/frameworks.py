@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from types import FrameType
 
-from misstep.attach import accelerate, cuda_on_cpu, deepspeed, libraries, lightning, pytorch, speechbrain, transformers
+from misstep.attach import accelerate, cuda_on_cpu, deepspeed, libraries, lightning, sharding, speechbrain, transformers
 
-SHARDING = {**pytorch.SHARDING, **deepspeed.SHARDING}
 # Beside `torch.save`. Each takes the contents, and then a path.
 SAVES = (*lightning.SAVES, libraries.SAFETENSORS_SAVE)
 # A framework's step gets the whole batch, labels and all, before the script's code has touched it. With each goes
@@ -35,6 +34,8 @@ def owner_of_update(frames: Iterable[FrameType]) -> str | None:
 def install_cuda_on_cpu() -> None:
     """It does nothing until `cuda_on_cpu.configure` switches it on."""
     cuda_on_cpu.install()
+    sharding.follow_cuda_on_cpu()
+    deepspeed.follow_cuda_on_cpu()
     lightning.follow_cuda_on_cpu()
     accelerate.follow_cuda_on_cpu()
     transformers.follow_cuda_on_cpu()

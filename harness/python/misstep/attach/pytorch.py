@@ -42,6 +42,7 @@ SCALER_UPDATE = Point("torch.amp", "GradScaler.update")
 SET_AUTOCAST_DTYPE = Point("torch", "set_autocast_dtype")
 SET_AUTOCAST_ENABLED = Point("torch", "set_autocast_enabled")
 
+LOADER_INIT = Point("torch.utils.data.dataloader", "DataLoader.__init__")
 LOADER_ITER = Point("torch.utils.data.dataloader", "DataLoader.__iter__")
 LOADER_LENGTH = Point("torch.utils.data.dataloader", "DataLoader.__len__")
 LOADER_PASS_INIT = Point("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__")
@@ -56,7 +57,9 @@ MODULE_LOAD = Point("torch.nn", "Module.load_state_dict")
 
 
 def _c10d(name: str) -> Point:
-    return Point("torch.distributed.distributed_c10d", name, aliases=["torch.distributed"])
+    return Point(
+        "torch.distributed.distributed_c10d", name, aliases=["torch.distributed", "torch.distributed.device_mesh"]
+    )
 
 
 INIT_PROCESS_GROUP = _c10d("init_process_group")
@@ -65,6 +68,10 @@ BARRIER = _c10d("barrier")
 MONITORED_BARRIER = _c10d("monitored_barrier")
 ALL_GATHER_OBJECT = _c10d("all_gather_object")
 BROADCAST_OBJECT_LIST = _c10d("broadcast_object_list")
+GROUP_SEND = Point("torch.distributed", "ProcessGroup.send")
+GROUP_RECEIVE = Point("torch.distributed", "ProcessGroup.recv")
+GROUP_RECEIVE_ANY = Point("torch.distributed", "ProcessGroup.recv_anysource")
+WORK_WAIT = Point("torch.distributed", "Work.wait")
 DDP_INIT = Point("torch.nn.parallel.distributed", "DistributedDataParallel.__init__")
 DDP_COMM_HOOK = Point("torch.nn.parallel.distributed", "DistributedDataParallel.register_comm_hook")
 DDP_BUILTIN_COMM_HOOK = Point("torch.nn.parallel.distributed", "DistributedDataParallel._register_builtin_comm_hook")
@@ -72,15 +79,6 @@ JOIN = Point("torch.distributed.algorithms.join", "Join.__enter__")
 START_PROCESSES = Point("torch.multiprocessing.spawn", "start_processes", aliases=["torch.multiprocessing"])
 LAUNCH_AGENT = Point("torch.distributed.launcher.api", "launch_agent")
 LOCAL_WORLD_SIZE = Point("torch.distributed.run", "determine_local_world_size")
-
-# What shards the gradient or the optimizer's state, each with the name that users know it by.
-SHARDING = {
-    Point("torch.distributed.fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel.__init__"): "FSDP",
-    Point("torch.distributed.fsdp", "fully_shard"): "FSDP",
-    Point("torch.distributed._composable.fsdp", "fully_shard"): "FSDP",
-    Point("torch.distributed.tensor.parallel", "parallelize_module"): "tensor parallelism",
-    Point("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer.__init__"): "ZeRO",
-}
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from misstep import devices
 from misstep.capsule import Capsule
 from misstep.capsule.encoder import Node
 from misstep.capsule.snapshot import SKIPPED, snapshot
+from misstep.shards.pieces import is_distributed, local
 
 #: Stands for a variable that the script has not set yet.
 ABSENT: Any = object()
@@ -56,8 +57,8 @@ class Decoder:
         if saved.shape != parameter.shape:
             raise Mismatch(f"{name} has the shape {list(parameter.shape)}, and had {list(saved.shape)}")
         parameter.grad = None
-        if parameter.dtype == self._retype(saved.dtype):
-            parameter.data.copy_(saved)
+        if parameter.dtype == self._retype(saved.dtype) or is_distributed(parameter):
+            local(parameter).data.copy_(saved)
         else:
             parameter.data = saved.to(parameter.device, self._retype(saved.dtype))
         parameter.requires_grad_(node["requires_grad"])

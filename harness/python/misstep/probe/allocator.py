@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from misstep.probe.unobserved import aside
+from misstep.shards.pieces import local
 
 # The library depends on the layout of c10's allocators and errors, which is the same in these releases.
 _ALIKE = range(210, 217)
@@ -54,6 +55,10 @@ class Allocator:
 
     def count_only(self, tensors: Iterable[torch.Tensor]) -> None:
         """Of all that has been allocated so far."""
-        plain = (each for each in tensors if not torch.nn.parameter.is_lazy(each) and each.layout == torch.strided)
+        plain = (
+            each
+            for each in map(local, tensors)
+            if not torch.nn.parameter.is_lazy(each) and each.layout == torch.strided
+        )
         blocks = sorted(each.untyped_storage().data_ptr() for each in plain if type(each.data) is torch.Tensor)
         self._library.misstep_count_only((ctypes.c_void_p * len(blocks))(*blocks), len(blocks))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from misstep.probe.recorder import Recorder
 from misstep.probe.summaries import Sum
 from misstep.probe.tracked_optimizer import TrackedOptimizer
 from misstep.probe.unobserved import unobserved
+from misstep.shards.pieces import local
 
 _MANY_PARAMETERS = 256  # From so many on, a hook for each costs a good part of the pass.
 _PASSES_BETWEEN_TRIALS = 32
@@ -31,47 +33,80 @@ def _drain_engine() -> None:
         torch.autograd.grad(root, leaf)
 
 
+def backward(recorder: Recorder, roots: list[torch.Tensor], call: Callable[[], None]) -> None:
+    """Records one call of `backward()`."""
+    with unobserved():
+        terms = losses.terms_under(roots)
+        term = recorder.backward_begins(terms, roots)
+        if recorder.batch is not None and recorder.batch.number == 0:
+            # Activation checkpointing hides the saved tensors, which otherwise show the precision.
+            recorder.graphs.types |= losses.types_under(roots)
+    recording = BackwardPass(recorder)
+    recording.add_loss(term, terms, roots)
+    try:
+        with recording.running(roots):
+            call()
+    finally:
+        recording.send()
+
+
 class BackwardPass:
-    def __init__(self, recorder: Recorder, roots: list[torch.Tensor]) -> None:
+    """It may be run in several parts, as a pipeline runs its micro-batches."""
+
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._roots = roots
         self._arrived = 0
         self._on_trial: list[TrackedOptimizer] = []
+        self._term: losses.Term | None = None
+        self._terms = 0
+        self._linear = True
+        self._parts: list[losses.Term] = []
+        self._seeds: list[float] = []
+        self._handles: list[Any] = []
+        self._completed, self._anomaly = True, False
+        self._source = sites.here()
+        self._cleared_at, recorder.cleared_at = recorder.cleared_at, None
+        recorder.recomputed = False
         with unobserved():
-            terms = losses.terms_under(roots)
-            self._term = recorder.backward_begins(terms, roots)
-            if recorder.batch is not None and recorder.batch.number == 0:
-                # Activation checkpointing hides the saved tensors, which otherwise show the precision.
-                recorder.graphs.types |= losses.types_under(roots)
             self._gradients = [
-                (tracked, tracked.gradient(), tracked.sketcher(tracked.sources).begin())
+                (tracked, tracked.gradient_before_pass(), tracked.begin_pass())
                 for tracked in recorder.optimizers.tracked
                 if recorder.batch
             ]
-            self._hooks = GradientHooks()
-            for tracked, before, added in self._gradients:
+            for tracked, before, _ in self._gradients:
                 tracked.backward_begins(before)
-                if self._needs_no_hooks(tracked):
-                    self._hooks.read_afterwards(tracked.sources, added)
-                    continue
-                at_once = functools.partial(self._gradient_arrives, tracked, added)
-                self._hooks.add(tracked.sources, added, at_once, all_at_once=recorder.injector.has_due)
-        self._source = sites.here()
-        self._cleared_at, recorder.cleared_at = recorder.cleared_at, None
-        self._parts = [(term, node) for term, node in terms if self._term is not None and term.site == self._term.site]
+
+    def add_loss(
+        self, term: losses.Term | None, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]
+    ) -> None:
+        """`term` is the one of the `terms` under `roots` that stands for the loss."""
+        self._term = self._term or term
+        parts = [(each, node) for each, node in terms if term is not None and each.site == term.site]
         # Sums over the chunks of a batch are one term.
-        self._terms = len(terms) - (len(self._parts) - 1 if self._term is not None and self._term.is_sum else 0)
-        self._seeds = [0.0] * len(self._parts)
-        self._linear = linearity.is_linear(roots, [node for _, node in self._parts])
-        self._handles = [
-            node.register_prehook(functools.partial(self._seed_arrives, index))
-            for index, (_, node) in enumerate(self._parts)
-        ]
+        self._terms = len(terms) - (len(parts) - 1 if term is not None and term.is_sum else 0)
+        self._linear &= linearity.is_linear(roots, [node for _, node in parts])
+        for part, node in parts:
+            self._handles.append(node.register_prehook(functools.partial(self._seed_arrives, len(self._parts))))
+            self._parts.append(part)
+            self._seeds.append(0.0)
+
+    def _hook_gradients(self) -> GradientHooks:
+        hooks = GradientHooks()
+        for tracked, _, added in self._gradients:
+            tracked.find_leaves(added)
+            if self._needs_no_hooks(tracked):
+                hooks.read_afterwards(tracked.sources, added)
+                continue
+            at_once = functools.partial(self._gradient_arrives, tracked, added)
+            hooks.add(tracked.sources, added, at_once, all_at_once=self._recorder.injector.has_due)
+        return hooks
 
     def _needs_no_hooks(self, tracked: TrackedOptimizer) -> bool:
         """A hook of the script's may change `.grad` within the pass. A pass with ours shows whether one does."""
         recorder = self._recorder
-        is_special = recorder.injector.has_due or recorder.channel.ranks > 1 or tracked.buffers is not None
+        is_special = (
+            recorder.injector.has_due or recorder.channel.ranks > 1 or tracked.buffers is not None or tracked.is_sharded
+        )
         if is_special or len(tracked.sources) < _MANY_PARAMETERS or any(p.grad is not None for p in tracked.sources):
             return False
         if tracked.passes_on_trust == 0:
@@ -80,32 +115,38 @@ class BackwardPass:
         tracked.passes_on_trust -= 1
         return True
 
-    def run(self, backward: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def running(self, roots: list[torch.Tensor]) -> Iterator[None]:
         recorder = self._recorder
-        recorder.in_backward, recorder.recomputed = True, False
+        with unobserved():
+            hooks = self._hook_gradients()
+        recorder.in_backward = True
         recorder.followed = [tracked.buffers for tracked, _, _ in self._gradients if tracked.buffers is not None]
-        completed = anomaly = False
-        roots, self._roots = self._roots, []  # This object may outlive the pass, in a cycle.
+        self._completed = False
         try:
             with recorder.whole_run.learning.backward(roots):
-                backward()
-            completed = True
+                yield
+            self._completed = True
         except RuntimeError as error:
-            anomaly = "returned nan values" in str(error)
+            self._anomaly = "returned nan values" in str(error)
             raise
         finally:
             recorder.in_backward = False
-            for handle in self._handles:
-                handle.remove()
             with unobserved():
-                self._hooks.finish()
-                if not completed:
+                hooks.finish()
+                if not self._completed:
                     _drain_engine()
-                self._record(completed, anomaly)
+
+    def send(self, completed: bool = True, **keys: Any) -> None:
+        """With further `keys` for its events."""
+        while self._handles:
+            self._handles.pop().remove()
+        with unobserved():
+            self._record(completed and self._completed, keys)
 
     def _seed_arrives(self, index: int, gradients: tuple[torch.Tensor | None, ...]) -> None:
         if gradients[0] is not None and gradients[0].numel() == 1:
-            self._seeds[index] += float(gradients[0].detach())
+            self._seeds[index] += float(local(gradients[0]).detach())
 
     def _gradient_arrives(
         self, tracked: TrackedOptimizer, added: Sum, index: int, gradient: torch.Tensor | None
@@ -115,7 +156,8 @@ class BackwardPass:
         self._arrived += 1
         if self._arrived >= min(2, len(tracked.sources)):
             self._recorder.allocate("backward")
-        spoilt = self._recorder.injector.gradient(gradient, after_reduce=False) if self._is_target(tracked) else None
+        is_target = self._recorder.injector.has_due and self._is_target(tracked) and tracked.may_strike(gradient)
+        spoilt = self._recorder.injector.gradient(gradient, after_reduce=False) if is_target else None
         with unobserved():
             added.add(index, gradient if spoilt is None else spoilt)
         return spoilt
@@ -135,12 +177,12 @@ class BackwardPass:
         ]
         return not steady or tracked is steady[recorder.batch.number % len(steady)]
 
-    def _record(self, completed: bool, anomaly: bool) -> None:
+    def _record(self, completed: bool, keys: dict[str, Any]) -> None:
         recorder = self._recorder
         batch, term = recorder.batch, self._term
         if batch is None:
             return
-        parts = [(part, seed) for (part, _), seed in zip(self._parts, self._seeds)]
+        parts = list(zip(self._parts, self._seeds))
         measured = recorder.divisors.measure(parts, recorder.scalers.scale) if parts else None
         seed = math.nan if measured is None else measured.seed
         recorder.send_loss(measured if term is not None and batch.term and term.site == batch.term.site else None)
@@ -161,20 +203,21 @@ class BackwardPass:
                 seed=number(seed),
                 before=before,
                 added=own,
-                after=tracked.gradient() if recorder.channel.ranks > 1 else None,
+                **tracked.keys_after_pass(added),
                 site=term and term.site,
                 terms=self._terms,
                 linear=None if self._linear else False,
                 recomputed=recorder.recomputed or None,
                 cleared_at=self._cleared_at,
                 source=self._source,
+                **keys,
             )
             if own["nonfinite"]:
                 recorder.found_nonfinite("backward")
-        if anomaly:
+        if self._anomaly:
             recorder.found_nonfinite("backward")
         for tracked, _, _ in self._gradients[:1] if recorder.injector.has_due else ():
-            for gradient in (source.grad for source in tracked.sources if source.grad is not None):
+            for gradient in tracked.own_gradients():
                 spoilt = recorder.injector.gradient(gradient, after_reduce=True)
                 if spoilt is not None:
                     gradient.copy_(spoilt)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import math
+import zlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,6 +37,7 @@ class Opening:
     segments: list[Segment]
     torch_states: generators.States
     random: str
+    rows: int | None
     count: int = 1
 
 
@@ -62,10 +64,12 @@ class Batch:
 
 
 class Batches:
-    def __init__(self, profile: LoopProfile, graphs: Graphs) -> None:
+    def __init__(self, profile: LoopProfile, graphs: Graphs, digests_rows: bool) -> None:
+        self._digests_rows = digests_rows
         self.profile = profile
         self.current: Batch | None = None
         self.missed_some = False  # Batches went by before the loss was known.
+        self.is_held = False  # A pipeline has said that the batch goes on.
         self._graphs = graphs
         self._openings: dict[str, Opening] = {}
         self._unknown_hits: Counter[str] = Counter()
@@ -73,6 +77,8 @@ class Batches:
 
     def at_module(self, inputs: list[torch.Tensor]) -> Opening | None:
         """At a call of an outermost module. Gives the opening if a batch begins here."""
+        if self.is_held:
+            return None
         stack = sites.current()
         site = sites.key(stack)
         batch = self.current
@@ -92,6 +98,8 @@ class Batches:
     def at_term(self, term: Term, inputs: list[torch.Tensor]) -> Opening | None:
         """At any reduction to a scalar. Gives the opening if it shows that a batch has begun."""
         batch = self.current
+        if self.is_held:
+            return None
         if term.site not in self.profile.anchors:
             self._unknown_hits[term.site] += 1
         elif (
@@ -117,6 +125,9 @@ class Batches:
             else:
                 batch.hits, batch.term = hits, term
         return opening
+
+    def opening_here(self, inputs: list[torch.Tensor]) -> Opening:
+        return self._opening(sites.current(), inputs)
 
     def begin(self, opening: Opening) -> Batch:
         last = self.current
@@ -153,7 +164,8 @@ class Batches:
         segment = self._graphs.new_segment() if fresh_segment else self._graphs.segment
         states = generators.torch_states()
         random = generators.digest_of_all(states)
-        return Opening(stack, f"{data:016x}" if inputs else "", samples, held, [segment], states, random)
+        rows = _sum_of_rows(inputs) if self._digests_rows else None
+        return Opening(stack, f"{data:016x}" if inputs else "", samples, held, [segment], states, random, rows)
 
     def end_forward(self) -> None:
         """What is saved from here on is not the current batch's."""
@@ -177,6 +189,11 @@ class Batches:
             "held_graphs": sum(share(each) >= _PART_OF_GRAPH for each in self._holders),
             "held_of_bytes": sum(segment.saved_bytes for segment in holder[1]),
         }
+
+
+def _sum_of_rows(inputs: list[torch.Tensor]) -> int:
+    """A digest is linear, so it is hashed first: elements that change rows must show. JSON keeps 53 bits of the sum."""
+    return sum(zlib.crc32(row.to_bytes(8, "little")) for row in summaries.of_each_row(inputs))
 
 
 def _live(segments: list[Segment]) -> int:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-import torch
-
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
 from misstep.probe.plan import Plan
@@ -28,6 +26,7 @@ _BATCHES_TO_FIRST_SAVE = 2100
 # Work is in seconds of one CPU core, roughly, with the probe attached.
 _WORK_PER_BATCH = 2e-3  # The events, and the walks over the stack and the graph.
 _WORK_PER_TENSOR = 1e-4  # Python's share of a parameter or a saved tensor, whatever its size.
+_WORK_PER_SHARD = 4e-3  # On all ranks of a small run together: its collectives, and DTensor's dispatch in the step.
 _WORK_PER_WEIGHT = 1.2e-8  # Adam's step, and the sketches of gradients and state: some 25 passes over memory.
 _WORK_PER_ACTIVATION = 4e-9  # Elementwise operations, forward and backward.
 _WORK_PER_PRODUCT = 1.2e-10  # A multiply-add forward and two backward, at 50 GFLOP/s.
@@ -46,7 +45,7 @@ class Budget:
         """Call it before each batch. `has_saved` is None where the ranks might not agree on it."""
         plan = self._plan
         if plan.work is not None and batch > 0:
-            self._work += self._work_of_last_batch([parameter for each in optimizers for parameter in each.parameters])
+            self._work += self._work_of_last_batch(optimizers)
         updates = max((each.progress for each in optimizers), default=0)
         if plan.awaits_moments and updates and self._awaits_moment(batch, updates, has_saved):
             return False
@@ -72,14 +71,16 @@ class Budget:
             or (has_saved is False and batch < _BATCHES_TO_FIRST_SAVE and self._work < (self._plan.work or 0))
         )
 
-    def _work_of_last_batch(self, parameters: Sequence[torch.Tensor]) -> float:
+    def _work_of_last_batch(self, optimizers: Sequence[TrackedOptimizer]) -> float:
         tensors, activations = self._graphs.take_totals()
-        weights = sum(parameter.numel() for parameter in parameters)
+        parameters = [shape for each in optimizers for shape in each.shapes]
+        weights = sum(shape.numel() for shape in parameters)
         # Each activation meets one row of a matrix, which is taken for square and of the average size.
         width = math.sqrt(weights / max(len(parameters), 1))
         return (
             _WORK_PER_BATCH
             + _WORK_PER_TENSOR * (len(parameters) + tensors)
+            + _WORK_PER_SHARD * sum(len(each.shapes) for each in optimizers if each.is_sharded)
             + _WORK_PER_WEIGHT * weights
             + (_WORK_PER_ACTIVATION + _WORK_PER_PRODUCT * width) * activations
         )

@@ -52,12 +52,12 @@ def _open(target: Any) -> _File | None:
     return file if file.exists() else None
 
 
-def holds_weights(saved: Any, parameters: Sequence[torch.Tensor]) -> bool:
-    """Whether it has a module, or tensors of the shapes of most of these. They may be copies, or averages."""
+def holds_weights(saved: Any, shapes: Sequence[torch.Size]) -> bool:
+    """Whether it has a module, or tensors of most of these shapes. They may be copies, or averages."""
     parts = saved.values() if isinstance(saved, Mapping) else saved if isinstance(saved, (list, tuple)) else [saved]
     if any(isinstance(part, torch.nn.Module) for part in parts):
         return True
-    wanted = Counter(each.shape for each in parameters if each.requires_grad)
+    wanted = Counter(shapes)
     found = Counter(each.shape for each in losses.tensors_in(saved, depth=_DEPTH))
     return 2 * sum((wanted & found).values()) > sum(wanted.values())
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from misstep.shards.pieces import local
+
 COPIES = {"copy", "clone", "to", "cpu", "cuda", "float", "double", "half", "bfloat16", "type", "type_as", "contiguous"}
 _ARITHMETIC = {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "truediv", "lerp", "addcmul", "neg"}
 _OPERATORS = {prefix + name: name for prefix in "ir" for name in ("add", "sub", "mul", "truediv")}
@@ -15,6 +17,7 @@ _KINDS = {**{kind: kind for kind in COPIES | _ARITHMETIC}, **_OPERATORS}
 
 def address_of(tensor: torch.Tensor) -> int:
     """The same for a parameter, its `.data` and its entry in a state dict. Zero if it has no plain memory."""
+    tensor = local(tensor)
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return tensor.data_ptr() if plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) else 0
 

@@ -15,6 +15,7 @@ import torch
 
 from misstep.probe import elementwise
 from misstep.probe.elementwise import address_of
+from misstep.shards.pieces import local
 
 _UPDATES_TO_APPEAR = 4  # Following the operations has a cost, and most scripts keep no average.
 
@@ -74,8 +75,9 @@ class Averages:
             else:
                 del self._derived[address]
         found = [self._average_of(parameter, candidates[id(parameter)]) for parameter in parameters]
-        # A frozen weight is its own average, and scripts leave it out.
-        filled = [p if average is None and not p.requires_grad else average for p, average in zip(parameters, found)]
+        # A frozen weight is its own average, and scripts leave it out. So is a shard with nothing in it.
+        is_idle = [not (each.requires_grad and local(each).numel()) for each in parameters]
+        filled = [p if average is None and idle else average for p, average, idle in zip(parameters, found, is_idle)]
         averages = [average for average in filled if average is not None]
         return averages if len(averages) == len(parameters) and any(each is not None for each in found) else None
 
@@ -84,7 +86,7 @@ class Averages:
             """A difference that was kept for the log is far from the weights, or is made anew each time."""
             tensor = derived.tensor()
             assert tensor is not None
-            return -derived.age, float((tensor.to(parameter) - parameter).norm())
+            return -derived.age, float((tensor.to(local(parameter)) - local(parameter)).norm())
 
         chosen = self._averages.get(id(parameter))
         if candidates and (chosen is None or chosen.storage() is None):
@@ -111,7 +113,7 @@ class Averages:
             return
         if written.shape == parameter.shape:
             blended = len(known) < len(sources) or any(source[1] for source in known)
-            self._derived[address] = _Derived(written, identity, blended, max(source[2] for source in known))
+            self._derived[address] = _Derived(local(written), identity, blended, max(source[2] for source in known))
 
     def _source_at(self, address: int) -> tuple[int, bool, int] | None:
         """The parameter that the tensor there comes from, whether it is blended, and its age."""

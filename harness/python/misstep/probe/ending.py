@@ -52,7 +52,9 @@ def watch_exits(plan: Plan, is_forked: bool) -> None:
 
     @python.EXCEPTHOOK.around
     def uncaught(original: Function, kind: type, error: BaseException, trace: Any) -> None:
-        original(kind, error, trace)
+        # `init_process_group` collects the text to print it afterwards, and this rank may be killed before that.
+        with contextlib.redirect_stderr(sys.__stderr__):
+            original(kind, error, trace)
         finished(error)
 
     @python.EXIT_AT_ONCE.around

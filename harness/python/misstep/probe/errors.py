@@ -27,6 +27,8 @@ _DEPTH = 3  # The arguments, a `*args` among them, and a list of tensors in that
 def ending_of(error: BaseException) -> str:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return "out_of_memory"
+    if error.__cause__ is not None and is_from_pytorch(error):  # A pipeline's stage wraps whatever its module raises.
+        return ending_of(error.__cause__)
     if isinstance(error, (SystemExit, KeyboardInterrupt)) or any(words in str(error) for words in _ASKED_FOR):
         return "stopped"
     trace = _innermost(error)

@@ -14,20 +14,28 @@ import torch
 
 from misstep.probe import preemption
 from misstep.probe.channel import Channel
+from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.models import Models
 from misstep.probe.plan import METRIC_FAULTS, Plan, selects
 from misstep.probe.scalers import Scalers
 from misstep.probe.tracked_optimizer import TrackedOptimizer
+from misstep.shards import pieces, registry
+from misstep.shards.pieces import local
 
 _WEIGHT_DRIFT = 0.01  # Far above rounding, and too little to upset the training.
 _LARGE_INPUT_FACTOR = 1e4  # Inputs of order one stay finite in fp16, and their products do not.
 _OVERFLOWING_SEED = 2.0**40  # Far beyond fp16's 65504, and far within fp32 and bf16.
 _LOSS_SPIKE_FACTOR = 1000.0  # As in harness/scenario/fault.h.
 _LEAST_SCALE = 1e-20  # A scale that has collapsed must not make the factor itself overflow fp32.
+_OF_LOSS = ("nan_loss", "inf_loss", "loss_spike", "grad_overflow")
+# A bad batch is bad on all the ranks that work on it together.
+_OF_BATCH = (*_OF_LOSS, "degenerate_batch", "rank_short")
 
 
 class Injector:
-    def __init__(self, plan: Plan, channel: Channel, models: Models, scalers: Scalers) -> None:
+    def __init__(self, plan: Plan, channel: Channel, models: Models, scalers: Scalers, profile: LoopProfile) -> None:
+        self._profile = profile
+        self._twins: tuple[int, ...] | None = None  # The ranks that compute this one's activations too.
         self._plan = plan
         self._channel = channel
         self._models = models
@@ -55,6 +63,8 @@ class Injector:
 
     def begin_batch(self, batch: int, optimizers: list[TrackedOptimizer]) -> None:
         self._batch, self._fired, self.struck_module, self.limit = batch, set(), None, math.inf
+        if self._twins is None and optimizers:
+            self._twins = self._find_twins(optimizers)
         self._due = {index: self._plan.faults[index] for index in self._lasting} | dict(self._planned_for(batch))
         self.awaits_modules = any(self._waiting("nan_activation"))
         for index, fault in self._waiting("memory_limit"):
@@ -65,10 +75,10 @@ class Injector:
             time.sleep(fault["seconds"])
         for index, fault in self._waiting("rank_drift"):
             if fault["what"] == "scale" and self._scalers.in_use:
-                self._scalers.current._scale.mul_(2)
+                self._scalers.double()
                 self._fire(index)
             elif fault["what"] == "weights" and optimizers:
-                optimizers[0].parameters[0].data.add_(_WEIGHT_DRIFT)
+                optimizers[0].own_values().add_(_WEIGHT_DRIFT)
                 self._fire(index)
         for index, fault in self._waiting("rank_kill", "restart"):
             if fault.get("during") == "save":
@@ -81,6 +91,23 @@ class Injector:
             self._fire(index)
             self._kills_at, self._owes_sigterm = batch + fault["grace"], True
             self._kills_in_save = index if fault["during"] == "save" else self._kills_in_save
+
+    def _find_twins(self, optimizers: list[TrackedOptimizer]) -> tuple[int, ...]:
+        """Experts are split over a mesh as a tensor-parallel layer is, and their ranks have batches of their own."""
+        team = {rank for each in optimizers for rank in each.computes_with()}
+        seen, own = self._profile.first_data, self._channel.rank
+        return tuple(sorted({own, *(rank for rank in team if seen.get(str(rank)) == seen.get(str(own)))}))
+
+    def _ranks_struck_with(self, kind: str) -> tuple[int, ...]:
+        twins = self._twins or (self._channel.rank,)
+        if kind in _OF_BATCH:
+            return pieces.across(twins, registry.pipeline())
+        return twins if kind == "nan_activation" else (self._channel.rank,)
+
+    def loss_is_elsewhere(self, struck: bool) -> None:
+        """On a pipeline's last stage, where it has been `struck` by whatever was due."""
+        for index, _ in self._waiting(*_OF_LOSS) if struck else ():
+            self._fire(index)
 
     def send_signals(self) -> None:
         """After `begin_batch`, once the probe has stepped back, since the script's own handler will run."""
@@ -162,13 +189,13 @@ class Injector:
 
     def gradient(self, gradient: torch.Tensor, after_reduce: bool) -> torch.Tensor | None:
         """A copy with one bad element, if one is due."""
-        if not self._due or (gradient._values() if gradient.is_sparse else gradient).numel() == 0:
+        if not self._due or (gradient._values() if gradient.is_sparse else local(gradient)).numel() == 0:
             return None
         for index, fault in self._waiting("nan_grad", "inf_grad"):
             if fault["after_reduce"] == after_reduce:
                 self._fire(index)
                 spoilt = gradient.clone()
-                values = spoilt._values() if spoilt.is_sparse else spoilt
+                values = spoilt._values() if spoilt.is_sparse else local(spoilt)
                 values[(0,) * values.dim()] = math.nan if fault["kind"] == "nan_grad" else math.inf
                 return spoilt
         return None
@@ -211,7 +238,8 @@ class Injector:
                     self._by_batch[key].append(index)
         for index in sorted(self._by_batch.get(batch, []) + self._by_batch[None]):
             fault = self._plan.faults[index]
-            is_ours = fault["kind"] == "preempt" or selects(fault["rank"], self._channel.rank)
+            ranks = self._ranks_struck_with(fault["kind"])
+            is_ours = fault["kind"] == "preempt" or any(selects(fault["rank"], rank) for rank in ranks)
             if selects(fault["batch"], batch) and is_ours:
                 yield index, fault
 

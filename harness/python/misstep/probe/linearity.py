@@ -19,7 +19,7 @@ _SAME_VALUE = 1e-5
 _LINEAR = re.compile(
     r"(torch::autograd::)?(Add|Sub|Rsub|Neg|Sum|Nansum|Mean|Stack|Cat|Unbind|Select|Slice|Index|IndexPut|View|UnsafeView"
     r"|Reshape|ReshapeAlias|AsStrided|Squeeze|Unsqueeze|Expand|T|Alias|Clone|ToCopy|Copy|CopySlices|Where|MaskedFill"
-    r"|NanToNum|_DDPSink|Gather|BackwardHookFunction|_AllReduce|CheckpointFunction)(Backwards?\d*)?"
+    r"|NanToNum|_DDPSink|Gather|BackwardHookFunction|_AllReduce|CheckpointFunction|_ToTorchTensor|_FromTorchTensor|Redistribute)(Backwards?\d*)?"
 )
 _PRODUCT = re.compile(r"(Mul|Dot|Mv|Mm)Backward\d*")
 
@@ -28,11 +28,11 @@ def note_division(name: str, args: Any, result: torch.Tensor, last_loss: float) 
     """Marks `loss / loss.detach()`, which the graph shows as a division by a constant."""
     if name not in _DIVISIONS or len(args) < 2 or result.grad_fn is None or not result.is_floating_point():
         return
-    divisor = abs(float(args[1].detach() if isinstance(args[1], torch.Tensor) else args[1]))
+    divisor = abs(losses.value_of(args[1]) if isinstance(args[1], torch.Tensor) else float(args[1]))
     # A whole number is a count of batches or tokens, which a loss may equal by chance.
     if not math.isfinite(divisor) or divisor.is_integer():
         return
-    ratios = (abs(float(result.detach())), abs(last_loss) / divisor)
+    ratios = (abs(losses.value_of(result)), abs(last_loss) / divisor)
     if any(math.isclose(ratio, 1, rel_tol=_SAME_VALUE) for ratio in ratios):
         metadata: Any = result.grad_fn.metadata
         metadata[_SELF_NORMALISED] = True

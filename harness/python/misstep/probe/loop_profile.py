@@ -28,6 +28,10 @@ class LoopProfile:
     by_hand: dict[str, bool] = field(default_factory=dict)  # Its weights change with no call of `step`.
     buffered: dict[str, bool] = field(default_factory=dict)  # Its step reads buffers of the script's own.
     precisions: dict[str, str] = field(default_factory=dict)  # Of its gradients, if it has master weights.
+    stages: dict[str, list[list[int]]] = field(default_factory=dict)  # By that and a pipeline's stage: its shapes.
+    first_data: dict[str, str] = field(default_factory=dict)  # By rank: the digest of its first batch.
+    # By rank, and by a parameter's optimizer and place in it: what tells whether it is the rank's own.
+    traits: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
     has_average: bool = False  # Of the weights.
     # By the site of a call that may have no backward pass, where it is known.
     evaluates: dict[str, bool] = field(default_factory=dict)

@@ -16,6 +16,7 @@ import torch
 
 from misstep import sites
 from misstep.probe import generators
+from misstep.shards.pieces import local
 
 _KEY = "misstep"
 _SHARES = "misstep.shares"
@@ -86,14 +87,18 @@ class Products:
         return self._last[1] if self._last is not None and self._last[0]() is tensor else []
 
 
+def value_of(scalar: torch.Tensor) -> float:
+    return float(local(scalar).detach())
+
+
 def note_shares(term: Term | None, args: Any, result: torch.Tensor) -> None:
     """Follows how much each site adds to a scalar, through the sums and the factors that lead to `backward()`."""
     inputs = [each for each in tensors_in(args) if each.grad_fn is not None and _SHARES in _metadata(each)]
     shares: Counter[str] = Counter()
     for each in inputs:
         shares.update(_metadata(each)[_SHARES])
-    if len(inputs) == 1 and (before := float(inputs[0].detach())):
-        shares = Counter({site: share * abs(float(result.detach()) / before) for site, share in shares.items()})
+    if len(inputs) == 1 and (before := value_of(inputs[0])):
+        shares = Counter({site: share * abs(value_of(result) / before) for site, share in shares.items()})
     if result.grad_fn is not None:
         _metadata(result)[_SHARES] = shares if term is None else {term.site: abs(term.value)}
 
@@ -144,7 +149,8 @@ def _is_of_loss_function(node: Any) -> bool:
 
 
 def _total_weight(elements: torch.Tensor, factors: list[torch.Tensor]) -> float:
-    weights = math.prod(factor.double() for factor in factors).expand(elements.shape)  # type: ignore[union-attr]
+    elements = local(elements)
+    weights = math.prod(local(factor).double() for factor in factors).expand(elements.shape)  # type: ignore[union-attr]
     # A reward less a baseline is no weight.
     return math.nan if bool((weights < 0).any()) else float(weights[elements != 0].sum())
 
@@ -163,7 +169,7 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor, 
     is_sum = name in _SUMS or (is_loss and kwargs.get("reduction") == "sum")
     samples, units, weighted = first.shape[0], [first.numel()], None
     if name in _LABELLED:
-        target = args[1] if len(args) > 1 else kwargs["target"]
+        target = local(args[1] if len(args) > 1 else kwargs["target"])
         labels = not target.is_floating_point()
         units = [int((target != ignored_label(kwargs)).sum()) if labels else samples]
         if is_sum and labels and kwargs.get("weight") is not None:
@@ -172,13 +178,13 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor, 
         samples = first.shape[1]
         units = [samples]
     elif is_sum and first.layout == torch.strided:
-        nonzero = int(torch.count_nonzero(first))
+        nonzero = int(torch.count_nonzero(local(first)))
         units = [first.numel(), samples] if is_loss else [nonzero, first.numel(), samples]
         factors = [each for each in args if not each.requires_grad] if name == "dot" else products.factors_of(first)
         weighted = _total_weight(first, factors) if factors else None
     stack = sites.current()
     kinds = is_sum, is_loss, _is_of_loss_function(first.grad_fn)
-    return Term(stack, sites.key_of_expression(stack, name), float(result.detach()), samples, units, *kinds, weighted)
+    return Term(stack, sites.key_of_expression(stack, name), value_of(result), samples, units, *kinds, weighted)
 
 
 def combines(name: str, result: torch.Tensor, place: str) -> Term | None:
@@ -187,7 +193,7 @@ def combines(name: str, result: torch.Tensor, place: str) -> Term | None:
     if not under or any(term.is_at(place) for term, _ in under):
         return None
     stack, main = sites.current(), principal(under, [])
-    term = Term(stack, sites.key(stack, name), float(result.detach()), main.samples, main.units[:1], False, False)
+    term = Term(stack, sites.key(stack, name), value_of(result), main.samples, main.units[:1], False, False)
     return term if term.is_at(place) else None
 
 

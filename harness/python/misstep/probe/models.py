@@ -52,9 +52,10 @@ class Models:
     def parameters_called(self) -> list[torch.Tensor]:
         return [parameter for root in self._roots for parameter in root.parameters()]
 
-    def called(self, root: torch.nn.Module) -> None:
+    def called(self, root: torch.nn.Module) -> bool:
+        """Says whether it is new."""
         if root in self._roots:
-            return
+            return False
         self._roots[root] = None
         if any(module._buffers for module in root.modules()):
             # Masks and the like are non-finite from the start, and are left out.
@@ -65,12 +66,13 @@ class Models:
                 if summaries.count_nonfinite(buffer)
             ]
             self._new_roots.append((root, masks))
+        return True
 
     def name_of(self, module: torch.nn.Module) -> str:
         for root in self._roots:
             for name, candidate in root.named_modules():
                 if candidate is module and name not in ("", "module"):
-                    return str(name).removeprefix("module.")
+                    return str(name).removeprefix("module.").replace("_fsdp_wrapped_module.", "")
         return type(module).__name__
 
     def cover_called(self, optimizers: Sequence[TrackedOptimizer], is_late: bool) -> None:
@@ -130,8 +132,10 @@ class Models:
 
     def _describe(self, root: torch.nn.Module, optimizers: Sequence[TrackedOptimizer]) -> str:
         """Names a model alike in every run, though a resumed one may build it at another line, or unpickle it."""
+        # Within a pass, a sharded model has other tensors in the place of its parameters.
+        whole = (tracked for tracked in optimizers if not tracked.is_sharded)
         places = {
-            id(each): (tracked.index, index) for tracked in optimizers for index, each in enumerate(tracked.parameters)
+            id(each): (tracked.index, index) for tracked in whole for index, each in enumerate(tracked.parameters)
         }
 
         def traits(module: torch.nn.Module) -> Any:

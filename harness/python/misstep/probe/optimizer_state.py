@@ -11,7 +11,7 @@ import torch
 
 from misstep.probe.summaries import Numbered
 
-_SLOTS_PER_PARAMETER = 16  # More entries than an optimizer keeps for one, so that each has a number of its own.
+SLOTS_PER_PARAMETER = 16  # More entries than an optimizer keeps for one, so that each has a number of its own.
 
 
 class OptimizerState:
@@ -31,7 +31,7 @@ class OptimizerState:
         if (names := list(map(tuple, states))) != self._names:
             self._names = names
             self._slots = [
-                _SLOTS_PER_PARAMETER * (index % len(parameters)) + sorted(own, key=str).index(name)
+                SLOTS_PER_PARAMETER * (index % len(parameters)) + sorted(own, key=str).index(name)
                 for index, own in enumerate(names)
                 for name in own
             ]

@@ -50,6 +50,8 @@ class Plan:
     shortens_from: int | None = None
     shortens_to: int = 0
     shortens_all: bool = False
+    digests_rows: bool = False  # Each sample gets a digest, and dropout is off, for a comparison of rank counts.
+    batch_factor: float = 1  # On the batch size of each DataLoader.
 
     @staticmethod
     def load(folder: str) -> Plan:

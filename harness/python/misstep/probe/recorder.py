@@ -17,6 +17,7 @@ from misstep.probe.budget import Budget
 from misstep.probe.buffers import Buffers
 from misstep.probe.channel import Channel, number
 from misstep.probe.divisors import Divisors, Measured
+from misstep.probe.early_steps import EarlySteps
 from misstep.probe.ema import Averages
 from misstep.probe.epochs import Epochs
 from misstep.probe.graphs import Graphs
@@ -33,6 +34,7 @@ from misstep.probe.shortening import Shortening
 from misstep.probe.tracked_optimizer import Surroundings, TrackedOptimizer, precision_of
 from misstep.probe.unobserved import unobserved, without_function_modes
 from misstep.probe.whole_run import WholeRun
+from misstep.shards.pieces import local
 
 _UPDATES_THAT_ALLOCATE = 2  # An optimizer makes its state in its first step, which a scaler may refuse.
 
@@ -49,15 +51,16 @@ class Recorder:
         self.scalers = Scalers(profile, plan.scale_factor)
         self.checkpoints = checkpoints.Checkpoints(self.channel)
         self.averages = Averages(plan.declares_ema or profile.has_average, is_sought=plan.is_clean)
-        self.injector = Injector(plan, self.channel, self.models, self.scalers)
+        self.injector = Injector(plan, self.channel, self.models, self.scalers, profile)
         self.graphs = Graphs(self._graph_grows)
-        self.batches = Batches(profile, self.graphs)
+        self.batches = Batches(profile, self.graphs, plan.digests_rows)
         self.origin = Origin(plan, self.channel)
         is_learned = plan.learned is not None
         around = Surroundings(self.channel, self.scalers, profile, is_learned, self.models.buffers, self.averages)
-        self.optimizers = Optimizers(plan, self.channel, self.models, lambda index: TrackedOptimizer(index, around))
+        self.optimizers = Optimizers(plan, self.models, around)
         self.whole_run = WholeRun(plan, self.channel, profile, self.models, self.optimizers)
         self.moments = Moments(plan, self.channel)
+        self.early_steps = EarlySteps()
         self.products = losses.Products()
         self.followed: list[Buffers] = []
         self.cleared_at: str | None = None
@@ -79,11 +82,12 @@ class Recorder:
     def module_called(self, module: torch.nn.Module, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         """At an outermost module. Gives replacements for its inputs."""
         with unobserved():
-            self.models.called(module)
+            if self.models.called(module):
+                self.whole_run.learning.model_called(module)
             opening = self.batches.at_module(inputs)
             if opening is None:
                 return {}
-            self._begin_batch(opening)
+            self.begin_batch(opening)
             self.origin.forget()
         self.injector.send_signals()
         return self.injector.inputs(inputs)
@@ -101,7 +105,7 @@ class Recorder:
                 self._last_loss = term.value
             opening = term and self.batches.at_term(term, list(losses.tensors_in(args)))
             if opening:
-                self._begin_batch(opening)
+                self.begin_batch(opening)
         self.injector.send_signals()
         batch = self.batch
         if term is not None and batch is not None:
@@ -109,7 +113,7 @@ class Recorder:
             if not batch.struck and (is_anchor if self.plan.loss is None else term.site in self.batches.profile.named):
                 with without_function_modes():
                     result = self.injector.loss(result)
-                term.value = float(result.detach())
+                term.value = losses.value_of(result)
                 batch.struck, batch.troubled = True, batch.troubled or self.injector.troubled
             if is_anchor:
                 batch.hits += 1
@@ -118,7 +122,7 @@ class Recorder:
         if term is not None:
             term.attach(result)
         if batch is not None and batch.bad_scalar is None and result.is_floating_point():
-            value = float(result.detach())
+            value = losses.value_of(result)
             if not math.isfinite(value):
                 batch.bad_scalar, batch.troubled = value, True
         return result
@@ -130,9 +134,7 @@ class Recorder:
             if self.batch.hits or self.batch.troubled:
                 self.batches.end_forward()
 
-    def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
-        """Gives the term that stands for this pass's loss."""
-        self.whole_run.evaluations.backward_begins(roots)
+    def choose_term(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
         profile = self.batches.profile
         named = [pair for pair in terms if self.plan.loss is not None and pair[0].is_at(self.plan.loss)]
         learned = {*profile.anchors, *profile.companions}
@@ -140,19 +142,27 @@ class Recorder:
         term = term or (losses.principal(named or terms, roots) if terms else None)
         if term is not None and named:
             profile.named[term.site] = True
+        return term
+
+    def backward_begins(self, terms: list[tuple[losses.Term, Any]], roots: list[torch.Tensor]) -> losses.Term | None:
+        """Gives the term that stands for this pass's loss."""
+        self.whole_run.evaluations.backward_begins(roots)
+        term = self.choose_term(terms, roots)
         self.optimizers.track_under(roots, None if term is None else term.site)
         if term is not None:
             self.whole_run.kept_losses.watch_under(term, next(node for each, node in terms if each is term))
             hits = sum(other.site == term.site for other, _ in terms)
             opening = self.batches.at_backward(term, hits)
             if opening is not None:
-                batch = self._begin_batch(opening)
+                batch = self.begin_batch(opening)
                 batch.hits, batch.term = hits, term
         if self.batch is not None:
             self.close_windows()
             self.batch.last_place = sites.current()
             self.batch.backward_passes += 1
-            self.batch.bad_scalar = next((float(r) for r in roots if r.numel() == 1 and not r.isfinite()), None)
+            self.batch.bad_scalar = next(
+                (float(r) for r in map(local, roots) if r.numel() == 1 and not r.isfinite()), None
+            )
         return term
 
     def send_loss(self, measured: Measured | None = None) -> None:
@@ -212,11 +222,13 @@ class Recorder:
                     "start",
                     lane=tracked.index,
                     device=tracked.parameters[0].device.type,
-                    parameters=sum(parameter.numel() for parameter in tracked.parameters),
+                    parameters=sum(shape.numel() for shape in tracked.shapes),
                     mixes_samples=self.models.mixes_samples,
                     precision=tracked.precision,
                     optimizer=tracked.name,
                     **tracked.hyperparameters(),
+                    **tracked.layout_keys(),
+                    stepped_at=self.early_steps.lasting_in(tracked.optimizers),
                     state=tracked.state(),
                 )
 
@@ -238,7 +250,9 @@ class Recorder:
         with unobserved():
             self.whole_run.kept_states.used(contents, self.batch.number)
             nonfinite = checkpoints.count_nonfinite(contents)
-            has_weights = any(checkpoints.holds_weights(contents, each.sources) for each in self.optimizers.tracked)
+            has_weights = any(
+                checkpoints.holds_weights(contents, each.trained_shapes) for each in self.optimizers.tracked
+            )
         self._file_written(target, nonfinite, has_weights)
 
     def copied(self, source: Any, target: Any) -> None:
@@ -289,7 +303,7 @@ class Recorder:
         self.moments.save()
         plan.mark("peak-memory", str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10))
         misjudged = self.divisors.changed_its_mind or any(each.changed_its_mind for each in self.optimizers.tracked)
-        misjudged |= self.whole_run.evaluations.changed_its_mind
+        misjudged |= self.whole_run.evaluations.changed_its_mind or self.optimizers.inference.changed_its_mind
         if self.batches.missed_some or self.models.missed_buffers or misjudged:
             plan.mark("missed-batches")
         if plan.loss is not None and profile.anchors and not profile.named:
@@ -305,7 +319,8 @@ class Recorder:
         self.close_windows()
         return has_stepped
 
-    def _begin_batch(self, opening: Opening) -> Batch:
+    def begin_batch(self, opening: Opening, **keys: Any) -> Batch:
+        """With further `keys` for its event."""
         self.checkpoints.send(tidied=True)
         self.optimizers.track()
         upcoming = 0 if self.batch is None else self.batch.number + 1
@@ -337,7 +352,10 @@ class Recorder:
             random=opening.random,
             scheduled_at=self.scheduled_at,
             lr=number(self.optimizers.tracked[0].lr) if self.optimizers.tracked else None,
+            rows=opening.rows,
+            **keys,
         )
+        self.batches.profile.first_data.setdefault(str(self.channel.rank), opening.data)
         source = sites.source(opening.stack)
         held = {**opening.held, "held_losses": held_losses}
         send("forward", first_sample=0, samples=opening.samples, units=opening.samples, **held, source=source)

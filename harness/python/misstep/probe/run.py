@@ -14,6 +14,7 @@ from misstep.attach import cuda_on_cpu
 from misstep.probe import losses
 from misstep.probe.plan import Plan
 from misstep.probe.recorder import Recorder
+from misstep.probe.sharded.pipelines import Pipeline
 from misstep.probe.steps import Steps
 from misstep.probe.unobserved import unobserved
 from misstep.probe.whole_run import modes
@@ -47,7 +48,9 @@ class Run(TorchFunctionMode):
         self.recorder = Recorder(plan)
         self.steps = Steps(self.recorder)
         self.thread = threading.get_ident()
+        self.pipeline = Pipeline(self.recorder)
         self.module_depth = 0
+        self.is_saving = False  # A library writes one checkpoint, with many calls of `torch.save`.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -67,6 +70,8 @@ class Run(TorchFunctionMode):
         elif name in ("cross_entropy", "nll_loss") and len(args) > 1 and args[0].requires_grad:
             args = (args[0], recorder.injector.labels(args[1], losses.ignored_label(kwargs)), *args[2:])
         elif name in modes.OPERATIONS:
+            if recorder.plan.digests_rows:
+                args, kwargs = modes.without_dropout(name, args, kwargs)
             recorder.whole_run.modes.operation(name, args, kwargs)
         result = func(*args, **kwargs)
         if evaluations.is_following and not recorder.in_backward and can_read_values():

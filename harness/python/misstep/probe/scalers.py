@@ -37,6 +37,11 @@ class Scalers:
         """A scaler makes its scale when it is first used."""
         return self.current is not None and self.current._scale is not None
 
+    def double(self) -> None:
+        scale = self.current._scale
+        scale *= 2
+        self.current._scale = scale
+
     def built(self, scaler: Any) -> None:
         scaler._init_scale *= self._factor
         self._made[scaler] = (next(self._ordinals), sites.here())

@@ -10,8 +10,9 @@ import torch
 
 from misstep import sites
 from misstep.attach import frameworks
-from misstep.probe import ending
+from misstep.probe import early_steps, ending
 from misstep.probe.channel import number
+from misstep.probe.elementwise import address_of
 from misstep.probe.recorder import Recorder
 from misstep.probe.summaries import Summary
 from misstep.probe.tracked_optimizer import TrackedOptimizer
@@ -31,6 +32,11 @@ class Steps:
         if self._busy:
             return step(optimizer, *args, **kwargs)
         closure = kwargs.get("closure", args[0] if args else None)
+        if self._recorder.batch is None and not callable(closure):
+            with unobserved():
+                is_idle = early_steps.is_idle(optimizer)
+            if is_idle:
+                return self._step_early(functools.partial(step, optimizer, *args, **kwargs), optimizer)
         optimizers: list[TrackedOptimizer | None] = []
         if callable(closure):
             # The gradient is final when the closure returns. L-BFGS calls it often, and moves the weights in between.
@@ -57,6 +63,24 @@ class Steps:
                     optimizers[-1].end_step()
                     self._recorder.whole_run.learning.step_ended(optimizer)
 
+    def _step_early(self, step: Callable[[], Any], optimizer: Any) -> Any:
+        result = step()
+        with unobserved():
+            self._recorder.early_steps.ended(optimizer)
+        return result
+
+    def step_within(self, step: Callable[[], Any], optimizer: Any, multiplier: float) -> Any:
+        """Of a wrapper that unscales the gradient by `multiplier`, and calls `optimizer` as often as it likes."""
+        tracked = self._begin(optimizer, multiplier=multiplier)
+        self._busy = True
+        try:
+            return step()
+        finally:
+            self._busy = False
+            if tracked is not None:
+                with unobserved():
+                    tracked.end_step()
+
     def unscales(self, scaler: Any, optimizer: Any) -> None:
         tracked = self._recorder.optimizers.find(optimizer) if scaler._enabled else None
         if tracked is not None:
@@ -80,15 +104,16 @@ class Steps:
         with unobserved():
             self.end_clamping()
             self._recorder.close_windows()
-            befores = [tracked.gradient_among(parameters) for tracked in optimizers]
+            befores = [(tracked.gradient_among(parameters), tracked.last_shard()) for tracked in optimizers]
         self._busy = True
         try:
             return clip()
         finally:
             self._busy = False
             with unobserved():
-                for tracked, before in zip(optimizers, befores):
-                    self._send_clip(tracked, (before, tracked.gradient_among(parameters)), sites.here(), limit, by_norm)
+                for tracked, (before, shard) in zip(optimizers, befores):
+                    looks = before, tracked.gradient_among(parameters)
+                    self._send_clip(tracked, looks, sites.here(), limit, by_norm, shard if by_norm else None)
 
     def in_place(self, target: Any, clamps: bool) -> None:
         """Before an operation that changes `target`, which may be clipping or a step that is written by hand."""
@@ -124,12 +149,13 @@ class Steps:
         source: str | None,
         limit: float | None,
         by_norm: bool,
+        shard: Summary | None = None,
     ) -> None:
         keys = {"by_norm": by_norm, "limit": None if limit is None else number(limit), "source": source}
-        self._recorder.channel.send("clip", lane=tracked.index, before=looks[0], after=looks[1], **keys)
+        self._recorder.channel.send("clip", lane=tracked.index, before=looks[0], after=looks[1], shard=shard, **keys)
         tracked.gradient_changed(tracked.last_batch)
 
-    def _begin(self, optimizer: Any, refused: bool = False) -> TrackedOptimizer | None:
+    def _begin(self, optimizer: Any, refused: bool = False, multiplier: float = 1) -> TrackedOptimizer | None:
         recorder = self._recorder
         self._begun += 1
         if self._begun == 1 and (framework := frameworks.owner_of_update(sites.frames())):
@@ -146,14 +172,14 @@ class Steps:
             recorder.allocate("update")
             # A fused optimizer is handed the scale and the verdict, and is called on a bad window too.
             scale, found = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-            multiplier = 1.0 if scale is None else float(1 / scale.double())
+            multiplier = multiplier if scale is None else float(1 / scale.double())
             tracked.begin_step(multiplier, refused or (found is not None and bool(found)), optimizer)
+            if tracked.is_sound and recorder.channel.ranks > 1:
+                recorder.optimizers.update_is_sound()
             recorder.whole_run.learning.step_begins(optimizer, tracked.is_sound)
         return tracked
 
 
 def _among(tensor: torch.Tensor, others: list[torch.Tensor | None]) -> bool:
-    if tensor.layout != torch.strided:
-        return False
-    address = tensor.data_ptr()
-    return any(other is not None and other.layout == torch.strided and other.data_ptr() == address for other in others)
+    address = address_of(tensor)
+    return address != 0 and any(other is not None and address_of(other) == address for other in others)

@@ -15,6 +15,7 @@ import torch
 
 from misstep.probe import native
 from misstep.probe.channel import number
+from misstep.shards.pieces import local
 
 Summary = dict[str, Any]
 Numbered = list[tuple[int, torch.Tensor]]
@@ -38,6 +39,7 @@ class Measure(NamedTuple):
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = local(tensor)
     tensor = tensor.detach() if tensor.requires_grad else tensor
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
@@ -66,6 +68,14 @@ def digest(
         low, high = struct.unpack("<ii", struct.pack("<d", value))
         total += _mixed(index, low * native.COLUMN_KEYS[0] + high * native.COLUMN_KEYS[1])
     return total & _MASK
+
+
+def of_each_row(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """A digest of each sample in a batch."""
+    samples = next((len(each) for each in tensors if each.dim() > 0), 0)
+    columns = [local(each).cpu() for each in tensors if each.dim() > 0 and each.layout == torch.strided]
+    columns = [each for each in columns if len(each) == samples]
+    return [digest(enumerate(each[row] for each in columns)) for row in range(samples)]
 
 
 class SmallReader:
@@ -122,6 +132,27 @@ def _words(flat: torch.Tensor) -> int:
     return total & _MASK
 
 
+def _along_rows(flat: torch.Tensor, start: int, width: int) -> list[tuple[int, torch.Tensor]]:
+    """A stretch that begins at an element of a longer tensor, as stretches that each begin with a numbered row."""
+    row, lead = divmod(start, width)
+    if lead == 0:
+        return [(row, flat)]
+    if len(flat) < _SMALL:
+        return [(row, torch.constant_pad_nd(flat, (lead, 0)))]
+    return [(row, torch.constant_pad_nd(flat[: width - lead], (lead, 0))), (row + 1, flat[width - lead :])]
+
+
+def measure_piece(tensor: torch.Tensor, start: int) -> Measure:
+    """The measures of a tensor's pieces add up to its own."""
+    flat = _plain(tensor)
+    squares, nonfinite, words = 0.0, 0, 0
+    for row, part in _along_rows(flat, start * (1 + tensor.is_complex()), _WIDTH * _WORD_BYTES // flat.element_size()):
+        each = measure(part)
+        squares, nonfinite = squares + each.squares, nonfinite + each.nonfinite
+        words += each.words * pow(native.ROW_MULTIPLIER, row, _MASK + 1)
+    return Measure(squares, nonfinite, words & _MASK)
+
+
 def measure(tensor: torch.Tensor) -> Measure:
     flat = _plain(tensor)
     if native.takes(flat):
@@ -172,6 +203,17 @@ def _sum_rows(flat: torch.Tensor, factors: torch.Tensor) -> tuple[float, torch.T
     if rest:
         row_sum[:rest] += factors[rows] * flat[rows * _WIDTH :]
     return float(flat @ flat), row_sum.double()
+
+
+def added_up(parts: Iterable[Summary]) -> Summary:
+    """Of a sum of tensors. The norm is right if no two overlap, and otherwise of the right size."""
+    parts = list(parts)
+    if nonfinite := sum(part["nonfinite"] for part in parts):
+        return {"norm": "nan", "nonfinite": nonfinite, "digest": ""}
+    norm = number(math.hypot(*(float(part["norm"]) for part in parts)))
+    sketch = [sum(map(float, slots)) for slots in zip(*(part["sketch"] for part in parts if "sketch" in part))]
+    keys = {"digest": f"{hash(tuple(sketch)) & _MASK:016x}", "sketch": list(map(number, sketch))} if sketch else {}
+    return {"norm": norm, "nonfinite": 0, "digest": "", **keys}
 
 
 class Sketcher:
@@ -240,14 +282,16 @@ class Sum:
             self._small = torch.zeros(self._sketcher._small_size, dtype=torch.float32, device=self._sketcher._device)
         return self._small
 
-    def add(self, index: int, tensor: torch.Tensor) -> None:
+    def add(self, index: int, tensor: torch.Tensor, offset: int = 0) -> None:
+        """With an `offset`, it is the parameter's piece from that element on."""
         self.count += 1
         is_small, start = self._sketcher._places[index]
-        flat = _plain(tensor).to(self._sketcher._device)
-        if not is_small:
-            self._add_rows(flat, start)
+        flat, offset = _plain(tensor).to(self._sketcher._device), offset * (1 + tensor.is_complex())
+        if is_small:
+            self._gathered()[start + offset : start + offset + flat.numel()].add_(flat)
             return
-        self._gathered()[start : start + flat.numel()].add_(flat)
+        for row, part in _along_rows(flat, offset, _WIDTH):
+            self._add_rows(part, start + row)
 
     def _add_rows(self, flat: torch.Tensor, row: int) -> None:
         factors = self._sketcher._rows[row:]

@@ -19,6 +19,7 @@ from misstep.probe.masters import Part
 from misstep.probe.optimizer_state import OptimizerState
 from misstep.probe.scalers import Scalers
 from misstep.probe.summaries import Summary
+from misstep.shards import pieces, registry
 
 _PRECISIONS = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _BAD_UPDATES_PER_GOOD = 10  # They count a little, so that a run in which every update is bad ends too.
@@ -31,10 +32,6 @@ def precision_of(types: Iterable[torch.dtype]) -> str:
 
 def is_pytorchs_own(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 @dataclass
@@ -50,12 +47,15 @@ class Surroundings:
 
 
 class TrackedOptimizer:
+    is_sharded = False
+
     def __init__(self, index: int, around: Surroundings) -> None:
         self.index = index
         self.parameters: list[torch.Tensor] = []
         self.sources = self.parameters  # What a backward pass gives gradients to. Under master weights, the model's.
         self.identities: set[int] = set()
         self.local: dict[int, torch.Tensor] = {}  # A rank's own, which only have to stay finite.
+        self.split_by_hand: pieces.Ranks = ()  # The ranks among which those are the parts of a layer.
         # Held, because the last window is closed after the script's `main` has let go of them.
         self.optimizers: list[torch.optim.Optimizer] = []
         self.by_hand = True  # The script moves these weights itself, as far as is known.
@@ -110,6 +110,16 @@ class TrackedOptimizer:
         return self._masters or []
 
     @property
+    def shapes(self) -> list[torch.Size]:
+        """Of the weights, each whole."""
+        return [parameter.shape for parameter in self.parameters]
+
+    @property
+    def trained_shapes(self) -> list[torch.Size]:
+        """Of the model's weights that train, on this rank."""
+        return [source.shape for source in self.sources if source.requires_grad]
+
+    @property
     def name(self) -> str | None:
         return type(self.optimizers[-1]).__name__ if self.optimizers else None
 
@@ -129,6 +139,51 @@ class TrackedOptimizer:
     @property
     def stepping(self) -> bool:
         return self._window is not None
+
+    def computes_with(self) -> set[int]:
+        """The ranks among which its layers are split, if they are."""
+        return {self._around.channel.rank, *self.split_by_hand}
+
+    def layout_keys(self) -> dict[str, Any]:
+        words = self._layouts()
+        if self.local:
+            words.append(f"each rank has {len(self.local)} parameters of its own, which only have to stay finite")
+        team = pieces.across(tuple(sorted(self.computes_with())), registry.pipeline())
+        keys = {"sharded": self.is_sharded, "layout": "; ".join(words), "shares_data": len(team) > 1 and team}
+        return {key: value for key, value in keys.items() if value}
+
+    def _layouts(self) -> list[str]:
+        return ["ZeroRedundancyOptimizer"] * any(map(registry.is_zero_redundancy, self.optimizers))
+
+    def own_values(self) -> torch.Tensor:
+        """Some weights, for a fault to change in place."""
+        return self.parameters[0].data
+
+    def own_gradients(self) -> list[torch.Tensor]:
+        return [source.grad for source in self.sources if source.grad is not None]
+
+    def may_strike(self, gradient: torch.Tensor) -> bool:
+        return True
+
+    def cleared(self) -> None:
+        """`zero_grad` has been called on its parameters."""
+
+    def begin_pass(self) -> Any:
+        """Gives the sum that takes a backward pass's gradient of each of `sources`."""
+        return self.sketcher(self.sources).begin()
+
+    def find_leaves(self, added: Any) -> None:
+        """Brings `sources` up to date, after a forward pass."""
+
+    def gradient_before_pass(self) -> Summary:
+        return self.gradient()
+
+    def keys_after_pass(self, added: Any) -> dict[str, Any]:
+        return {"after": self.gradient()} if self._around.channel.ranks > 1 else {}
+
+    def last_shard(self) -> Summary | None:
+        """This rank's part of the gradient that was last measured, if that has parts."""
+        return None
 
     def gradient(self) -> Summary:
         """What the backward passes have left."""
@@ -172,10 +227,9 @@ class TrackedOptimizer:
 
     def notice_unseen_step(self) -> None:
         """A kernel of the script's own, or NumPy, changes the weights with no operation of PyTorch's."""
-        if self.by_hand and self._waiting and self._weights and not self.stepping:
-            digest = summaries.digest(enumerate(self.parameters))
-            if f"{digest:016x}" != self._weights[-1]["digest"]:
-                self.begin_step(held=self._waiting)
+        may_have = self.by_hand and self._waiting and self._weights and not self.stepping
+        if may_have and f"{self._weights_digest():016x}" != self._weights[-1]["digest"]:
+            self.begin_step(held=self._waiting)
 
     def bytes(self) -> int:
         tensors = [*self.parameters, *(p for p in self.parameters if p.requires_grad)]
@@ -193,17 +247,21 @@ class TrackedOptimizer:
     def state(self) -> dict[str, Any]:
         held, numbers = self._optimizer_state()
         weights = self._summary_of(self.parameters, self._weights_reader)
-        weights["nonfinite"] += sum(map(summaries.count_nonfinite, self.local.values()))
+        weights["nonfinite"] += self.nonfinite_in_local()
         self._weights[1:] = [weights]
-        state = {
-            "weights": weights,
-            "optimizer": summaries.without_sketch(held, numbers, self._state_reader),
-            "buffers": self._around.model_buffers(),
-            "scale": number(self._around.scalers.scale_for(self.index)),
-        }
+        own = summaries.without_sketch(held, numbers, self._state_reader)
+        for zero in filter(registry.is_zero_redundancy, self.optimizers):
+            own = {"parts": [{"ranks": pieces.ranks_of(vars(zero)["process_group"]), **own}]}
+        state = {"weights": weights, "optimizer": own, **self._state_beside()}
         averages = self._around.averages.of(self.parameters, (tensor for _, tensor in held))
         self._around.profile.has_average |= bool(averages)
         return {**state, "ema": self._summary_of(averages)} if averages else state
+
+    def nonfinite_in_local(self) -> int:
+        return sum(map(summaries.count_nonfinite, self.local.values()))
+
+    def _state_beside(self) -> dict[str, Any]:
+        return {"buffers": self._around.model_buffers(), "scale": number(self._around.scalers.scale_for(self.index))}
 
     def _summary_of(self, tensors: list[torch.Tensor], reader: summaries.SmallReader | None = None) -> Summary:
         sketch = self.sketcher(self.parameters).of(tensors)
@@ -237,7 +295,13 @@ class TrackedOptimizer:
         keys = self._around.scalers.keys_for(self.index)
         keys["optimizer"] = self.optimizers.index(by) if by is not None and by in self.optimizers else None
         self._around.channel.send(
-            "gradient", lane=self.index, held=held, source=source, buffered=buffered and True, **keys
+            "gradient",
+            lane=self.index,
+            held=held,
+            source=source,
+            buffered=buffered and True,
+            shard=self.last_shard(),
+            **keys,
         )
         self._window = {"multiplier": number(multiplier), "clip": 1, "lr": number(self.lr)}
         self.updates += 1
@@ -247,8 +311,15 @@ class TrackedOptimizer:
         if not refused and (is_poisoned or not held["nonfinite"]):
             self.told_at = self.last_batch
         # Only where a step must do nothing is it worth a look right before and after it.
-        doubtful = source is not None and (refused or held["nonfinite"] or held["norm"] == 0)
+        doubtful = source is not None and (refused or self._must_do_nothing(held))
         self._digest_before = self._digests() if doubtful else None
+
+    def _must_do_nothing(self, held: Summary) -> bool:
+        return bool(held["nonfinite"] or held["norm"] == 0)
+
+    def clipped_within_step(self, factor: float) -> None:
+        if self._window is not None:
+            self._window["clip"] = factor
 
     def end_step(self) -> None:
         if self._window is not None and self._digest_before is not None:
@@ -265,10 +336,16 @@ class TrackedOptimizer:
             )
 
     def _digests(self) -> tuple[int, int]:
-        return summaries.digest(enumerate(self.parameters)), summaries.digest(*self._optimizer_state())
+        return self._weights_digest(), summaries.digest(*self._optimizer_state())
+
+    def _weights_digest(self) -> int:
+        return summaries.digest(enumerate(self.parameters))
 
     def _optimizer_state(self) -> tuple[list[tuple[int, torch.Tensor]], list[tuple[int, float]]]:
-        return self._state.read(self.optimizers, self.parameters)
+        # ZeroRedundancyOptimizer keeps its state in the optimizer that it wraps, and a copy of what it has loaded.
+        return self._state.read(
+            [each for each in self.optimizers if not registry.is_zero_redundancy(each)], self.parameters
+        )
 
 
 def _is_number(value: Any) -> bool:

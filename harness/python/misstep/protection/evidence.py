@@ -15,7 +15,7 @@ import torch
 
 from misstep.attach.loop import Call
 from misstep.protection.ranks import first_of_all
-from misstep.watch import limits
+from misstep.watch import lending, limits
 from misstep.watch.batches import Batch, Batches
 from misstep.watch.contents import Incident
 from misstep.watch.graph import Graph
@@ -98,6 +98,13 @@ class Evidence:
             self._norms.append((self.batch, norm))
         self._has_ended = True
 
+    def lend_shards(self) -> None:
+        if self._launch is not None and not lending.has_started():
+            lending.start(self._folder, self._name_of_run())
+
+    def _name_of_run(self) -> str:
+        return first_of_all("run", time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}"))
+
     def bad_loss(self) -> BadLoss | None:
         """The window's first, on this rank."""
         bad = self._passes_from_bad_loss()
@@ -109,8 +116,7 @@ class Evidence:
             return "no capsule is saved in a test"
         key, loss = cause.key, cause.loss
         if key not in self._capsules and len(self._capsules) < _MOST_CAPSULES:
-            run = first_of_all("run", time.strftime(f"%Y%m%d-%H%M%S-{os.getpid()}"))
-            path = os.path.join(self._folder, f"capsule-{run}-window{window}.safetensors")
+            path = os.path.join(self._folder, f"capsule-{self._name_of_run()}-window{window}.safetensors")
             try:
                 if loss is None or loss.rank == rank_and_count()[0]:
                     save_as(path, self._incident(cause, window, scale, optimizers), self.batches, self._launch)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from misstep.shards.pieces import local
 from misstep.trace.values import dense, kinds_in
 
 # On a CPU, `dot` is several times as fast as a norm, and a call of it costs more than a tensor of this size does.
@@ -21,9 +22,13 @@ def norm_of(parameters: Iterable[torch.Tensor]) -> float:
 
 def norm_beside(parameters: Iterable[torch.Tensor], scalars: list[torch.Tensor]) -> list[float]:
     """The norm, and then the values of `scalars`, which come back in the same wait."""
+    return norm_of_tensors((parameter.grad for parameter in parameters), scalars)
+
+
+def norm_of_tensors(tensors: Iterable[torch.Tensor | None], scalars: list[torch.Tensor]) -> list[float]:
     alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
-    for parameter in parameters:
-        gradient = parameter.grad
+    for gradient in tensors:
+        gradient = gradient if gradient is None else local(gradient)
         if gradient is not None and type(gradient) is not torch.Tensor:  # Arithmetic on it may start a collective.
             raise TypeError(f"a gradient is a {type(gradient).__name__}, and no plain tensor")
         if gradient is not None and (gradient.layout is torch.strided or (gradient := dense(gradient)) is not None):

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import atexit
-import functools
 from types import FrameType, TracebackType
 from typing import Any
 
 import torch
 
-from misstep.attach import frameworks, loop, pytorch
+from misstep.attach import deepspeed, loop, pytorch
 from misstep.attach.points import Function
 from misstep.protection.followers import Followers
 from misstep.protection.protector import Protector
 from misstep.protection.ranks import Ranks
 from misstep.protection.saves import Saves
 from misstep.protection.settings import Settings
+from misstep.protection.shards import Shards
 from misstep.protection.shield import Shield, without_function_modes
 from misstep.protection.steps import Steps
+from misstep.shards import registry
 from misstep.watch.launch import Launch
 
 _hooks: Hooks | None = None
@@ -37,13 +38,14 @@ def activate(settings: Settings, launch: Launch | None) -> None:
 class Hooks:
     def __init__(self, settings: Settings, launch: Launch | None) -> None:
         self._ranks = Ranks()
-        self._shield = Shield(Protector(settings, launch, self._ranks))
+        self._shards = Shards()
+        self._shield = Shield(Protector(settings, launch, self._ranks, self._shards))
         self._steps = Steps(self._shield)
         self._followers = Followers(self._shield)
 
     def begin_again(self, settings: Settings, launch: Launch | None) -> None:
         self._shield.protector.sum_up()
-        self._shield.protector, self._shield.is_up = Protector(settings, launch, self._ranks), True
+        self._shield.protector, self._shield.is_up = Protector(settings, launch, self._ranks, self._shards), True
         self._followers.forget()
 
     def install(self) -> None:
@@ -54,8 +56,8 @@ class Hooks:
         pytorch.MODULE_LOAD.around(self._load)
         pytorch.DDP_INIT.around(self._wrap_model)
         pytorch.JOIN.around(self._join)
-        for point, what in frameworks.SHARDING.items():
-            point.around(functools.partial(self._shard, what))
+        registry.install(lambda layout: self._shield.stand_aside(f"it uses {layout}"))
+        deepspeed.ENGINE_INIT.around(self._start_engine)
         atexit.register(lambda: self._shield.protector.sum_up())
 
     # What `loop.Listener` asks for.
@@ -116,6 +118,6 @@ class Hooks:
         self._ranks.may_be_uneven = True
         return original(*args, **kwargs)
 
-    def _shard(self, what: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._shield.stand_aside(f"it uses {what}, under which no rank has the whole gradient")
+    def _start_engine(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._shield.stand_aside("it uses DeepSpeed's engine, which keeps the gradient to itself")
         return original(*args, **kwargs)

@@ -15,6 +15,7 @@ from misstep.protection.gradients import Hidden, norm_beside, norm_of, spoiled_a
 from misstep.protection.log import Log
 from misstep.protection.ranks import Ranks
 from misstep.protection.settings import Settings
+from misstep.protection.shards import Shards
 from misstep.watch.contents import parameters_of
 from misstep.watch.launch import Launch
 from misstep.watch.saving import rank_and_count
@@ -27,7 +28,7 @@ class OutOfPatience(SystemExit):
 
 
 class Protector:
-    def __init__(self, settings: Settings, launch: Launch | None, ranks: Ranks) -> None:
+    def __init__(self, settings: Settings, launch: Launch | None, ranks: Ranks, shards: Shards) -> None:
         self.settings = settings
         self.accounts = Accounts(settings)
         self.buffers = Buffers()
@@ -35,6 +36,7 @@ class Protector:
         self.hidden = Hidden()
         self.log = Log()
         self._ranks = ranks
+        self._shards = shards
         self._clips: list[tuple[int, torch.Tensor]] = []  # A gradient's identity, and the norm that it was a part of.
         # Of the optimizers that have stepped since the last backward pass: the first, and those that it has judged for.
         self._first: Account | None = None
@@ -61,7 +63,10 @@ class Protector:
         partners = [each for reference in account.partners if (each := reference()) is not None and scaler is None]
         account.partners = []
         parameters = [parameter for each in (optimizer, *partners) for parameter in parameters_of(each)]
-        norm = norm_of(parameters) if self.settings.spike_factor is None else self._first_norm(optimizer, parameters)
+        if is_sharded := bool(self._shards.holders_of(parameters)):
+            self.evidence.lend_shards()
+        is_plain = self.settings.spike_factor is None and not is_sharded
+        norm = norm_of(parameters) if is_plain else self._first_norm(optimizer, parameters)
         # A fused optimizer is called on an overflow too, and is handed the scale and the verdict.
         if not math.isfinite(norm) and bool(getattr(optimizer, "found_inf", False)):
             self.overflowed(optimizer, scaler)
@@ -124,6 +129,9 @@ class Protector:
         scale = getattr(optimizer, "grad_scale", None)
         gradients = {id(parameter.grad) for parameter in parameters} if self._clips else set()
         clips = [clipped for identity, clipped in self._clips if identity in gradients]
+        if self._shards.holders_of(parameters):
+            norm, before = self._shards.norms(parameters, clips)
+            return (max(norm, before) if math.isfinite(norm) else norm) / (1 if scale is None else float(scale))
         norm, *values = norm_beside(parameters, clips if scale is None else [*clips, scale])
         before = math.hypot(*values[: len(clips)])
         return (max(norm, before) if math.isfinite(norm) else norm) / math.prod(values[len(clips) :])
@@ -155,6 +163,8 @@ class Protector:
         own, peers = self.evidence.bad_loss(), self._peers_of(parameters)
         if loss := self._meet(peers, own) if peers else own:
             return _of_loss(account, loss)
+        if self._shards.holders_of(parameters):  # Each rank sees other places, and all must name the same cause.
+            return Cause("a gradient", "a shard of its gradient is not finite", (account.index, "shard"))
         places = spoiled_among(shared)
         text = (
             f"{len(places)} of its {len(shared)} gradients are not finite"
@@ -165,6 +175,8 @@ class Protector:
 
     def _peers_of(self, parameters: list[torch.Tensor]) -> list[int]:
         """The ranks that are sure to have this gradient too."""
+        if holders := self._shards.holders_of(parameters):
+            return list(holders)
         return [] if self._ranks.may_be_uneven else self._ranks.reduced_among(parameters)[1]
 
     def _meet(self, peers: list[int], own: BadLoss | None) -> BadLoss | None:

@@ -10,6 +10,7 @@ import json
 import os
 import time
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ import torch.distributed as dist
 from misstep.watch.saving import rank_and_count
 
 # Since the backward pass, which they left together, the ranks have only clipped or logged.
-_WAIT_SECONDS = 20
+WAIT_SECONDS = 20
 _POLL_SECONDS = 0.002
 
 
@@ -26,14 +27,18 @@ class Parted(Exception):
     """Not all ranks have found the window bad."""
 
 
-def _store() -> Any:
+def store() -> Any:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     return torch._C._distributed_c10d.PrefixStore(f"misstep/{attempt}", dist.distributed_c10d._get_default_store())
 
 
+def name_of(peers: Sequence[int]) -> str:
+    return f"{peers[0]}-{peers[-1]}-{len(peers)}"
+
+
 def first_of_all(name: str, own: str) -> str:
     """The text that the first rank to ask has given."""
-    return own if rank_and_count()[1] == 1 else str(_store().compare_set(name, "", own).decode())
+    return own if rank_and_count()[1] == 1 else str(store().compare_set(name, "", own).decode())
 
 
 class Ranks:
@@ -59,15 +64,15 @@ class Ranks:
 
     def meet(self, peers: list[int], news: Any) -> Any:
         """Gives the news of one of the ranks that have any. Raises `Parted`."""
-        group = f"{peers[0]}-{peers[-1]}-{len(peers)}"
+        group = name_of(peers)
         self._meetings[group] = self._meetings.get(group, 0) + 1
-        store, key = _store(), f"{group}/{self._meetings[group]}"
+        meeting, key = store(), f"{group}/{self._meetings[group]}"
         if news is not None:
-            store.set(f"{key}/news", json.dumps(news))
-        come, deadline = store.add(key, 1), time.monotonic() + _WAIT_SECONDS
+            meeting.set(f"{key}/news", json.dumps(news))
+        come, deadline = meeting.add(key, 1), time.monotonic() + WAIT_SECONDS
         while come < len(peers):
             if time.monotonic() > deadline:
                 raise Parted(f"only {come} of {len(peers)} ranks have a bad gradient, and must not skip alone")
             time.sleep(_POLL_SECONDS)
-            come = store.add(key, 0)
-        return json.loads(store.get(f"{key}/news")) if store.check([f"{key}/news"]) else None
+            come = meeting.add(key, 0)
+        return json.loads(meeting.get(f"{key}/news")) if meeting.check([f"{key}/news"]) else None

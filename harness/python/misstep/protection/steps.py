@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from misstep import devices
-from misstep.attach import pytorch
+from misstep.attach import pytorch, sharding
 from misstep.attach.points import Function
 from misstep.protection.protector import OutOfPatience
 from misstep.protection.shield import Shield
@@ -35,6 +35,7 @@ class Steps:
         pytorch.OPTIMIZER_HOOKS.around(lambda original, step: original(self._skippable(step)))
         pytorch.SCALER_STEP.around(self._scaler_step)
         pytorch.TOTAL_NORM.around(self._total_norm)
+        sharding.FSDP1_CLIP.around(self._clip_shards)
 
     def backward_begins(self) -> None:
         if not self._in_closure:  # A step that has raised has not ended.
@@ -130,6 +131,12 @@ class Steps:
         norm = original(tensors, *args, **kwargs)
         if isinstance(tensors, list) and tensors and not torch.compiler.is_compiling():
             self._shield.do(self._shield.protector.norm_taken, tensors[0], norm)
+        return norm
+
+    def _clip_shards(self, original: Function, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        norm = original(model, *args, **kwargs)
+        if (first := next((each.grad for each in model.parameters() if each.grad is not None), None)) is not None:
+            self._shield.do(self._shield.protector.norm_taken, first, norm)
         return norm
 
 

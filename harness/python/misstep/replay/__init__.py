@@ -40,6 +40,8 @@ def _start() -> None:
         if cuda_on_cpu.active:
             frameworks.install_cuda_on_cpu()
             cuda_on_cpu.Mode().__enter__()  # type: ignore[no-untyped-call]
+        if "layout" in plan.summary:
+            alone.keep_whole(rank["rank"], plan.summary["device"])
         loop.subscribe(Replayer(plan, trial, restart))
 
     after_import("torch", attach)

@@ -39,6 +39,22 @@ def become_rank(part: dict[str, Any], count: int) -> None:
     _start_in_place(part["rank"])
 
 
+def keep_whole(rank: int, device: str) -> None:
+    """FSDP2 gets a mesh of this rank alone. It then casts and frees as it did, and its one shard is the whole."""
+    from misstep.attach import sharding
+
+    meshes: dict[str, Any] = {}
+
+    @sharding.FULLY_SHARD.around
+    def fully_shard(original: Function, module: Any, *, mesh: Any = None, **options: Any) -> Any:
+        kind = device if mesh is None else mesh.device_type
+        if kind not in meshes:
+            meshes[kind] = importlib.import_module("torch.distributed.device_mesh").DeviceMesh(kind, [rank])
+        if type(options.get("reshard_after_forward")) is int:
+            options["reshard_after_forward"] = True
+        return original(module, mesh=meshes[kind], **options)
+
+
 def _fake_peers(rank: int, count: int) -> None:
     @pytorch.INIT_PROCESS_GROUP.around
     def init_process_group(original: Function, *args: Any, **kwargs: Any) -> None:

@@ -16,6 +16,7 @@ from misstep.capsule import Capsule, strict_json
 
 Result = dict[str, Any]
 ORIGIN_KEYS = ("phase", "op", "module", "source", "inputs", "output", "inherited", "ordinal")
+_REPLAYABLE = (None, "FSDP2", "HSDP")
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,11 @@ class Plan:
         return trials + [Trial(0, 0, whole_window=True)] * accumulates
 
     def _trials(self) -> Generator[Trial, Result, Result]:
+        if (layout := self.summary.get("layout")) not in _REPLAYABLE:
+            return {
+                "reproduced": False,
+                "error": f"it is from a run under {layout}, which one rank cannot replay alone",
+            }
         alone = []
         for trial in self._suspects():
             found = yield trial
@@ -120,7 +126,9 @@ class Plan:
             answer.update(phase="update", op=None, module=module, source=None, spoiled_weight=rank["spoiled_weight"])
         else:
             answer["survives"] = {}
-            for precision in () if "spike" in found else ("fp32", "bf16"):
+            # FSDP2 has fixed its own casts by the time that a trial begins.
+            is_fixed = "layout" in self.summary and self.summary["precision"] != "fp32"
+            for precision in () if "spike" in found or is_fixed else ("fp32", "bf16"):
                 same = precision == self.summary["precision"]
                 survived = False if same else _survived((yield replace(trial, precision=precision)))
                 answer["survives"][precision] = survived

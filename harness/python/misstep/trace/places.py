@@ -17,7 +17,7 @@ from misstep import sites
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_WRAPPERS = ("DistributedDataParallel", "DataParallel", "OptimizedModule")
+_WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel", "DataParallel", "OptimizedModule")
 _UPDATERS = ("torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _DYNAMO_WRAPPERS = ("_compile.py", "eval_frame.py")

@@ -16,9 +16,11 @@ def start() -> None:
 
     def attach(_: object) -> None:
         from misstep.attach import loop
+        from misstep.shards import registry
         from misstep.watch.watcher import Watcher
 
         launch.note_script()
+        registry.install(lambda layout: None)  # Its capsule still says when the run turned non-finite.
         loop.subscribe(Watcher(folder, launch))
 
     after_import("torch", attach)

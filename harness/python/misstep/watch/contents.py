@@ -12,7 +12,9 @@ import torch
 from misstep.capsule.encoder import Encoder, Node
 from misstep.capsule.snapshot import SKIPPED, Fields, snapshot, tensors_in
 from misstep.secrets import Secrets
+from misstep.shards import pieces, registry
 from misstep.trace.values import kinds_in
+from misstep.watch import lending
 from misstep.watch.batches import Batch, Batches, models_among
 from misstep.watch.generators import all_states
 from misstep.watch.launch import RANK_VARIABLES
@@ -40,7 +42,10 @@ class UpdateCopy:
     @classmethod
     def within(cls, limit_bytes: int, optimizer: torch.optim.Optimizer, source: str | None) -> UpdateCopy | None:
         parameters = [parameter for parameter in parameters_of(optimizer) if not torch.nn.parameter.is_lazy(parameter)]
-        if sum(parameter.numel() * parameter.element_size() for parameter in parameters) > limit_bytes:
+        if (
+            any(map(pieces.is_distributed, parameters))
+            or sum(parameter.numel() * parameter.element_size() for parameter in parameters) > limit_bytes
+        ):
             return None
         state = [
             {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in held.items()}
@@ -100,6 +105,19 @@ class Contents:
         if incident.update:
             self._earlier = dict(zip(map(id, incident.update.parameters), incident.update.weights))
         self._spoiled: str | None = None
+        self._index = registry.Index()
+        self._in_fsdp2 = set(map(id, registry.fsdp2_parameters().values()))
+        self._sharded: dict[str, torch.Tensor] = {}
+        self.layouts = registry.layouts_of(parameter for model in self._models for parameter in model.parameters())
+
+    def describe_whole(self) -> dict[str, Any]:
+        """For the rank that writes the capsule. It has the whole of each sharded weight afterwards."""
+        description = self.describe()
+        for name, whole in lending.gather(self._sharded).items() if self._sharded else ():
+            self.tensors[name] = whole
+            if description["spoiled_weight"] is None and kinds_in(whole):
+                description["spoiled_weight"] = name.removeprefix("weights/")
+        return description
 
     def describe(self) -> dict[str, Any]:
         incident = self._incident
@@ -107,7 +125,7 @@ class Contents:
         for model in sorted(self._models, key=lambda model: -sum(1 for _ in model.modules())):
             self._weights(model)
         models = [{"class": type(model).__name__, "weights": self._weights(model)} for model in self._models]
-        in_models = {id(parameter) for model in self._models for parameter in model.parameters()}
+        in_models = {id(self._index.behind(each)) for model in self._models for each in model.parameters()}
         optimizers = [
             {
                 "signature": signature_of(optimizer),
@@ -134,6 +152,18 @@ class Contents:
         }
 
     def _weight(self, parameter: torch.Tensor, name: str) -> Node:
+        parameter = self._index.behind(parameter)
+        if id(parameter) in self._in_fsdp2:
+            stored = self._encoder.store(pieces.local(parameter), f"weights/{name}", parameter)
+            self._sharded[stored] = parameter
+            self.weights.add(stored)
+            self.device = parameter.device.type
+            return {
+                "tensor": stored,
+                "device": str(parameter.device),
+                "requires_grad": parameter.requires_grad,
+                "constant": False,
+            }
         node = self._encoder.encode(parameter, f"weights/{name}", always=True)
         if node is not None and node["tensor"] not in self.weights:
             value = self.tensors[node["tensor"]] = self._earlier.get(id(parameter), parameter)

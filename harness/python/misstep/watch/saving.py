@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from misstep import capsule
+from misstep.watch import lending
 from misstep.watch.batches import Batches
 from misstep.watch.contents import Contents, Incident
 from misstep.watch.launch import Launch
@@ -69,12 +70,15 @@ def _metadata(incident: Incident, contents: Contents, ranks: list[dict[str, Any]
     }
     if incident.spike_limit is not None:
         summary["spike_limit"] = incident.spike_limit
+    if contents.layouts:
+        summary["layout"] = "; ".join(contents.layouts)
     ranks.sort(key=lambda entry: entry["rank"])
     return {"summary": capsule.strict_json(summary), "ranks": json.dumps(ranks)}
 
 
 def why_not_saved(folder: str, error: Exception) -> str:
     reason = error.strerror if isinstance(error, OSError) and error.strerror else repr(error)
+    reason = str(error) if isinstance(error, lending.NoShards) else reason
     return f"no capsule could be saved in {folder}: {reason}"
 
 
@@ -101,7 +105,7 @@ def save_as(path: str, incident: Incident, batches: Batches, launch: Launch, rep
     os.makedirs(folder, exist_ok=True)
     contents = Contents(incident, batches, rank, launch.secrets())
     if replaced is not None:
-        capsule.write(replaced, _metadata(incident, contents, [contents.describe()], launch), contents.tensors)
+        capsule.write(replaced, _metadata(incident, contents, [contents.describe_whole()], launch), contents.tensors)
         return replaced
     try:
         os.close(os.open(claim, os.O_CREAT | os.O_EXCL, 0o600))
@@ -118,7 +122,7 @@ def save_as(path: str, incident: Incident, batches: Batches, launch: Launch, rep
     try:
         if os.path.exists(path):
             return None
-        ranks = [contents.describe()]
+        ranks = [contents.describe_whole()]
         if shared:
             parts = [f"{claim}.{peer}" for peer in range(count) if peer != rank]
             expected = int(os.environ.get("LOCAL_WORLD_SIZE", count)) - 1

@@ -16,9 +16,10 @@ import torch
 
 from misstep.attach.loop import Call
 from misstep.capsule.snapshot import script_frames
+from misstep.shards import registry
 from misstep.trace.places import source_text
 from misstep.trace.values import kinds_in
-from misstep.watch import limits
+from misstep.watch import lending, limits
 from misstep.watch.batches import Batch, Batches, Site
 from misstep.watch.contents import Incident, UpdateCopy
 from misstep.watch.gradients import GradientCheck
@@ -79,6 +80,8 @@ class Watcher:
             say("a CUDA graph is being captured. What runs inside its replays is not watched.")
 
     def on_call(self, call: Call) -> None:
+        if not lending.has_started() and registry.has_wrappers():
+            lending.start(self._folder, os.environ.get("MISSTEP_WATCH_RUN", "run"))
         if self._window_ended:
             self._window_ended = False
             self._batches.window.clear()
@@ -153,6 +156,8 @@ class Watcher:
             parameter for state in models.values() for parameter in state.model.parameters()
         ]
         parameters += [leaf for leaf, _ in leaves]
+        if registry.has_wrappers():
+            parameters += list(map(registry.Index().behind, parameters))
         check.plan(parameters, {id(leaf): extent for leaf, extent in leaves}, list(models))
         self._precision = graph.precision()
 

@@ -24,6 +24,7 @@ from misstep.probe.unobserved import unobserved
 from misstep.probe.whole_run.metric_faults import MetricFaults
 from misstep.probe.whole_run.modes import Layers
 from misstep.probe.whole_run.targets import Targets
+from misstep.shards import pieces
 
 _COMPARISONS = {
     **dict.fromkeys(("eq", "__eq__"), "match"),
@@ -211,9 +212,11 @@ class Evaluations:
         with unobserved():
             if self._targets.scored(target, site):
                 self._disown(site)
+            own = pieces.local(score)
             if self._is_learned and self._profile.evaluates.get(site) and self._batch is not None:
-                score = self._faults.strike((site, calls.scores), kind, score, self._batch)
-            calls.total += float((score.abs() if kind == "difference" else score).float().mean())
+                struck = self._faults.strike((site, calls.scores), kind, own, self._batch)
+                own, score = struck, score if struck is own else pieces.placed_like(struck, score)
+            calls.total += float((own.abs() if kind == "difference" else own).float().mean())
         calls.scores += 1
         calls.has_loss |= score.is_floating_point()
         calls.is_summed_up |= kind == "loss"

@@ -20,8 +20,12 @@ from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.models import Models
 from misstep.probe.optimizers import Optimizers
 from misstep.probe.plan import Plan
-from misstep.probe.tracked_optimizer import parameters_of, precision_of
+from misstep.probe.tracked_optimizer import precision_of
 from misstep.probe.unobserved import unobserved
+from misstep.shards import registry
+from misstep.shards.pieces import local
+from misstep.shards.registry import parameters_of
+from misstep.shards.weight import Weight
 
 _MOST_COUNTED = 8  # As in history/whole_run_events.h.
 _NAMES_SENT = 3
@@ -40,13 +44,24 @@ class _Parameter:
     name: str
     in_model: bool
     training: bool
-    words: int
+    weights: list[Weight]  # Those in it, if it is sharded.
+    words: int = 0
     gradients: int = 0
     steps: int = 0
     nonzero: bool = False
     moved: bool = False
     behind: str | None = None
     was_reached: bool = False  # By backward, since the last update.
+
+    def leaf(self) -> torch.Tensor | None:
+        return self.weights[0].leaf() if self.weights else self.tensor
+
+    def values(self) -> list[torch.Tensor]:
+        held = [weight.values() for weight in self.weights]
+        return [piece.values for piece in held if piece is not None] if held else [self.tensor]
+
+    def measure(self) -> int:
+        return sum(summaries.measure(each).words for each in self.values())
 
 
 @dataclass
@@ -70,9 +85,16 @@ class Learning:
         self._left: dict[int, tuple[type, int, int]] = {}  # By such a smallest parameter, if its last step left state.
         self._passes = self._updates = 0
         self._has_spoilt = False
+        self._index = registry.Index()
 
     def built(self, optimizer: torch.optim.Optimizer) -> None:
         self._built[optimizer] = _Optimizer(sites.here())
+
+    def model_called(self, root: torch.nn.Module) -> None:
+        """For the first time. Within a pass, FSDP takes the parameters out of their modules."""
+        if self._is_on and registry.has_wrappers():
+            self._index = registry.Index()
+            self._take_in(root)
 
     @contextlib.contextmanager
     def backward(self, roots: list[torch.Tensor]) -> Iterator[None]:
@@ -80,13 +102,15 @@ class Learning:
         handles = []
         with unobserved():
             if self._is_on and self._passes <= _LAST_SEARCH and _is_power_of_two(self._passes):
+                self._index = registry.Index()
                 self._search()
                 if self._passes in _PASSES_WALKED:
                     self._search_under(roots)
                 self._look_behind(roots)
             for each in self._open.values():
-                if each.tensor.requires_grad and not (each.nonzero and each.gradients >= _MOST_COUNTED):
-                    handles.append(each.tensor.register_hook(functools.partial(_gradient_arrives, each)))  # type: ignore[no-untyped-call]
+                leaf = each.leaf()
+                if leaf is not None and leaf.requires_grad and not (each.nonzero and each.gradients >= _MOST_COUNTED):
+                    handles.append(leaf.register_hook(functools.partial(_gradient_arrives, each)))  # type: ignore[no-untyped-call]
         try:
             yield
         finally:
@@ -141,6 +165,8 @@ class Learning:
         )
         groups: dict[tuple[Any, ...], list[str]] = {}
         for identity, each in self._all.items():
+            if each.weights and each.weights[0].ranks_if_first() is None:
+                continue  # Another rank tells of it.
             keys = self._keys_of(each, holders.get(identity, {}), masters.get(identity))
             groups.setdefault(tuple({**keys, "source": keys["source"] or first}.items()), []).append(each.name)
         self._note_starved()
@@ -161,8 +187,8 @@ class Learning:
             if torch.is_grad_enabled() and module.training:
                 with unobserved():
                     for parameter in module.parameters(recurse=False):
-                        if id(parameter) in starved:
-                            parameter.data.fill_(math.nan)
+                        if id(registry.Index().behind(parameter)) in starved:
+                            local(parameter).data.fill_(math.nan)
 
         for module in self._models.all_built():
             if not starved.isdisjoint(map(id, module.parameters(recurse=False))):
@@ -175,7 +201,7 @@ class Learning:
         is_settled = moved and each.nonzero
         counts = {"gradients": each.gradients, "calls": sum(record.calls for record in records), "steps": each.steps}
         return {
-            "precision": precision_of([each.tensor.dtype]),
+            "precision": precision_of(values.dtype for values in each.values()),
             "in_model": each.in_model,
             "training": each.training,
             "optimizers": len(holders),
@@ -217,7 +243,7 @@ class Learning:
     def _search_under(self, roots: list[torch.Tensor]) -> None:
         """A layer or a parameter in a plain list is no part of its model, and is used all the same."""
         leaves = (each for each in losses.leaves_under(roots) if isinstance(each, torch.nn.Parameter))
-        strays = {id(each): each for each in leaves if id(each) not in self._all}
+        strays = {id(each): each for each in leaves if id(each) not in self._all and not self._index.manages(each)}
         for module in self._models.all_built() if strays else ():
             for name, tensor in module.named_parameters(
                 prefix=f"an unregistered {type(module).__name__}", recurse=False
@@ -236,16 +262,20 @@ class Learning:
                     self._add(tensor, f"{path}.{name}", in_model=True, training=module.training)
 
     def _add(self, tensor: torch.Tensor, name: str, in_model: bool, training: bool) -> None:
+        tensor = self._index.behind(tensor)
         if id(tensor) in self._all or torch.nn.parameter.is_lazy(tensor):
             return
+        weights = self._index.weights_of(tensor) if self._index.manages(tensor) else []
         # Master weights need not require a gradient.
-        if tensor.is_leaf and tensor.numel() and not tensor.is_meta and (tensor.requires_grad or not in_model):
-            each = _Parameter(tensor, name, in_model, training, summaries.measure(tensor).words)
+        is_trained = tensor.is_leaf and not tensor.is_meta and (tensor.requires_grad or not in_model)
+        if is_trained and (weights or tensor.numel()):
+            each = _Parameter(tensor, name.replace("._fsdp_wrapped_module", ""), in_model, training, weights)
+            each.words = each.measure()
             self._all[id(tensor)] = self._open[id(tensor)] = each
 
     def _settle(self) -> None:
         for identity, each in list(self._open.items()):
-            each.moved = each.moved or summaries.measure(each.tensor).words != each.words
+            each.moved = each.moved or each.measure() != each.words
             if each.moved and each.nonzero:
                 del self._open[identity]
 
@@ -258,7 +288,7 @@ class Learning:
         reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
         used = set(map(id, losses.leaves_under(roots))) if blocking else set()
         for each in flat:
-            if blocking and id(each.tensor) in used - reached:
+            if blocking and id(each.leaf()) in used - reached:
                 each.behind = blocking[0].lower()
 
 
@@ -266,7 +296,9 @@ def _gradient_arrives(each: _Parameter, gradient: torch.Tensor | None) -> None:
     if gradient is not None:
         each.was_reached = True
         with unobserved():
-            each.nonzero = each.nonzero or bool((gradient._values() if gradient.is_sparse else gradient).any())
+            if len(each.weights) == 1:
+                gradient = each.weights[0].piece_of_leaf(gradient).values
+            each.nonzero = each.nonzero or bool((gradient._values() if gradient.is_sparse else local(gradient)).any())
 
 
 def _has_state(optimizer: torch.optim.Optimizer, parameter: torch.Tensor) -> bool:

@@ -146,8 +146,4 @@ def _rows_of(item: Any, is_batched: bool) -> list[int]:
     tensors = list(losses.tensors_in(item))
     if not is_batched:
         return [workers.shortened(summaries.digest(enumerate(tensors)))] if tensors else []
-    samples = next((len(each) for each in tensors if each.dim() > 0), 0)
-    columns = [
-        each.cpu() for each in tensors if each.dim() > 0 and len(each) == samples and each.layout == torch.strided
-    ]
-    return [workers.shortened(summaries.digest(enumerate(each[row] for each in columns))) for row in range(samples)]
+    return list(map(workers.shortened, summaries.of_each_row(tensors)))

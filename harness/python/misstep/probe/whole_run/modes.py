@@ -17,6 +17,13 @@ _ATTENTIONS = {"multi_head_attention_forward": 10, "scaled_dot_product_attention
 OPERATIONS = {*_DROPOUTS, *_ATTENTIONS, "batch_norm"}
 
 
+def without_dropout(name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The arguments of one of OPERATIONS."""
+    if name in _ATTENTIONS and len(args) > _ATTENTIONS[name]:
+        return (*args[: _ATTENTIONS[name]], 0.0, *args[_ATTENTIONS[name] + 1 :]), kwargs
+    return args, {key: 0.0 if key in ("p", "dropout_p") else value for key, value in kwargs.items()}
+
+
 def _name_of(modes: set[bool]) -> str:
     return "absent" if not modes else "mixed" if len(modes) > 1 else "on" if True in modes else "off"
 

@@ -3,12 +3,18 @@
 #include <algorithm>
 #include <deque>
 
-#include "harness/checker/property.h"
+#include "harness/checker/properties/ranks/checks.h"
 
 namespace misstep::checker {
 namespace {
 
 constexpr Cause kParted{"parted", "reduce the gradient in every window, and take each decision from a reduced value"};
+constexpr Cause kCopiesDrift{
+    .name = "copies-drift",
+    .fix =
+        "give the ranks of a tensor-parallel group the same seed and the same batches, by keying the sampler on the "
+        "data-parallel rank, and reduce the gradient of whatever is replicated",
+    .since = 3};
 /// Ranks that are further out of step than this are compared by their last states alone.
 constexpr std::size_t kMostUpdatesAhead = 256;
 
@@ -54,6 +60,7 @@ class RanksAgree : public Check {
   void on_end() override {
     const RunEnd& end = run_.end;
     if (parted_ || end.outcome == Outcome::deadlock || run_.findings.has_error("no-deadlock")) return;
+    if (run_.survey.sharded && run_.findings.has_error("ranks-agree")) return;
     for (std::size_t rank = 1; rank < peers_.size(); ++rank) {
       const Peer& peer = peers_[rank];
       const bool ended_apart = peer.ends_apart && !end.cut && end.outcome == Outcome::completed &&
@@ -67,11 +74,24 @@ class RanksAgree : public Check {
       const bool by_own_decision =
           !run_.survey.before_faults(*first.where.batch) && !run_.survey.fired.contains(FaultKind::rank_drift);
       if (end.outcome == Outcome::stopped && !by_own_decision) continue;
-      found(kParted, trouble_ && trouble_->batch <= first.where.batch ? *trouble_ : first.where, first.source,
+      const Location where = trouble_ && trouble_->batch <= first.where.batch ? *trouble_ : first.where;
+      if (run_.survey.sharded && !peer.by_scale) {
+        report_drift(static_cast<int>(rank), where, first);
+        continue;
+      }
+      found(kParted, where, first.source,
             fmt::format("from window {} on, ranks 0 and {} went on with different {}{}", *first.where.window, rank,
                         peer.apart_since && peer.by_scale ? "loss scales" : "weights",
                         end.matched_collectives == 0 ? ": they never communicate" : ""));
     }
+  }
+
+  void report_drift(int rank, const Location& where, const AfterUpdate& first) {
+    const Survey& survey = run_.survey;
+    const bool by_data = survey.may_share_data(0, rank) && survey.ranks[0].first_data != survey.ranks[rank].first_data;
+    found(kCopiesDrift, where, first.source,
+          fmt::format("ranks 0 and {} hold copies of the same parameters, which differ from window {} on{}", rank,
+                      *first.where.window, by_data ? ": they work on one batch together, and were given two" : ""));
   }
 
   void pair_updates(const Window& window) {
@@ -160,9 +180,10 @@ Property ranks_agree() {
           "safety",
           "Ranks take the same decisions, and never go on with different weights or scales past their declared check.",
           "After each window the ranks' decisions, scales and digests are compared. Without a `replica_check`, any "
-          "difference counts at once or, in a script, if it lasts. Exercised on two or more ranks.",
+          "difference counts at once or, in a script, if it lasts. Shards must also be skipped and clipped alike, and "
+          "`against_ranks` compares the updates with those of another number of ranks. Exercised on two or more ranks.",
           "reduce the skip flag over the ranks before acting on it, and compare digests now and then",
-          {make_check<RanksAgree>},
+          {check_shards, make_check<RanksAgree>, check_against_ranks},
           "several ranks"};
 }
 

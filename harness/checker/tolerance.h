@@ -8,7 +8,7 @@
 
 #include "trainer/policy.h"
 
-namespace misstep::compare::tolerance {
+namespace misstep::tolerance {
 
 constexpr double roundoff(Precision precision) {
   return precision == Precision::bf16 ? 0x1p-8 : precision == Precision::fp16 ? 0x1p-11 : 0x1p-24;
@@ -79,4 +79,4 @@ constexpr bool differ_in_length(double lengths_apart, double distance, double ro
 /// With fewer parameters, a difference lies along a given direction by chance too often to mean anything.
 inline constexpr int kManyParameters = 256;
 
-}  // namespace misstep::compare::tolerance
+}  // namespace misstep::tolerance
