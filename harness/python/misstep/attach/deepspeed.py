@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from misstep.attach import cuda_on_cpu
 from misstep.attach.points import Function, Point
@@ -13,6 +17,50 @@ ZERO_STEPS = (
     Point("deepspeed.runtime.zero.stage_1_and_2", "DeepSpeedZeroOptimizer.step"),
     Point("deepspeed.runtime.zero.stage3", "DeepSpeedZeroOptimizer_Stage3.step"),
 )
+SCALE_LOSS = Point("deepspeed.runtime.base_optimizer", "ZeROOptimizer.scale_if_loss")
+ZERO_CONFIG = Point("deepspeed.runtime.config", "get_zero_config")
+ZERO_INIT = Point("deepspeed.runtime.zero.partition_parameters", "Init.__init__")
+
+
+class LossScale:
+    """Shows a ZeRO optimizer's loss scaler as a GradScaler."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer  # It gets another scaler when a checkpoint is loaded.
+        self._at_first = self._scale
+
+    @staticmethod
+    def of(optimizer: Any) -> LossScale | None:
+        return LossScale(optimizer) if getattr(optimizer, "dtype", None) is torch.float16 else None
+
+    @property
+    def _scale(self) -> float:
+        return float(self._optimizer.loss_scaler.cur_scale)
+
+    @_scale.setter
+    def _scale(self, scale: float) -> None:
+        self._optimizer.loss_scaler.cur_scale = scale
+
+    _init_scale = _scale
+
+    def get_scale(self) -> float:
+        """As it was when this was made, for a step changes it."""
+        return self._at_first
+
+    def has_overflowed(self) -> bool:
+        """In the last step, on any rank."""
+        return bool(self._optimizer.overflow)
+
+
+@contextlib.contextmanager
+def as_overflow(optimizer: Any) -> Iterator[None]:
+    """Its step clears the gradient and leaves the loss scale alone, and the engine then holds its scheduler."""
+    optimizer.overflow = True
+    optimizer.check_overflow = optimizer._update_scale = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        del optimizer.check_overflow, optimizer._update_scale
 
 
 def follow_cuda_on_cpu() -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from misstep import devices
-from misstep.attach import frameworks, indices, pytorch
+from misstep.attach import deepspeed, frameworks, indices, pytorch
 from misstep.attach.points import Function
 
 
@@ -59,6 +59,14 @@ class Listener(Protocol):
     def listening(self) -> bool: ...
 
 
+def has_overflowed(scaler: Any) -> bool:
+    """For `before_scale_update`."""
+    if isinstance(scaler, deepspeed.LossScale):
+        return scaler.has_overflowed()
+    flags = [state["found_inf_per_device"] for state in scaler._per_optimizer_states.values()]
+    return any(flag.item() for devices in flags for flag in devices.values())
+
+
 def subscribe(listener: Listener) -> None:
     _Subscription(listener).install()
 
@@ -69,12 +77,16 @@ class _Subscription:
         #: Inside a module, a backward pass or the listener itself, where no batch begins.
         self._inside = False
         self._in_backward = False
+        self._in_zero_step = False  # It calls the optimizer that it wraps once for each group, or not at all.
 
     def install(self) -> None:
         pytorch.MODULE_CALL.wrap(self._wrap_module_call)
         pytorch.BACKWARD.wrap(self._wrap_backward)
         pytorch.SCALER_SCALE.wrap(self._wrap_scale)
         pytorch.SCALER_UPDATE.wrap(self._wrap_scale_update)
+        deepspeed.SCALE_LOSS.around(self._scale_in_zero)
+        for point in deepspeed.ZERO_STEPS:
+            point.around(self._step_zero)
         indices.install()
         pytorch.LOADER_NEXT.wrap(self._wrap_loader)
         for point in (pytorch.TENSOR_TEST, *pytorch.TENSOR_READS):
@@ -97,12 +109,30 @@ class _Subscription:
             self._inside = was_inside
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or self._in_zero_step):
             self._tell(self._listener.before_step, optimizer, sys._getframe(1))
 
     def _after_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or self._in_zero_step):
             self._tell(self._listener.after_step, optimizer)
+
+    def _scale_in_zero(self, original: Function, zero: Any, loss: Any) -> Any:
+        if scale := deepspeed.LossScale.of(zero):
+            self._tell(self._listener.on_scale, scale, loss)
+        return original(zero, loss)
+
+    def _step_zero(self, original: Function, zero: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scale = deepspeed.LossScale.of(zero)
+        self._tell(self._listener.before_step, zero.optimizer, sys._getframe(1))
+        self._in_zero_step = True
+        try:
+            result = original(zero, *args, **kwargs)
+        finally:
+            self._in_zero_step = False
+        self._tell(self._listener.after_step, zero.optimizer)
+        if scale:
+            self._tell(self._listener.before_scale_update, scale)
+        return result
 
     def _wrap_module_call(self, original: Function) -> Function:
         def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

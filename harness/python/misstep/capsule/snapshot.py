@@ -16,7 +16,9 @@ PLAIN = frozenset((bool, int, float, str, type(None)))
 #: In place of what is not data, or too large to go through at every batch.
 SKIPPED = object()
 
-_FRAMEWORKS = frozenset(("torch", "lightning", "pytorch_lightning", "lightning_fabric", "transformers", "accelerate"))
+_FRAMEWORKS = frozenset(
+    ("torch", "lightning", "pytorch_lightning", "lightning_fabric", "transformers", "accelerate", "deepspeed")
+)
 _MAX_DEPTH = 4
 _MAX_MEMBERS = 64
 _MAX_NUMBERS = 4096

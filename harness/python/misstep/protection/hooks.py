@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from misstep.attach import deepspeed, loop, pytorch
+from misstep.attach import loop, pytorch
 from misstep.attach.points import Function
 from misstep.protection.followers import Followers
 from misstep.protection.protector import Protector
@@ -57,7 +57,6 @@ class Hooks:
         pytorch.DDP_INIT.around(self._wrap_model)
         pytorch.JOIN.around(self._join)
         registry.install(lambda layout: self._shield.stand_aside(f"it uses {layout}"))
-        deepspeed.ENGINE_INIT.around(self._start_engine)
         atexit.register(lambda: self._shield.protector.sum_up())
 
     # What `loop.Listener` asks for.
@@ -116,8 +115,4 @@ class Hooks:
 
     def _join(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         self._ranks.may_be_uneven = True
-        return original(*args, **kwargs)
-
-    def _start_engine(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        self._shield.stand_aside("it uses DeepSpeed's engine, which keeps the gradient to itself")
         return original(*args, **kwargs)

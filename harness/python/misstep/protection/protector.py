@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from misstep.attach.deepspeed import LossScale
 from misstep.protection.account import Account, Accounts
 from misstep.protection.buffers import Buffers
 from misstep.protection.evidence import BadLoss, Cause, Evidence
@@ -16,7 +17,7 @@ from misstep.protection.log import Log
 from misstep.protection.ranks import Ranks
 from misstep.protection.settings import Settings
 from misstep.protection.shards import Shards
-from misstep.watch.contents import parameters_of
+from misstep.shards.registry import parameters_of, partitions_of
 from misstep.watch.launch import Launch
 from misstep.watch.saving import rank_and_count
 
@@ -59,16 +60,17 @@ class Protector:
         account = self._account_of(optimizer)
         if id(optimizer) in self._judged:
             return self._follow_first(optimizer, account)
-        # Under a scaler the others' gradients may still be scaled, and it decides for each by itself.
-        partners = [each for reference in account.partners if (each := reference()) is not None and scaler is None]
+        # Under a scaler the others' gradients may still be scaled, and ZeRO shows only that of its own step.
+        is_alone = scaler is not None or partitions_of(optimizer) is not None
+        partners = [each for reference in account.partners if (each := reference()) is not None and not is_alone]
         account.partners = []
         parameters = [parameter for each in (optimizer, *partners) for parameter in parameters_of(each)]
         if is_sharded := bool(self._shards.holders_of(parameters)):
             self.evidence.lend_shards()
         is_plain = self.settings.spike_factor is None and not is_sharded
-        norm = norm_of(parameters) if is_plain else self._first_norm(optimizer, parameters)
-        # A fused optimizer is called on an overflow too, and is handed the scale and the verdict.
-        if not math.isfinite(norm) and bool(getattr(optimizer, "found_inf", False)):
+        norm = norm_of(parameters) if is_plain else self._first_norm(optimizer, scaler, parameters)
+        # A fused optimizer is called on an overflow too, and is handed the scale and the verdict. ZeRO finds its own.
+        if not math.isfinite(norm) and (isinstance(scaler, LossScale) or bool(getattr(optimizer, "found_inf", False))):
             self.overflowed(optimizer, scaler)
             return False
         cause = self._spike(account, parameters, norm) if math.isfinite(norm) else self._nonfinite(account, parameters)
@@ -124,9 +126,9 @@ class Protector:
             self._apply(account, None)
         return is_skipped
 
-    def _first_norm(self, optimizer: Optimizer, parameters: list[torch.Tensor]) -> float:
-        """As it was before any clipping, and without the loss scale that a fused optimizer has yet to take out."""
-        scale = getattr(optimizer, "grad_scale", None)
+    def _first_norm(self, optimizer: Optimizer, scaler: Any, parameters: list[torch.Tensor]) -> float:
+        """As it was before any clipping, and without the loss scale that the step has yet to take out."""
+        scale: Any = scaler.get_scale() if isinstance(scaler, LossScale) else getattr(optimizer, "grad_scale", None)
         gradients = {id(parameter.grad) for parameter in parameters} if self._clips else set()
         clips = [clipped for identity, clipped in self._clips if identity in gradients]
         if self._shards.holders_of(parameters):

@@ -24,7 +24,7 @@ class Shards:
         self._known: dict[tuple[int, ...], tuple[list[Weight], Ranks]] = {}  # By the parameters' identities.
 
     def holders_of(self, parameters: list[torch.Tensor]) -> Ranks:
-        """The ranks that share these. None if this one has them whole."""
+        """The ranks that share these. None if this one has their gradients whole, in `.grad`."""
         return self._find(parameters)[1]
 
     def norms(self, parameters: list[torch.Tensor], clips: list[torch.Tensor]) -> list[float]:
@@ -57,7 +57,10 @@ class Shards:
             weights = [weight for parameter in parameters for weight in index.weights_of(parameter)]
             own_stage = tuple(sorted({rank for weight in weights for rank in weight.holders()}))
             holders = pieces.across(own_stage, registry.pipeline())
-            self._known[key] = weights, holders if len(holders) > 1 else ()
+            self._known[key] = (
+                weights,
+                holders if len(holders) > 1 or any(each.is_reduced_unseen for each in weights) else (),
+            )
         return self._known[key]
 
     def _group_of(self, holders: Ranks) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from misstep import devices
-from misstep.attach import pytorch, sharding
+from misstep.attach import deepspeed, pytorch, sharding
 from misstep.attach.points import Function
 from misstep.protection.protector import OutOfPatience
 from misstep.protection.shield import Shield
+from misstep.shards import registry
 
 
 class _Skipped(BaseException):
@@ -36,6 +38,8 @@ class Steps:
         pytorch.SCALER_STEP.around(self._scaler_step)
         pytorch.TOTAL_NORM.around(self._total_norm)
         sharding.FSDP1_CLIP.around(self._clip_shards)
+        for point in deepspeed.ZERO_STEPS:
+            point.around(self._step_zero)
 
     def backward_begins(self) -> None:
         if not self._in_closure:  # A step that has raised has not ended.
@@ -126,6 +130,24 @@ class Steps:
         if self._steps == steps and self._shield.do(_has_overflowed, scaler, optimizer):
             self._shield.do(self._shield.protector.overflowed, optimizer, scaler)
         return result
+
+    def _step_zero(self, original: Function, zero: Any, /, *args: Any, **kwargs: Any) -> Any:
+        zero.overflow = False  # Outside fp16 nothing else would take back that of the last skip.
+        partitions, protector = registry.partitions_of(zero), self._shield.protector
+        if partitions is None or not self._shield.is_up:
+            return original(zero, *args, **kwargs)
+        try:
+            self._shield.do(partitions.gather)
+            is_skipped = self._shield.do(protector.step_begins, zero.optimizer, deepspeed.LossScale.of(zero))
+        finally:
+            partitions.release()
+            protector.hidden.put_back()
+        self._depth = 1
+        try:
+            with deepspeed.as_overflow(zero) if is_skipped else contextlib.nullcontext():
+                return original(zero, *args, **kwargs)
+        finally:
+            self._depth = 0
 
     def _total_norm(self, original: Function, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         norm = original(tensors, *args, **kwargs)

@@ -42,6 +42,7 @@ def _start() -> None:
             cuda_on_cpu.Mode().__enter__()  # type: ignore[no-untyped-call]
         if "layout" in plan.summary:
             alone.keep_whole(rank["rank"], plan.summary["device"])
+            alone.keep_zero_whole()
         loop.subscribe(Replayer(plan, trial, restart))
 
     after_import("torch", attach)

@@ -55,6 +55,19 @@ def keep_whole(rank: int, device: str) -> None:
         return original(module, mesh=meshes[kind], **options)
 
 
+def keep_zero_whole() -> None:
+    """Every stage becomes the first, which has the whole weights. Their gradients stay where autograd put them."""
+    from misstep.attach import deepspeed
+
+    deepspeed.ZERO_CONFIG.around(lambda original, config: original({"zero_optimization": {"stage": 1}}))
+    deepspeed.ZERO_INIT.around(lambda original, *args, **kwargs: original(*args, **{**kwargs, "enabled": False}))
+
+    @deepspeed.ENGINE_INIT.around
+    def construct(original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
+        engine.enable_backward_allreduce = False
+
+
 def _fake_peers(rank: int, count: int) -> None:
     @pytorch.INIT_PROCESS_GROUP.around
     def init_process_group(original: Function, *args: Any, **kwargs: Any) -> None:

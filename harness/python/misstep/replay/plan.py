@@ -16,7 +16,7 @@ from misstep.capsule import Capsule, strict_json
 
 Result = dict[str, Any]
 ORIGIN_KEYS = ("phase", "op", "module", "source", "inputs", "output", "inherited", "ordinal")
-_REPLAYABLE = (None, "FSDP2", "HSDP")
+_REPLAYABLE = (None, "FSDP2", "HSDP", *(f"DeepSpeed ZeRO {stage}" for stage in (1, 2, 3)))
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ class Plan:
             answer.update(phase="update", op=None, module=module, source=None, spoiled_weight=rank["spoiled_weight"])
         else:
             answer["survives"] = {}
-            # FSDP2 has fixed its own casts by the time that a trial begins.
+            # The library has fixed its own casts by the time that a trial begins.
             is_fixed = "layout" in self.summary and self.summary["precision"] != "fp32"
             for precision in () if "spike" in found or is_fixed else ("fp32", "bf16"):
                 same = precision == self.summary["precision"]

@@ -221,7 +221,7 @@ class Replayer:
             self._run.is_scaled = True
             self._run.loss = loss.item() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
             scaler._init_scale = float(self._plan.summary["scale"])
-            if scaler._scale is not None:
+            if isinstance(scaler._scale, torch.Tensor):
                 scaler._scale.fill_(scaler._init_scale)
 
     def before_backward(self, losses: list[torch.Tensor], caller: FrameType) -> None:

@@ -18,7 +18,8 @@ from misstep.capsule import Capsule
 from misstep.capsule.decoder import Decoder, Mismatch
 from misstep.capsule.snapshot import scopes_of
 from misstep.replay.samples import Samples
-from misstep.watch.contents import parameters_of, signature_of
+from misstep.shards.registry import parameters_of
+from misstep.watch.contents import signature_of
 
 
 def _find_optimizer(signature: list[Any]) -> torch.optim.Optimizer | None:

@@ -12,6 +12,13 @@ from misstep.shards.pieces import Piece, Ranks, Unfollowable
 from misstep.shards.weight import Weight
 
 
+def partition_of(parameter: Any) -> Piece:
+    """Of a parameter under ZeRO 3, in the type in which the model computes."""
+    ranks, size = pieces.ranks_of(parameter.ds_process_group), parameter.ds_tensor.numel()
+    start = size * ranks.index(pieces.own_rank())
+    return Piece(parameter.ds_tensor[: max(parameter.ds_numel - start, 0)], start, ranks)
+
+
 class ZeroWeight(Weight):
     is_reduced_unseen = True
 
@@ -37,6 +44,9 @@ class ZeroWeight(Weight):
     def gradient(self) -> Piece | None:
         flat = self._zero.gradients.get(self._group)
         return None if flat is None else self.piece(flat)
+
+    def holders(self) -> Ranks:
+        return self._zero.ranks
 
     def is_waiting(self) -> bool:
         return self._zero.has_accumulated()

@@ -13,9 +13,9 @@ import torch
 from misstep.attach import deepspeed, sharding
 from misstep.attach.points import Function
 from misstep.shards import fsdp1, pieces
-from misstep.shards.deepspeed import Partitions
+from misstep.shards.deepspeed import Partitions, partition_of
 from misstep.shards.fsdp2 import Fsdp2Weight
-from misstep.shards.pieces import Ranks, Unfollowable
+from misstep.shards.pieces import Piece, Ranks, Unfollowable
 from misstep.shards.weight import Weight
 
 _KEPT = "_misstep_shards"
@@ -24,6 +24,7 @@ _ordinals = itertools.count()
 _fsdp2_groups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _fsdp1_units: weakref.WeakSet[Any] = weakref.WeakSet()
 _engines: weakref.WeakSet[Partitions] = weakref.WeakSet()
+_zero3_models: weakref.WeakSet[Any] = weakref.WeakSet()
 _stages: weakref.WeakSet[Any] = weakref.WeakSet()
 _listeners: list[Callable[[str], None]] = []
 
@@ -55,12 +56,27 @@ def pipeline() -> Ranks:
     return pieces.ranks_of(stages()[0].group) if _stages else (pieces.own_rank(),)
 
 
-def fsdp2_parameters() -> dict[str, torch.Tensor]:
-    """Each under a key that is the same on every rank."""
+def has_zero_engine() -> bool:
+    return bool(_engines)
+
+
+def split_parameters() -> dict[str, torch.Tensor]:
+    """Those of FSDP2 and ZeRO 3, each under a key that is the same on every rank."""
     groups = list(_fsdp2_groups.items())
-    return {
+    found = {
         f"{key}.{index}": each.sharded_param for key, group in groups for index, each in enumerate(group.fsdp_params)
     }
+    partitioned = (each for model in list(_zero3_models) for each in model.parameters() if hasattr(each, "ds_id"))
+    return found | {f"zero.{each.ds_id}": each for each in partitioned}
+
+
+def own_piece(parameter: torch.Tensor) -> Piece:
+    """Of one of those."""
+    return partition_of(parameter) if hasattr(parameter, "ds_id") else pieces.piece_of(parameter)
+
+
+def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
 
 
 def layouts_of(parameters: Iterable[torch.Tensor]) -> list[str]:
@@ -149,6 +165,8 @@ def _take_zero(optimizer: Any) -> None:
 
 
 def _take_engine(engine: Any) -> None:
+    if engine.zero_optimization_stage() == 3:
+        _zero3_models.add(engine.module)
     if engine.optimizer is None or type(engine.optimizer).__name__ == "DummyOptim":
         return
     if engine.pipeline_parallelism:

@@ -13,16 +13,13 @@ from misstep.capsule.encoder import Encoder, Node
 from misstep.capsule.snapshot import SKIPPED, Fields, snapshot, tensors_in
 from misstep.secrets import Secrets
 from misstep.shards import pieces, registry
+from misstep.shards.registry import parameters_of
 from misstep.trace.values import kinds_in
 from misstep.watch import lending
 from misstep.watch.batches import Batch, Batches, models_among
 from misstep.watch.generators import all_states
 from misstep.watch.launch import RANK_VARIABLES
 from misstep.watch.models import attributes_of, state_of
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def signature_of(optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -106,7 +103,7 @@ class Contents:
             self._earlier = dict(zip(map(id, incident.update.parameters), incident.update.weights))
         self._spoiled: str | None = None
         self._index = registry.Index()
-        self._in_fsdp2 = set(map(id, registry.fsdp2_parameters().values()))
+        self._are_split = set(map(id, registry.split_parameters().values()))
         self._sharded: dict[str, torch.Tensor] = {}
         self.layouts = registry.layouts_of(parameter for model in self._models for parameter in model.parameters())
 
@@ -153,8 +150,8 @@ class Contents:
 
     def _weight(self, parameter: torch.Tensor, name: str) -> Node:
         parameter = self._index.behind(parameter)
-        if id(parameter) in self._in_fsdp2:
-            stored = self._encoder.store(pieces.local(parameter), f"weights/{name}", parameter)
+        if id(parameter) in self._are_split:
+            stored = self._encoder.store(registry.own_piece(parameter).values, f"weights/{name}", parameter)
             self._sharded[stored] = parameter
             self.weights.add(stored)
             self.device = parameter.device.type

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from misstep.trace.values import dense, kinds_in
 from misstep.watch.graph import Extent
@@ -19,6 +21,7 @@ _TINY_TENSOR = 1 << 10
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 #: The share of the run's time that may go into reading larger ones whole.
 _TIME_SHARE = 0.001
+_MOST_GRADIENTS = 1 << 16  # Hooks go on after the watching has ended.
 
 
 def _square_sum(gradient: torch.Tensor) -> torch.Tensor:
@@ -66,6 +69,9 @@ class GradientCheck:
             devices.setdefault(parameter.device, []).append((weakref.ref(parameter), extent))
         self._devices = list(devices.values())
         self._tiny = [list(shapes.values()) for shapes in tiny.values()]
+
+    def pass_begins(self) -> None:
+        pass
 
     def _gradients(self) -> Iterator[list[tuple[torch.Tensor, Extent]]]:
         # A model may have thousands of tiny tensors, and a call for each would cost more than their elements do.
@@ -117,3 +123,29 @@ class GradientCheck:
     def is_finite(self) -> bool:
         """The exact answer, for when one of the others has raised a doubt."""
         return not any(kinds_in(gradient) for gradients in self._gradients() for gradient, _ in gradients)
+
+
+class ArrivingGradients(GradientCheck):
+    """For DeepSpeed, which takes each gradient away within the backward pass. It reads this rank's own, of one pass."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hooks: list[RemovableHandle] = []
+        self._norms: deque[torch.Tensor] = deque(maxlen=_MOST_GRADIENTS)
+
+    def plan(self, parameters: Iterable[torch.Tensor], extents: dict[int, Extent], models: list[int]) -> None:
+        self.models = models
+        while self._hooks:
+            self._hooks.pop().remove()
+        trained = {id(parameter): parameter for parameter in parameters if parameter.requires_grad}
+        self._hooks = [each.register_hook(self._arrives) for each in trained.values()]  # type: ignore[no-untyped-call]
+
+    def _arrives(self, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and (numbers := dense(gradient)) is not None:
+            self._norms.append(torch.linalg.vector_norm(numbers.detach(), dtype=torch.float32))
+
+    def pass_begins(self) -> None:
+        self._norms.clear()
+
+    def _gradients(self) -> Iterator[list[tuple[torch.Tensor, Extent]]]:
+        yield [(torch.stack(list(self._norms)), Extent.WHOLE)] if self._norms else []

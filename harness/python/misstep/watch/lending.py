@@ -1,4 +1,4 @@
-"""Gets the other ranks' FSDP2 shards to the one that writes a capsule.
+"""Gets the other ranks' shards, under FSDP2 or ZeRO 3, to the one that writes a capsule.
 
 They may be waiting for it in a collective, so each has a thread that looks for a request in the capsules' folder. No
 rank can finish a step while the writer is away.
@@ -38,7 +38,7 @@ def start(folder: str, run: str) -> None:
     """On every rank, with the same name for the run."""
     global _request
     _request = Path(folder, f".shards-{run}")
-    if registry.fsdp2_parameters():
+    if registry.split_parameters():
         threading.Thread(target=_lend, args=(_request, pieces.own_rank()), name="misstep", daemon=True).start()
 
 
@@ -49,7 +49,7 @@ def _lend(request: Path, rank: int) -> None:
         with contextlib.suppress(OSError, RuntimeError):  # The writer says which ranks it has missed.
             if (asked := request.read_text()) not in ("", answered):
                 answered = asked
-                own = {key: pieces.piece_of(each) for key, each in registry.fsdp2_parameters().items()}
+                own = {key: registry.own_piece(each) for key, each in registry.split_parameters().items()}
                 starts = json.dumps({key: piece.start for key, piece in own.items()})
                 capsule.write(
                     f"{request}.{asked}.{rank}", {"starts": starts}, {key: each.values for key, each in own.items()}
@@ -58,12 +58,13 @@ def _lend(request: Path, rank: int) -> None:
 
 def gather(parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The whole of each, on the host."""
-    keys = {id(parameter): key for key, parameter in registry.fsdp2_parameters().items()}
-    if sum(each.numel() * each.element_size() for each in parameters.values()) > _MOST_BYTES:
+    keys = {id(parameter): key for key, parameter in registry.split_parameters().items()}
+    shapes = {name: registry.whole_shape(each) for name, each in parameters.items()}
+    if sum(shapes[name].numel() * each.element_size() for name, each in parameters.items()) > _MOST_BYTES:
         raise NoShards(f"the weights take more than {_MOST_BYTES >> 30} GiB")
-    own = {name: pieces.piece_of(each) for name, each in parameters.items()}
+    own = {name: registry.own_piece(each) for name, each in parameters.items()}
     peers = {rank for piece in own.values() for rank in piece.ranks} - {pieces.own_rank()}
-    wholes = {name: torch.zeros(each.shape, dtype=each.dtype, device="cpu") for name, each in parameters.items()}
+    wholes = {name: torch.zeros(shapes[name], dtype=each.dtype, device="cpu") for name, each in parameters.items()}
 
     def put(name: str, start: int, values: torch.Tensor) -> None:
         wholes[name].view(-1)[start : start + values.numel()] += values.detach().flatten().cpu()

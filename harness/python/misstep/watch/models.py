@@ -14,6 +14,8 @@ _BOOKKEEPING = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 def attributes_of(module: torch.nn.Module) -> dict[str, Any]:
+    if type(module).__module__.startswith("deepspeed.runtime."):  # Its engine's are of the partitions, and no model's.
+        return {"training": module.training}
     kept = {name: snapshot(value, 2, True) for name, value in vars(module).items() if name not in _BOOKKEEPING}
     return {name: value for name, value in kept.items() if value is not SKIPPED}
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from misstep.attach.loop import Call
+from misstep.attach.loop import Call, has_overflowed
 from misstep.capsule.snapshot import script_frames
 from misstep.shards import registry
 from misstep.trace.places import source_text
@@ -22,7 +22,7 @@ from misstep.trace.values import kinds_in
 from misstep.watch import lending, limits
 from misstep.watch.batches import Batch, Batches, Site
 from misstep.watch.contents import Incident, UpdateCopy
-from misstep.watch.gradients import GradientCheck
+from misstep.watch.gradients import ArrivingGradients, GradientCheck
 from misstep.watch.graph import Graph, before_scaling, computed_along, computed_in, is_spoiled
 from misstep.watch.launch import Launch
 from misstep.watch.saving import is_alone, save, why_not_saved
@@ -141,8 +141,10 @@ class Watcher:
         self._batch = self._batches.settle(losses)
         site = self._batch.site if self._batch else None
         if site not in self._checks or self._passes % limits.REPLAN_EVERY == 0 or self._check_is_stale(site):
-            self._plan(self._checks.setdefault(site, GradientCheck()), Graph(losses))
+            kind = ArrivingGradients if registry.has_zero_engine() else GradientCheck
+            self._plan(self._checks.setdefault(site, kind()), Graph(losses))
         self._check = self._checks[site]
+        self._check.pass_begins()
         self._passes += 1
 
     def _check_is_stale(self, site: Site | None) -> bool:
@@ -182,8 +184,7 @@ class Watcher:
             self._found("gradient", "backward")
 
     def before_scale_update(self, scaler: Any) -> None:
-        flags = [state["found_inf_per_device"] for state in scaler._per_optimizer_states.values()]
-        if any(flag.item() for devices in flags for flag in devices.values()):
+        if has_overflowed(scaler):
             self._backoffs += 1
             limit = limits.BACKOFFS_FROM_A_GOOD_SCALE if self._had_good_window else limits.BACKOFFS_FROM_THE_START
             if self._backoffs >= limit or (scaler.get_scale() <= 1 and not self._is_patient):
@@ -209,7 +210,7 @@ class Watcher:
         self._doubtful = False
         # An update can spoil finite weights with finite gradients, as Adam does in fp16, where its epsilon is zero.
         first = next((parameter for group in optimizer.param_groups for parameter in group["params"]), None)
-        if first is not None and (is_new or first.dtype is torch.float16):
+        if first is not None and (is_new or first.dtype is torch.float16) and not registry.partitions_of(optimizer):
             script = next(script_frames(caller), None)
             source = source_text(script.f_code.co_filename, script.f_lineno) if script else None
             self._before_update = UpdateCopy.within(_COPIED_BYTES, optimizer, source)

@@ -1,4 +1,4 @@
-"""The step of DeepSpeed's ZeRO, and its loss scale."""
+"""The step of DeepSpeed's ZeRO."""
 
 from __future__ import annotations
 
@@ -8,28 +8,12 @@ from typing import Any
 
 import torch
 
+from misstep.attach.deepspeed import LossScale
 from misstep.probe.run import Run
 from misstep.probe.unobserved import unobserved
 from misstep.shards.deepspeed import Partitions
 
 _LEAST_CLIP = 1 - 1e-5  # Anything nearer to 1 is the rounding of the unscaling.
-
-
-class LossScale:
-    """Shows one of its loss scalers as a GradScaler."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer  # It gets another scaler when a checkpoint is loaded.
-
-    @property
-    def _scale(self) -> float:
-        return float(self._optimizer.loss_scaler.cur_scale)
-
-    @_scale.setter
-    def _scale(self, scale: float) -> None:
-        self._optimizer.loss_scaler.cur_scale = scale
-
-    _init_scale = _scale
 
 
 def step(run: Run, partitions: Partitions, call: Callable[[], Any]) -> Any:

@@ -77,7 +77,7 @@ def _follow_deepspeed() -> None:
     def construct(run: Run, original: Function, engine: Any, /, *args: Any, **kwargs: Any) -> None:
         original(engine, *args, **kwargs)
         if registry.partitions_of(engine.optimizer) is not None and engine.fp16_enabled():
-            scale = zero.LossScale(engine.optimizer)
+            scale = deepspeed.LossScale(engine.optimizer)
             run.recorder.scalers.built(scale)
             run.recorder.scalers.scales(scale)
 

@@ -30,6 +30,21 @@ if sys.argv[1] == "fsdp2":
     fully_shard(model.first)
     fully_shard(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+elif sys.argv[1].startswith("deepspeed"):
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would be compiled first, which takes minutes.
+    type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
+    _, stage, precision = sys.argv[1].split("-")
+    config = {
+        "train_batch_size": 4 * ranks,
+        "optimizer": {"type": "AdamW", "params": {"lr": 0.05, "torch_adam": True}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.05, "warmup_num_steps": 20}},
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": {"enabled": precision == "fp16", "initial_scale_power": 8},
+        "zero_optimization": {"stage": int(stage), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000},
+    }
+    model, optimizer, _, _ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
 else:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -40,13 +55,21 @@ for batch in range(8):
     x = torch.randn(4, 5, generator=generator)
     if kind != "healthy" and (batch, rank) == (5, ranks - 1):
         x[2] = 0
-    loss = model(x).square().mean()
+    loss = model(x.to(next(model.parameters()).dtype)).square().mean()
     if kind == "stops" and not loss.isfinite():
         sys.exit("the loss is not finite")
+    if sys.argv[1].startswith("deepspeed"):
+        model.backward(loss)
+        model.step()
+        continue
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-weights = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
+if sys.argv[1].startswith("deepspeed"):
+    weights = list(map(deepspeed.utils.safe_get_full_fp32_param, model.parameters()))
+    print(f"scheduled {model.lr_scheduler.last_batch_iteration + 1}\n" * (rank == 0), end="")
+else:
+    weights = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters()]
 if rank == 0:
     print("weights", torch.cat([each.detach().flatten() for each in weights]).double().sum().item().hex())
 dist.destroy_process_group()
