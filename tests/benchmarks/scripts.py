@@ -13,6 +13,7 @@ from statistics import median
 
 TIMED = Path(__file__).with_name("timed_script.py")
 ROUNDS = 3
+SHARDED_BATCHES = 48
 SMALL = Path(__file__).parents[1] / "scripts/sound/accumulate_by_index.py"
 
 
@@ -25,6 +26,15 @@ def turn(loop):
     return None
 
 
+def probed(misstep, script, folder, ranks):
+    """A sharded model's clean run is over after three windows, so a scenario asks for a longer one."""
+    if ranks == 1:
+        return [misstep, "test", "--case", "clean", "--", *script]
+    scenario = Path(folder, "longer.json")
+    scenario.write_text(json.dumps({"command": script, "batches": SHARDED_BATCHES}))
+    return [misstep, "run", scenario]
+
+
 def paired_ratios(misstep, model, accumulation, ranks=1):
     """The plain script and the probed one take turns window by window, so they share the machine's moods."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)] * (ranks > 1)
@@ -32,16 +42,16 @@ def paired_ratios(misstep, model, accumulation, ranks=1):
         address, processes, loops = f"{folder}/turns", [], []
         with socket.create_server(address, family=socket.AF_UNIX) as server:
             server.settimeout(120)
-            for prefix in ([], [misstep, "test", "--case", "clean", "--"]):
-                command = [*prefix, sys.executable, *launcher, TIMED, model, str(accumulation), address]
+            script = [sys.executable, *launcher, str(TIMED), model, str(accumulation), address]
+            for command in (script, probed(misstep, script, folder, ranks)):
                 environment = os.environ | {"MISSTEP_UNGUARDED": folder}
                 processes.append(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
                 with server.accept()[0] as connection:
                     loops.append(connection.makefile("rwb", buffering=0))
                 turn(loops[-1])  # The first window includes the set-up.
         ratios = []
-        while (plain := turn(loops[0])) and (probed := turn(loops[1])):
-            ratios.append(probed / plain)
+        while (plain := turn(loops[0])) and (with_probe := turn(loops[1])):
+            ratios.append(with_probe / plain)
         for loop in loops:
             loop.close()
         assert [process.wait() for process in processes] == [0, 0]

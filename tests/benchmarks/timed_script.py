@@ -4,10 +4,12 @@ usage: python timed_script.py lm|mlp|small ACCUMULATION SOCKET
 On several ranks it shards the model with FSDP2, and rank 0 is timed.
 """
 
+import json
 import os
 import socket
 import sys
 import time
+from pathlib import Path
 
 import torch
 from python_loop import LanguageModel
@@ -35,6 +37,13 @@ if is_sharded:
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
 
+def is_the_long_run():
+    """Under a scenario with `batches`, misstep's clean run and its rerun come first."""
+    if not is_sharded or "MISSTEP_RUN" not in os.environ:
+        return True
+    return bool(json.loads(Path(os.environ["MISSTEP_RUN"], "plan.json").read_text())["scenario"].get("batches"))
+
+
 def on_all_ranks(goes_on):
     if is_sharded:
         torch.distributed.broadcast(goes_on := torch.tensor(bool(goes_on)), 0)
@@ -43,7 +52,7 @@ def on_all_ranks(goes_on):
 
 with socket.socket(socket.AF_UNIX) as turns:
     # misstep's second run, for `rerun-identical`, finds nobody there and is not timed.
-    timed = rank == 0 and turns.connect_ex(address) == 0
+    timed = rank == 0 and is_the_long_run() and turns.connect_ex(address) == 0
     while on_all_ranks(not timed or turns.recv(1)):
         start = time.process_time()
         for _ in range(accumulation):
