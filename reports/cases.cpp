@@ -39,9 +39,11 @@ std::vector<Case> cases_of(const Report& report) {
     for (std::size_t i = 0; i < comparison.pairs.size(); ++i) {
       const auto name = [&](std::size_t run) { return report.entries[comparison.runs[run].entry].result.name; };
       const std::string text = describe_pair(comparison, i);
-      cases.push_back({fmt::format("{} is equivalent to {}", name(i + 1), name(0)),
-                       kStatuses[static_cast<std::size_t>(comparison.pairs[i].verdict)], text,
-                       wrapped(printable(text), 0) + '\n'});
+      const std::string trace = describe_trace(comparison.pairs[i]);
+      cases.push_back(
+          {fmt::format("{} is equivalent to {}", name(i + 1), name(0)),
+           kStatuses[static_cast<std::size_t>(comparison.pairs[i].verdict)], text,
+           wrapped(printable(text), 0) + '\n' + (trace.empty() ? "" : wrapped(printable(trace), 0) + '\n')});
     }
   }
   return cases;

@@ -195,6 +195,7 @@ class Page {
           json_.field("verdict", pair.verdict);
           json_.field("window", pair.window);
           text("sentence", describe_pair(comparison, i));
+          if (pair.trace) text("trace", describe_trace(pair));
           json_.key("gaps").array(pair.gaps, [&](const compare::Gap& gap) { write(gap); });
         });
       }

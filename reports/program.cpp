@@ -194,6 +194,7 @@ void add_program_keys(const checker::CleanRun* loop, const PolicyBlock& policy, 
     measured.field("scaler", loop->has_scaler);
     measured.field("redirected", loop->redirected);
     if (const auto& start = loop->main().start; start && start->layout) measured.field("layout", *start->layout);
+    if (const auto& start = loop->main().start; start && start->compiler) measured.field("compiler", *start->compiler);
     if (!loop->shortened || !loop->shortened->problem.empty()) return;
     measured.key("shortened").object([&] {
       measured.field("from", loop->shortened->from);

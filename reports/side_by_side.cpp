@@ -72,6 +72,22 @@ std::string aligned(const std::vector<Table>& tables) {
   return text;
 }
 
+void write_place(JsonWriter& json, const compare::Trace::Place& place) {
+  json.field("run", place.run);
+  json.field("phase", place.phase);
+  json.field("op", place.op);
+  json.field("module", place.module);
+  json.field("source", place.source);
+}
+
+void write_trace(JsonWriter& json, const compare::Trace& trace) {
+  json.field("found", trace.place.has_value());
+  if (trace.place) write_place(json, *trace.place);
+  if (trace.other) json.key("other").object([&] { write_place(json, *trace.other); });
+  json.field("distance", trace.distance);
+  json.field("reason", trace.reason);
+}
+
 void write_pair(JsonWriter& json, const Comparison& comparison, std::size_t index) {
   const compare::Pair& pair = comparison.pairs[index];
   json.field("runs", std::vector{comparison.runs[0].label, comparison.runs[index + 1].label});
@@ -80,6 +96,7 @@ void write_pair(JsonWriter& json, const Comparison& comparison, std::size_t inde
   json.field("window", pair.window);
   json.field("cause", pair.cause.empty() ? std::nullopt : std::optional(pair.cause));
   json.field("reason", pair.reason);
+  if (pair.trace) json.key("trace").object([&] { write_trace(json, *pair.trace); });
 }
 
 void write_totals(JsonWriter& json, const Report& report, const Totals& run) {
@@ -152,6 +169,8 @@ std::string describe_pair(const Comparison& comparison, std::size_t index) {
                      pair.window ? fmt::format(" from window {} on", *pair.window) : "", pair.reason);
 }
 
+std::string describe_trace(const compare::Pair& pair) { return pair.trace ? "trace: " + pair.trace->reason : ""; }
+
 std::string_view verdict_title(const Report& report) {
   // In the order of Likeness.
   constexpr std::array kTitles{"the runs are equivalent", "the runs differ", "the comparison is inconclusive"};
@@ -172,9 +191,11 @@ std::string side_by_side(const Report& report) {
   std::string sentences;
   for (const Comparison& comparison : report.comparisons) {
     for (std::size_t i = 0; i < comparison.pairs.size(); ++i) {
-      if (is_grid && (!report.must_be_equivalent || comparison.pairs[i].verdict == Likeness::equivalent)) continue;
+      const compare::Pair& pair = comparison.pairs[i];
+      if (is_grid && !pair.trace && (!report.must_be_equivalent || pair.verdict == Likeness::equivalent)) continue;
       const std::string sentence = (is_grid ? comparison.name + ": " : "") + describe_pair(comparison, i);
       sentences += wrapped(printable(sentence), 2) + '\n';
+      if (pair.trace) sentences += "  " + wrapped(printable(describe_trace(pair)), 4) + '\n';
     }
   }
   return text + (is_grid && !sentences.empty() ? "\n" : "") + sentences;

@@ -21,6 +21,8 @@ Table grid_table(const Report& report);
 
 /// Such as "lightning parts from safe in window 2: ...".
 std::string describe_pair(const compare::Comparison& comparison, std::size_t pair);
+/// Empty if it was not traced.
+std::string describe_trace(const compare::Pair& pair);
 
 /// Such as "the runs differ".
 std::string_view verdict_title(const Report& report);

@@ -163,6 +163,8 @@ void judge_program(const Scenario& scenario, const History& history, RunEnd end,
         result);
     if (run.is_main) note_unreached_faults(run, result);
   }
+  if (const auto& failure = history.header().uncompiled)
+    findings.add_not_tested("`torch.compile`, which was turned off because the script fails with it here: " + *failure);
   findings.report(result);
   if (survey.usual_size.size() > 1 || !resumption.flaws.empty()) renumber_windows(result);
   // A framework's own fixes go by one rank's gradient, which is only a shard here.

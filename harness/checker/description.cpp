@@ -102,6 +102,7 @@ std::vector<std::string> describe_clean_run(const CleanRun& clean) {
   std::vector<std::string> lines{fmt::format("model: {} on {}, {}", counted(parameters, "parameter"),
                                              main.start ? main.start->device : "cpu", counted(clean.ranks, "rank"))};
   if (main.start && main.start->layout) lines.push_back("layout: " + describe_layout(clean));
+  if (main.start && main.start->compiler) lines.push_back("compiled: with the backend " + *main.start->compiler);
   if (!clean.loss_source.empty()) lines.push_back("loss: made at " + clean.loss_source);
   const bool shows_epochs = clean.epoch && (*clean.epoch != clean.window || clean.window == 1);
   lines.push_back(fmt::format("windows: {} for each update (accumulation {}); {}{}",

@@ -9,9 +9,11 @@
 #include "harness/cli/suite_options.h"
 #include "harness/compare/comparison.h"
 #include "harness/compare/line_up.h"
+#include "harness/compare/trace.h"
 #include "harness/engine/interrupt.h"
 #include "harness/engine/pool.h"
 #include "harness/engine/scratch.h"
+#include "harness/engine/subjects/program/subject.h"
 #include "harness/support/installation.h"
 #include "harness/support/stopwatch.h"
 #include "harness/support/text.h"
@@ -27,6 +29,7 @@ struct CompareOptions {
   std::optional<int> jobs;
   std::optional<std::string> presets;
   bool equivalent = false;
+  bool trace = false;
 };
 
 std::vector<compare::Heat> heats_of(const CompareOptions& options) {
@@ -47,6 +50,8 @@ class Contest {
       for (const compare::Contender& contender : heat.contenders) {
         contenders_.push_back(&contender);
         inputs.push_back(contender.entry.file);
+        if (options.trace && contender.entry.scenario.program)
+          programs_.push_back(engine::program::Subject::of(contender.entry.scenario));
         if (const auto& data = contender.entry.scenario.workload.data) inputs.emplace_back(*data);
       }
     }
@@ -114,6 +119,23 @@ class Contest {
         ++index;
       }
       report.comparisons.push_back(compare::compare(heat.name, subjects));
+      if (options_.trace) add_traces(subjects, report.comparisons.back());
+    }
+  }
+
+  static void add_traces(const std::vector<compare::Subject>& subjects, compare::Comparison& comparison) {
+    const auto log = [](const compare::Subject& subject, std::int64_t first, std::int64_t last) {
+      return engine::program::Subject::of(subject.scenario)->log_operations(subject.scenario, first, last);
+    };
+    for (std::size_t i = 0; i < comparison.pairs.size(); ++i) {
+      compare::Pair& pair = comparison.pairs[i];
+      try {
+        compare::trace_pair(subjects[0], subjects[i + 1], log, pair);
+      } catch (const engine::Interrupted&) {
+        pair.trace = {.reason = "the trace was interrupted"};
+      } catch (const std::exception& error) {
+        pair.trace = {.reason = fmt::format("the trace failed: {}", error.what())};
+      }
     }
   }
 
@@ -127,6 +149,7 @@ class Contest {
   std::vector<compare::Heat> heats_;
   std::vector<const compare::Contender*> contenders_;
   std::vector<std::optional<reports::Entry>> entries_;
+  std::vector<std::shared_ptr<engine::program::Subject>> programs_;  ///< So that a trace need not learn them again.
   engine::ScratchFolder folder_;
   std::mutex mutex_;
   std::size_t done_ = 0;
@@ -163,6 +186,7 @@ Action compare_command(Arguments& arguments) {
   arguments.option("--presets", "A,B|all", options->presets,
                    "Run each scenario under these presets (default scenarios: the standard faults)");
   arguments.flag("--equivalent", options->equivalent, "Fail unless the updates agree, but for rounding");
+  arguments.flag("--trace", options->trace, "Name the first operation at which two scripts part");
   options->output.declare(arguments);
   options->suite.declare_selection(arguments);
   options->suite.declare_overrides(arguments);

@@ -47,6 +47,22 @@ struct Gap {
   std::optional<double> tolerance;  ///< Unset once the runs have parted.
 };
 
+/// The first operation at which two runs part.
+struct Trace {
+  struct Place {
+    std::string run;
+    Phase phase = Phase::forward;
+    std::string op;
+    std::optional<std::string> module;
+    std::optional<std::string> source;
+  };
+
+  std::optional<Place> place;  ///< Unset if none was found.
+  std::optional<Place> other;  ///< What the other run has there, if anything.
+  std::optional<double> distance;
+  std::string reason;
+};
+
 /// One run's updates against the first run's.
 struct Pair {
   Likeness verdict = Likeness::inconclusive;
@@ -55,6 +71,7 @@ struct Pair {
   std::string cause;                   ///< A short name for the reason. Empty if they are equivalent.
   std::string reason;
   std::vector<Gap> gaps;
+  std::optional<Trace> trace;
 };
 
 struct Comparison {

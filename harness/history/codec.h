@@ -26,7 +26,8 @@ struct Header {
   std::optional<std::string> gave_up;  ///< Why the probe could not follow the run.
   std::int64_t format = kFormat;
   std::vector<Ignore> ignores;
-  std::optional<std::string> framework;  ///< That steps the optimizer for the program.
+  std::optional<std::string> framework;   ///< That steps the optimizer for the program.
+  std::optional<std::string> uncompiled;  ///< How the program failed with `torch.compile`, which is therefore off.
 };
 
 /// What a further run is to a history's first.

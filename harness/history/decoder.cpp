@@ -118,6 +118,7 @@ Header decode_header(std::string_view line) {
   decoder("standard_case", header.standard_case);
   decoder("gave_up", header.gave_up);
   decoder("framework", header.framework);
+  decoder("uncompiled", header.uncompiled);
   header.format = format;
   if (!json.contains("ignores")) return header;
   for (const Json& ignore : decoder.at("ignores", &Json::is_array, "a list")) {

@@ -40,6 +40,7 @@ std::string encode(const Header& header) {
     Encoder encoder{json};
     encoder("gave_up", header.gave_up);
     encoder("framework", header.framework);
+    encoder("uncompiled", header.uncompiled);
     if (!header.ignores.empty())
       json.key("ignores").array(header.ignores,
                                 [&](const Ignore& ignore) { json.object([&] { fields(encoder, ignore); }); });

@@ -64,7 +64,8 @@ struct Start {
   std::optional<bool> sharded;        ///< No rank holds all the weights, so each summary is a sum over several.
   /// The ranks that may have this one's batches by design, as in a pipeline or under tensor parallelism.
   std::optional<std::vector<std::int64_t>> shares_data;
-  Source stepped_at;  ///< A step before the first batch, whose effect is in `state`.
+  Source stepped_at;                    ///< A step before the first batch, whose effect is in `state`.
+  std::optional<std::string> compiler;  ///< The backend of `torch.compile`, if that has compiled anything so far.
 };
 
 struct Batch {

@@ -53,6 +53,7 @@ void fields(auto& field, MaybeConst<Start> auto& event) {
   field("dampening", event.dampening);
   field("nesterov", event.nesterov);
   field("layout", event.layout);
+  field("compiler", event.compiler);
   field("sharded", event.sharded);
   field("shares_data", event.shares_data);
   field("stepped_at", event.stepped_at);

@@ -62,7 +62,8 @@ function comparisonPage(report, comparison) {
       charts.scrollIntoView({ block: "start" });
     };
     const button = view && pair.window !== null && el("button", { click }, "Show");
-    return el(`div.finding.pair.${pair.verdict}`, badge(pair.verdict), el("p", pair.sentence), button);
+    const words = el("p", pair.sentence, pair.trace && [el("br"), el("b", pair.trace)]);
+    return el(`div.finding.pair.${pair.verdict}`, badge(pair.verdict), words, button);
   };
   const linked = ([head, ...rows]) => [
     [head[0], ...labels.map((label, index) => el("a", { href: `#run-${comparison.runs[index]}` }, label))],

@@ -211,6 +211,7 @@ Json history_schema(std::index_sequence<Index...> /*events*/) {
           "standard_case": {"type": "boolean"},
           "gave_up": {"type": "string"},
           "framework": {"type": "string"},
+          "uncompiled": {"type": "string"},
           "scenario": {"type": "object", "description": "As scenario.schema.json, without extends or matrix."}}}}})");
   schema["$defs"]["header"]["properties"]["format"] = {
       {"type", "integer"}, {"minimum", 1}, {"maximum", history::kFormat}};

@@ -88,6 +88,10 @@ Variables guarded_entry(const std::string& entry, const fs::path& shadow, const 
   return variables;
 }
 
+void leave_unguarded(const fs::path& folder, Variables& variables) {
+  variables[kUnguarded] = variables[kUnguarded].value_or("") + ":" + folder.string();
+}
+
 void require_room() {
   require_spare_memory();
   require_scratch_room(/*now=*/false);

@@ -17,6 +17,8 @@ Variables python_entry(const std::string& entry);
 /// experiment trackers off. Both folders are in the scratch space.
 Variables guarded_entry(const std::string& entry, const std::filesystem::path& shadow,
                         const std::filesystem::path& own);
+/// For a guarded entry's variables, and a scratch folder that several runs write to.
+void leave_unguarded(const std::filesystem::path& folder, Variables& variables);
 
 /// Throws std::runtime_error if the machine is running out of memory, or of scratch space.
 void require_room();

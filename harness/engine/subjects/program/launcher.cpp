@@ -55,6 +55,8 @@ std::filesystem::path Launcher::server_socket(int rank) const {
 Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
                                  const std::filesystem::path& shadow) const {
   Variables variables = guarded_entry("misstep.probe", shadow, folder);
+  const std::filesystem::path kernels = folder_.path() / "kernels";
+  leave_unguarded(kernels, variables);
   variables.merge(Variables{
       {"PWD", program_.directory},
       {"MISSTEP_FOLD_LIBRARY", (installation_prefix() / "lib/misstep/libmisstep-fold.so").string()},
@@ -63,8 +65,9 @@ Variables Launcher::variables_of(int rank, const std::filesystem::path& folder,
       {"MPLBACKEND", "agg"},
       {"GLOO_SOCKET_IFNAME", "lo"},
       {"NCCL_SOCKET_IFNAME", "lo"},
-      // A compiled graph would hide the loss.
-      {"TORCHDYNAMO_DISABLE", "1"},
+      // All runs share the kernels. A pool of compilers would keep a run from being forked.
+      {"TORCHINDUCTOR_CACHE_DIR", kernels.string()},
+      {"TORCHINDUCTOR_COMPILE_THREADS", "1"},
       // Otherwise asking whether there is a GPU starts CUDA, which does not survive a fork.
       {"PYTORCH_NVML_BASED_CUDA_CHECK", "1"},
       // The number of threads stays, as sums depend on it. Idle ones must not spin while another case needs the core.

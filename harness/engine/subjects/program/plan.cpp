@@ -14,6 +14,8 @@ void write_plan(const std::filesystem::path& folder, const Scenario& scenario, c
   json.object([&] {
     json.key("scenario").raw(to_json(scenario));
     json.field("pretend", plan.pretend);
+    json.field("compiles", plan.compiles);
+    json.field("logs_from", plan.logs_from);
     json.field("learned", plan.learned);
     json.field("scale_factor", plan.scale_factor);
     json.field("trace_batch", plan.trace_batch);

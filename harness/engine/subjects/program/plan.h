@@ -33,12 +33,14 @@ struct Plan {
   Budget budget;
   bool pretend = true;  ///< The user's own code is told that CUDA is there.
   bool fork = true;
+  bool compiles = true;                ///< `torch.compile` does its work.
   std::optional<std::string> learned;  ///< The clean run's folder.
   double scale_factor = 1;
   std::optional<std::int64_t> trace_batch;
-  bool spoils = false;     ///< The parameters that got no gradient in the clean run are filled with NaN.
-  bool worsens = false;    ///< Where a fault strikes the metric, that gets a little worse instead.
-  std::uint64_t seed = 0;  ///< For whatever the program does not seed.
+  std::optional<std::int64_t> logs_from;  ///< The batch from which each operation's values are logged.
+  bool spoils = false;                    ///< The parameters that got no gradient in the clean run are filled with NaN.
+  bool worsens = false;                   ///< Where a fault strikes the metric, that gets a little worse instead.
+  std::uint64_t seed = 0;                 ///< For whatever the program does not seed.
   std::optional<std::filesystem::path> resumes;  ///< The folder of the run whose files it starts from.
   std::optional<std::int64_t> prepares_up_to;    ///< It stops, before this batch at the latest, for cases to be forked.
   std::optional<std::filesystem::path> prepared;  ///< The folder of such a run, from which this one is forked.

@@ -120,6 +120,7 @@ void Subject::find_a_way_to_run() {
     clean_.reset();
     clean_ = execute(clean_scenario_, plan_);
     failure_ = failure_of(*clean_, launcher_->command());
+    if (failure_ && clean_->mark("compiled")) try_without_compiling();
     if (!failure_ || failure_->status != Status::error || failure_->missing) return;
     if (clean_scenario_.program.redirect && !launcher_->hides_gpus() && clean_->mark("too-few-gpus")) {
       launcher_->hide_gpus();
@@ -137,11 +138,25 @@ void Subject::find_a_way_to_run() {
   }
 }
 
+void Subject::try_without_compiling() {
+  auto compiled = std::move(clean_);
+  plan_.compiles = false;
+  clean_ = execute(clean_scenario_, plan_);
+  plan_.compiles = failure_of(*clean_, launcher_->command()).has_value();
+  if (plan_.compiles) {
+    clean_ = std::move(compiled);
+    return;
+  }
+  uncompiled_ = compiled->end.reason.empty() ? failure_->problem : compiled->end.reason;
+  failure_.reset();
+}
+
 void Subject::find_a_way_to_shorten() {
   const checker::CleanRun* whole = unshortened_->learn();
   failure_ = unshortened_->failure_;
   if (whole == nullptr) return;
   plan_ = unshortened_->plan_;
+  uncompiled_ = unshortened_->uncompiled_;
   plan_.shortening = shortening_for(*whole);
   if (!plan_.shortening) {
     failure_ = {Status::inconclusive,
@@ -221,7 +236,8 @@ Record Subject::record_of(const Scenario& scenario, const Execution& run, RunAs 
                              .scenario = to_json(record.scenario),
                              .standard_case = run_as == RunAs::standard_case ? std::optional(true) : std::nullopt,
                              .gave_up = run.mark("gave-up"),
-                             .framework = clean_->mark("framework")});
+                             .framework = clean_->mark("framework"),
+                             .uncompiled = uncompiled_});
   if (&run != clean_.get()) record.add_run(Role::clean, *clean_);
   for (const auto& [role, reference] : references_) record.add_run(role, *reference);
   // The first updates are the same in a short epoch.
@@ -295,6 +311,28 @@ Result Subject::judge(Record& record) const {
   }
 }
 
+void Subject::resolve_faults(Scenario& scenario) const {
+  scenario.trainer.ranks = loop_.ranks;
+  const auto peak =
+      std::ranges::max(loop_.survey.ranks, {}, [](const auto& rank) { return rank.end.peak_bytes; }).end.peak_bytes;
+  resolve_of_peak(scenario.faults, peak);
+  resolve_grace(scenario.faults, loop_.window);
+}
+
+std::vector<std::string> Subject::log_operations(Scenario scenario, std::int64_t first, std::int64_t last) {
+  if (learn() == nullptr) return {};
+  resolve_faults(scenario);
+  Plan plan = plan_;
+  plan.budget = {.batches = last + 1};
+  plan.logs_from = first;
+  const auto run = execute(scenario, plan);
+  std::vector<std::string> logs;
+  for (int rank = 0; rank < loop_.ranks; ++rank) {
+    if (auto log = run->mark(fmt::format("operations-{}", rank))) logs.push_back(std::move(*log));
+  }
+  return logs;
+}
+
 Judged Subject::run(Scenario scenario, RunAs run_as) {
   if (learn() == nullptr) return {refusal(scenario)};
   if (scenario.device == DeviceKind::cuda && !loop_.on_gpu)
@@ -303,11 +341,7 @@ Judged Subject::run(Scenario scenario, RunAs run_as) {
   static std::mutex gpu;
   const auto alone =
       loop_.on_gpu && run_as != RunAs::standard_case ? std::unique_lock(gpu) : std::unique_lock<std::mutex>();
-  scenario.trainer.ranks = loop_.ranks;
-  const auto peak =
-      std::ranges::max(loop_.survey.ranks, {}, [](const auto& rank) { return rank.end.peak_bytes; }).end.peak_bytes;
-  resolve_of_peak(scenario.faults, peak);
-  resolve_grace(scenario.faults, loop_.window);
+  resolve_faults(scenario);
 
   Plan plan = plan_;
   plan.budget = budget_for(scenario, run_as, loop_);

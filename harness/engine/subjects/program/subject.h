@@ -45,6 +45,8 @@ class Subject {
   /// After `learn`: pays once for what so many standard cases would each do before their faults. Throws Interrupted.
   void prepare_for(std::size_t cases);
   Judged run(Scenario scenario, RunAs run_as);
+  /// Runs it to its batch `last`, and gives each rank's log of the operations from batch `first` on.
+  std::vector<std::string> log_operations(Scenario scenario, std::int64_t first, std::int64_t last);
 
   // What the clean run took, and the rerun, which is about as long as a case.
   [[nodiscard]] std::int64_t peak_memory_bytes() const;
@@ -63,6 +65,9 @@ class Subject {
  private:
   static Scenario without_faults(Scenario scenario);
   void find_a_way_to_run();
+  /// It stays off only if the program then runs.
+  void try_without_compiling();
+  void resolve_faults(Scenario& scenario) const;
   void find_a_way_to_shorten();
   void make_references();
   /// Afresh from now on, if a forked run fails where the clean one did not.
@@ -90,6 +95,7 @@ class Subject {
   std::once_flag learned_;
   Plan plan_;
   std::optional<Failure> failure_;
+  std::optional<std::string> uncompiled_;  ///< Why `torch.compile` is off.
   std::unique_ptr<Execution> clean_;
   std::map<history::Role, std::unique_ptr<Execution>> references_;
   std::mutex repeats_mutex_;

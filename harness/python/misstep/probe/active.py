@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from misstep import devices, sites
+from misstep.attach import dynamo
 from misstep.attach.points import Function, Point
 from misstep.probe import ending
 from misstep.probe.run import Run
@@ -24,7 +25,7 @@ def if_active(replacement: Function) -> Function:
             return original(*args, **kwargs)
         if run.thread != threading.get_ident() and not run.recorder.in_backward:
             return original(*args, **kwargs)
-        if torch.compiler.is_compiling():  # `torch.export` calls the model on tensors that hold no values.
+        if dynamo.is_tracing():
             return original(*args, **kwargs)
         if torch.is_grad_enabled() and devices.is_capturing():
             ending.give_up(f"the script captures a CUDA graph (at {sites.here()}), whose replays the probe cannot see")

@@ -187,6 +187,7 @@ class BackwardPass:
         seed = math.nan if measured is None else measured.seed
         recorder.send_loss(measured if term is not None and batch.term and term.site == batch.term.site else None)
         recorder.batches.end_forward()
+        recorder.operations.backward_ended()
         recorder.whole_run.backward_ended(batch, len(recorder.optimizers.tracked))
         for tracked, before, added in self._gradients:
             if added.count == 0 and completed:

@@ -11,11 +11,12 @@ import torch
 from torch import nn
 
 from misstep import devices, sites
-from misstep.attach import cuda_on_cpu, frameworks, libraries, python, pytorch
+from misstep.attach import cuda_on_cpu, dynamo, frameworks, libraries, python, pytorch
 from misstep.attach.points import Function, arguments_of
 from misstep.probe import active, backward, collectives, data_hooks, ending, losses, save_hooks
 from misstep.probe.active import hook, if_active
 from misstep.probe.buffers import InBackward
+from misstep.probe.compiled import hooks as compiled
 from misstep.probe.plan import Plan
 from misstep.probe.run import Run, builds_graph, can_read_values
 from misstep.probe.sharded import hooks as sharded_hooks
@@ -37,7 +38,8 @@ def activate(plan: Plan) -> None:
     torch._C._set_multithreading_enabled(False)
     if devices.most():
         devices.prefer_deterministic_algorithms()
-    run.recorder.origin.start_before(0)
+    run.recorder.comes_next(0)
+    compiled.activate(run)
     run.recorder.graphs.attach()
     run.__enter__()  # type: ignore[no-untyped-call]
 
@@ -51,6 +53,7 @@ def _lacks_gpus() -> bool:
 def install() -> None:
     frameworks.install_cuda_on_cpu()
     collectives.install()
+    compiled.install()
     sharded_hooks.install()
     data_hooks.install()
     save_hooks.install()
@@ -93,7 +96,7 @@ def _follow_modules() -> None:
             return original(module, *args, **kwargs)  # A transform, a metric or a criterion begins no batch.
         if run.module_depth == 0 and builds_graph(recorder):
             swaps = recorder.module_called(module, losses.inputs_of(args, kwargs))
-            recorder.origin.start_before(recorder.batch.number if recorder.batch else 0)
+            recorder.comes_next(recorder.batch.number if recorder.batch else 0)
             if swaps:
                 args = tuple(swaps.get(id(arg), arg) for arg in args)
                 kwargs = {key: swaps.get(id(arg), arg) for key, arg in kwargs.items()}
@@ -106,7 +109,8 @@ def _follow_modules() -> None:
                 buffers = recorder.models.measure(module)
         run.module_depth += 1
         try:
-            output = original(module, *args, **kwargs)
+            enter = functools.partial(compiled.call_model, run, original) if run.module_depth == 1 else original
+            output = enter(module, *args, **kwargs)
         finally:
             run.module_depth -= 1
         if buffers:
@@ -151,9 +155,9 @@ def _follow_autograd() -> None:
             return
         with unobserved():
             run.steps.end_clamping()
-        with run.aside():
+        with run.aside(), compiled.in_backward():
             backward.backward(run.recorder, list(losses.tensors_in(tensors)), call)
-        run.recorder.origin.start_before(run.recorder.batch.number + 1 if run.recorder.batch else 0)
+        run.recorder.comes_next(run.recorder.batch.number + 1 if run.recorder.batch else 0)
 
     @hook(pytorch.BACKWARD_ENGINE)
     def engine(run: Run, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -171,7 +175,7 @@ def _follow_autograd() -> None:
 
     @pytorch.FUNCTION_APPLY.around
     def apply(original: Function, cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        if active.run is None:
+        if active.run is None or dynamo.is_tracing():
             return original(cls, *args, **kwargs)
         inference = active.run.recorder.optimizers.inference
         inference.last_collective = None

@@ -36,6 +36,8 @@ class Plan:
     learned: str | None = None  # The folder of the clean run.
     scale_factor: float = 1
     trace_batch: int | None = None
+    logs_from: int | None = None  # The batch from which each operation's values are logged.
+    compiles: bool = True  # `torch.compile` does its work.
     spoils: bool = False  # The parameters that got no gradient in the clean run are filled with NaN.
     worsens: bool = False  # Where a fault strikes the metric, that gets a little worse instead.
     # Once it has had `updates`, the run ends after `batches` or, from `least_batches` on, after so much work.

@@ -25,6 +25,7 @@ from misstep.probe.injector import Injector
 from misstep.probe.loop_profile import LoopProfile
 from misstep.probe.memory import Memory
 from misstep.probe.models import Models
+from misstep.probe.operations.log import OperationLog
 from misstep.probe.optimizers import Optimizers
 from misstep.probe.origin import Origin
 from misstep.probe.plan import Plan
@@ -55,6 +56,8 @@ class Recorder:
         self.graphs = Graphs(self._graph_grows)
         self.batches = Batches(profile, self.graphs, plan.digests_rows)
         self.origin = Origin(plan, self.channel)
+        self.operations = OperationLog(plan, self.models, self.scalers)
+        self.compiler: str | None = None  # The backend of `torch.compile`, once that has compiled a graph.
         is_learned = plan.learned is not None
         around = Surroundings(self.channel, self.scalers, profile, is_learned, self.models.buffers, self.averages)
         self.optimizers = Optimizers(plan, self.models, around)
@@ -78,6 +81,11 @@ class Recorder:
     @property
     def batch(self) -> Batch | None:
         return self.batches.current
+
+    def comes_next(self, batch: int) -> None:
+        """What traces from that batch on must begin before the lines that prepare it."""
+        self.origin.start_before(batch)
+        self.operations.start_before(batch)
 
     def module_called(self, module: torch.nn.Module, inputs: list[torch.Tensor]) -> dict[int, torch.Tensor]:
         """At an outermost module. Gives replacements for its inputs."""
@@ -228,6 +236,7 @@ class Recorder:
                     optimizer=tracked.name,
                     **tracked.hyperparameters(),
                     **tracked.layout_keys(),
+                    compiler=self.compiler,
                     stepped_at=self.early_steps.lasting_in(tracked.optimizers),
                     state=tracked.state(),
                 )
@@ -301,6 +310,7 @@ class Recorder:
         plan, profile = self.plan, self.batches.profile
         profile.save(plan, self.channel.rank)
         self.moments.save()
+        self.operations.save(self.channel.rank)
         plan.mark("peak-memory", str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10))
         misjudged = self.divisors.changed_its_mind or any(each.changed_its_mind for each in self.optimizers.tracked)
         misjudged |= self.whole_run.evaluations.changed_its_mind or self.optimizers.inference.changed_its_mind
@@ -339,6 +349,7 @@ class Recorder:
         held_losses = self.whole_run.batch_begins(self.batch, upcoming)
         batch = self.batches.begin(opening)
         self.models.training_begins()
+        self.operations.batch_begins(batch)
         send: Callable[..., None] = self.channel.send
         send(
             "batch",

@@ -21,7 +21,7 @@ Summary = dict[str, Any]
 Numbered = list[tuple[int, torch.Tensor]]
 
 _WIDTH = native.WIDTH
-_SLOTS = 32
+SLOTS = 32
 _SMALL = 1 << 15  # Smaller tensors are gathered first, as a call costs more than their elements do.
 _MASK = (1 << 64) - 1
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # As a fraction of 2**64: odd, and its multiples lie far apart.
@@ -312,7 +312,7 @@ class Sum:
         if self._nonfinite or not self._row_sums:
             return {"norm": "nan" if self._nonfinite else 0, "nonfinite": self._nonfinite, "digest": ""}
         columns = torch.stack(self._row_sums).sum(0).cpu() * self._sketcher._columns
-        sketch = columns.view(-1, _SLOTS).sum(0).tolist()
+        sketch = columns.view(-1, SLOTS).sum(0).tolist()
         return {
             "norm": number(math.sqrt(self._squares)),
             "nonfinite": 0,

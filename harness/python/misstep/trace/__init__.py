@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
-from misstep.trace.places import Place, called_by_optimizer, current_place, in_update, module_name
+from misstep.trace.places import ModuleNames, Place, called_by_optimizer, current_place, in_update
 from misstep.trace.values import MINUS, NAN, bad_indices, dense, describe, flatten, kinds_in
 
 _UNINITIALISED = ("empty", "new_empty", "resize_", "set_", "_resize_output")
@@ -57,7 +57,7 @@ class Origin:
 
     @cached_property
     def module(self) -> str | None:
-        return module_name(self.place.module) if self.place.module is not None else None
+        return ModuleNames().of(self.place.module) if self.place.module is not None else None
 
     @property
     def source(self) -> str | None:
@@ -77,7 +77,8 @@ class _Operation(NamedTuple):
     mutates: bool
 
 
-def _classify(func: Any) -> _Operation:
+@cache
+def classify(func: Any) -> _Operation:
     name = func._schema.name
     short = name.partition("::")[2]
     idle = (func.is_view and short != "lift_fresh") or short.startswith(_UNINITIALISED) or "c10d" in func.namespace
@@ -122,7 +123,6 @@ class Tracer(TorchDispatchMode):
         self._likely: Origin | None = None
         self._details = details
         self._before_operation = before_operation
-        self._operations: dict[Any, _Operation] = {}
         self._places: dict[int, tuple[Place, int]] = {}
         self._ordinal = 0
         self._last_node = -1
@@ -203,7 +203,7 @@ class Tracer(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._certain is not None or not hasattr(func, "_schema"):
             return func(*args, **kwargs)
-        operation = self._operations.get(func) or self._operations.setdefault(func, _classify(func))
+        operation = classify(func)
         # An optimizer passes over its state many times, and whatever goes wrong there ends in a weight.
         if self._in_step and not _may_spoil_weight(operation, args) and called_by_optimizer():
             return func(*args, **kwargs)

@@ -17,7 +17,15 @@ from misstep import sites
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PLUMBING = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, os.path.dirname(__file__)))
-_WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel", "DataParallel", "OptimizedModule")
+_WRAPPERS = (
+    "FullyShardedDataParallel",
+    "DistributedDataParallel",
+    "DataParallel",
+    "OptimizedModule",
+    "CheckpointWrapper",
+    "DeepSpeedEngine",
+)
+_WRAPPING_MODULES = ("misstep.", "contextlib", "torch._dynamo", "torch._compile", "torch.utils._contextlib")
 _UPDATERS = ("torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _DYNAMO_WRAPPERS = ("_compile.py", "eval_frame.py")
@@ -94,17 +102,43 @@ def in_update() -> bool:
     return False
 
 
-def module_name(module: torch.nn.Module) -> str:
-    """Its path as `named_modules` of the whole model gives it. A module that has no parent is named by its class."""
-    # A module does not know its parent, and the parent need not be on the stack, as in Lightning's `training_step`.
-    parents = {
-        id(child): (name, parent)
-        for parent in gc.get_objects()
-        if issubclass(type(parent), torch.nn.Module) and type(parent).__name__ not in _WRAPPERS
-        for name, child in vars(parent).get("_modules", {}).items()
-    }
-    names: list[str] = []
-    while id(module) in parents:
-        name, module = parents.pop(id(module))
-        names.insert(0, name)
-    return ".".join(names) or type(module).__name__
+def library_call() -> tuple[str, str]:
+    """The module and the name of PyTorch's function that the innermost other line has called."""
+    called = ("", "")
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_plumbing(frame.f_code.co_filename) and not _starts_backward(frame):
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(_WRAPPING_MODULES) and frame.f_code.co_name not in ("wrapper", "_no_grad_wrapper"):
+            called = module, frame.f_code.co_name
+        # A layer is the script's, also where a wrapper of the model calls it.
+        frame = None if frame.f_code is _MODULE_CALL else frame.f_back
+    return called
+
+
+class ModuleNames:
+    """Of the modules that are alive now."""
+
+    def __init__(self) -> None:
+        # A module does not know its parent, and the parent need not be on the stack, as in Lightning's `training_step`.
+        self._parents = {
+            id(child): ("" if type(parent).__name__ in _WRAPPERS else name, parent)
+            for parent in sorted(
+                (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)),
+                key=lambda each: type(each).__name__ not in _WRAPPERS,
+            )
+            for name, child in vars(parent).get("_modules", {}).items()
+        }
+
+    def path_of(self, module: torch.nn.Module) -> str:
+        """As `named_modules` of the whole model gives it, without its wrappers."""
+        names: list[str] = []
+        seen: set[int] = set()
+        while id(module) in self._parents and id(module) not in seen:
+            seen.add(id(module))
+            name, module = self._parents[id(module)]
+            names.insert(0, name)
+        return ".".join(filter(None, names))
+
+    def of(self, module: torch.nn.Module) -> str:
+        """A module that has no parent is named by its class."""
+        return self.path_of(module) or type(module).__name__

@@ -44,6 +44,7 @@ class Pipeline:
                 recorder.models.called(stage.submod)
             batch = recorder.begin_batch(recorder.batches.opening_here(inputs), **_as_on(0, _OF_BATCH))
         recorder.injector.send_signals()
+        recorder.comes_next(batch.number)
         recording = self.current = BackwardPass(recorder)
         recorder.batches.is_held, completed = True, False
         try:

@@ -1,0 +1,1 @@
+"""Logs what each operation gives in one window, for `misstep compare --trace`."""
