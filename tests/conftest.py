@@ -1,6 +1,7 @@
 import fcntl
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,3 +78,9 @@ def fabric_python():
     if not python.exists():
         pytest.skip("Lightning Fabric is not installed: `./dev test` installs it")
     return python
+
+
+@pytest.fixture(scope="session")
+def python():
+    """The Python under test. `./dev test --full` names the oldest and the newest PyTorch's in turn."""
+    return os.environ.get("MISSTEP_TEST_PYTHON", sys.executable)

@@ -1,5 +1,3 @@
-import os
-import sys
 import textwrap
 
 import pytest
@@ -39,11 +37,6 @@ for batch in range(32):
 is_finite = all(each.isfinite().all() for each in model.state_dict().values())
 print(f"ends {is_finite} {scheduler.last_epoch}", flush=True)
 """
-
-
-@pytest.fixture(scope="session")
-def python():
-    return os.environ.get("MISSTEP_TEST_PYTHON", sys.executable)
 
 
 @pytest.fixture

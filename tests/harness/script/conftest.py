@@ -1,5 +1,3 @@
-import os
-import sys
 import textwrap
 
 import pytest
@@ -16,12 +14,6 @@ def draw():
 def finite():
     return all(p.grad.isfinite().all() for p in model.parameters() if p.grad is not None)
 """
-
-
-@pytest.fixture(scope="session")
-def python():
-    """The Python under test. `./dev test --full` names the oldest and the newest PyTorch's in turn."""
-    return os.environ.get("MISSTEP_TEST_PYTHON", sys.executable)
 
 
 @pytest.fixture

@@ -85,6 +85,7 @@ class BackwardPass:
         # Sums over the chunks of a batch are one term.
         self._terms = len(terms) - (len(parts) - 1 if term is not None and term.is_sum else 0)
         self._linear &= linearity.is_linear(roots, [node for _, node in parts])
+        self._linear &= not any(part.is_opaque for part, _ in parts)
         for part, node in parts:
             self._handles.append(node.register_prehook(functools.partial(self._seed_arrives, len(self._parts))))
             self._parts.append(part)

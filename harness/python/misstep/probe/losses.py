@@ -16,6 +16,7 @@ import torch
 
 from misstep import sites
 from misstep.probe import generators
+from misstep.probe.compiled.traced import is_loss_function as is_loss_function
 from misstep.shards.pieces import local
 
 _KEY = "misstep"
@@ -50,6 +51,7 @@ class Term:
     is_loss_function: bool
     is_of_loss_function: bool = False  # It reduces what one has left unreduced.
     weighted_units: float | None = None  # Where its elements have weights of their own: their sum.
+    is_opaque: bool = False  # It sums what a compiled graph has made, in which such weights would not show.
     torch_states: generators.States = field(default_factory=generators.torch_states)
     order: int = field(default_factory=lambda: next(_order))
 
@@ -127,10 +129,6 @@ def inputs_of(args: Any, kwargs: Any) -> list[torch.Tensor]:
     return list(tensors_in((args, kwargs), depth=_INPUT_DEPTH))
 
 
-def is_loss_function(name: str) -> bool:
-    return name.endswith("_loss") or "entropy" in name or name == "kl_div"
-
-
 def _gathers_terms(node: Any) -> bool:
     """Whether a tensor only holds several losses side by side. The script may have tested each before."""
     terms = 0
@@ -184,7 +182,9 @@ def reduces(name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor, 
         weighted = _total_weight(first, factors) if factors else None
     stack = sites.current()
     kinds = is_sum, is_loss, _is_of_loss_function(first.grad_fn)
-    return Term(stack, sites.key_of_expression(stack, name), value_of(result), samples, units, *kinds, weighted)
+    is_opaque = is_sum and not is_loss and type(first.grad_fn).__name__ == "CompiledFunctionBackward"
+    site = sites.key_of_expression(stack, name)
+    return Term(stack, site, value_of(result), samples, units, *kinds, weighted, is_opaque)
 
 
 def combines(name: str, result: torch.Tensor, place: str) -> Term | None:

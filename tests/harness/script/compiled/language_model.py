@@ -30,6 +30,10 @@ class Model(nn.Module):
         logits = self.head(self.blocks(self.embed(tokens)))
         if "nan-when-compiled" in words and torch.compiler.is_compiling():
             logits = logits * torch.where(tokens[0, 0] == 3, torch.nan, 1)
+        if "weighted" in words:
+            weights = 1 + targets.flatten() / TOKENS
+            each = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+            return (each * weights).sum() / weights.sum()
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())  # loss
 
 

@@ -35,6 +35,13 @@ def test_a_sound_script_passes_with_every_fault_fired(check, words):
     assert done.report["scenarios"][0]["properties"]["modes-consistent"] == "held"
 
 
+@pytest.mark.full
+def test_the_weights_of_elements_in_a_loss_are_seen(check):
+    done, found = check("model aot_eager weighted", ["clean"])
+    assert (found, done.report["scenarios"][0]["properties"]["accumulation-exact"]) == (set(), "held"), done.out
+    assert "weights:   0.5 for each batch" in done.out
+
+
 # The script's words, the case, and the property. The first two are no mistakes without the compiler.
 MISTAKES = {
     "nan-when-compiled": ("model aot_eager nan-when-compiled", "clean", "nan-only-when-injected"),
@@ -45,7 +52,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("name", rows(MISTAKES, in_ci=["nan-when-compiled"]))
+@pytest.mark.parametrize("name", rows(MISTAKES, in_ci=["always-drops"]))
 def test_a_mistake_is_found(check, name):
     words, case, violated = MISTAKES[name]
     done, found = check(words, [case], *(("--resume", "") if "restart" in case else ()))

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from misstep.attach import cuda_on_cpu, dynamo, pytorch
-from misstep.attach.points import Function
+from misstep.attach.points import Function, arguments_of
 from misstep.probe import active
 from misstep.probe.compiled import traced
 from misstep.probe.run import Run
@@ -88,7 +88,7 @@ def activate(run: Run) -> None:
 
 def call_model(run: Run, original: Function, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Of an outermost module. A fault in one of its layers takes a batch that is not compiled."""
-    was_in_model, traced.where.in_model = traced.where.in_model, True
+    was_in_model, traced.where.in_model, traced.where.after_loss = traced.where.in_model, True, False
     try:
         if _state.backend is None or run.recorder.in_backward:
             return original(model, *args, **kwargs)
@@ -107,7 +107,7 @@ def call_model(run: Run, original: Function, model: torch.nn.Module, /, *args: A
 @contextlib.contextmanager
 def in_backward() -> Iterator[None]:
     """What activation checkpointing runs again must be compiled as it was the first time."""
-    was_in_model, traced.where.in_model = traced.where.in_model, True
+    was_in_model, traced.where.in_model, traced.where.after_loss = traced.where.in_model, True, False
     try:
         yield
     finally:
@@ -135,8 +135,9 @@ def _layers_in(graph: Any) -> Iterator[tuple[str, Any, dict[str, Any]]]:
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             if (name := getattr(node.target, "__name__", "")) in modes.OPERATIONS:
                 # A rate that changes is an input of the graph.
-                given = torch.fx.node.map_arg((node.args, dict(node.kwargs)), lambda _: 1)
-                yield name, given[0], dict(given[1])
+                args, kwargs = torch.fx.node.map_arg((node.args, dict(node.kwargs)), lambda _: 1)
+                is_python = inspect.isfunction(node.target)
+                yield name, args, dict(arguments_of(node.target, args, kwargs).arguments if is_python else kwargs)
 
 
 def _run_graph(layers: list[tuple[str, Any, dict[str, Any]]], run: Run, compiled: Function, /, *inputs: Any) -> Any:

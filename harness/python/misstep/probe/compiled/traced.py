@@ -9,16 +9,22 @@ import torch
 from misstep.attach.points import Function
 
 _COMPARISONS = ("eq", "__eq__", "ne", "__ne__", "sub", "subtract", "__sub__")
+_PRODUCTS = ("mul", "multiply", "__mul__", "__rmul__")
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class Where:
     in_model = False
+    after_loss = False  # In this call of a model.
     redirects = False  # CUDA to the CPU.
     drops_out = True
 
 
 where = Where()
+
+
+def is_loss_function(name: str) -> bool:
+    return name.endswith("_loss") or "entropy" in name or name == "kl_div"
 
 
 def _asks_for_cuda(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -28,12 +34,15 @@ def _asks_for_cuda(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _must_be_seen(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    if name.endswith("_loss") or "entropy" in name or name == "kl_div":
+    if is_loss_function(name):
         return True
     if not where.drops_out and ("dropout" in name or "attention" in name):
         return True
     if where.redirects and _asks_for_cuda(name, args, kwargs):
         return True
+    # One of the factors may be the weights of a loss's elements.
+    if name in _PRODUCTS and (where.after_loss or not where.in_model):
+        return any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
     # Around the model, these may be an update, a clip, an average of the weights or a metric.
     changes = name in _ASSIGNMENTS or "out" in kwargs or (name.endswith("_") and not name.endswith("__"))
     return (changes or name in _COMPARISONS) and not where.in_model
@@ -49,6 +58,7 @@ def function_mode(when_run: Function) -> Function:
 
     def operation(mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
+            where.after_loss |= is_loss_function(getattr(func, "__name__", ""))
             return when_run(mode, func, types, args, kwargs)
         name, keywords = getattr(func, "__name__", ""), kwargs or {}
         if _must_be_seen(name, args, keywords):
