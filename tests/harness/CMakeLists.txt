@@ -13,10 +13,11 @@ misstep_test(misstep_harness_test
     checker/ledger_test.cpp
     checker/models_test.cpp
     checker/perturbation_test.cpp
+    compare/alignment_test.cpp
     history/history_test.cpp
     history/matching_test.cpp
     scenario/scenario_test.cpp
-  LINK misstep_checker misstep_scenario)
+  LINK misstep_checker misstep_compare misstep_scenario)
 
 # One program for all that needs torch/nn, whose headers take the longest to compile.
 misstep_test(misstep_training_test

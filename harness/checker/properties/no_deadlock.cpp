@@ -73,8 +73,10 @@ class NoDeadlock : public Check {
     for (std::size_t rank = 0; rank < run_.end.stances.size(); ++rank) {
       const std::int64_t batch = run_.survey.ranks[rank].batches - 1;
       if (const auto* collective = std::get_if<history::Collective>(&run_.end.stances[rank])) {
-        parts.push_back(fmt::format("rank {} waits in {} ({} x {}) at {}, in batch {}", rank,
-                                    history::name_of_wait(*collective), collective->count, collective->dtype,
+        const std::string size =
+            collective->count > 0 ? fmt::format(" ({} x {})", collective->count, collective->dtype) : "";
+        parts.push_back(fmt::format("rank {} waits in {}{} at {}, in batch {}", rank,
+                                    history::name_of_wait(*collective), size,
                                     collective->source.value_or("an unknown place"), batch));
         if (source.empty()) source = collective->source.value_or("");
       } else {

@@ -270,3 +270,28 @@ def test_a_rank_that_exits_under_a_real_torchrun_has_stopped_and_its_peer_has_no
     launch = f"{python} -m torch.distributed.run --nproc_per_node 2 --standalone --local_addr 127.0.0.1 train.py; exit"
     ends = of_type(history("nan_loss@2/rank1", command=("bash", "-c", launch)), "end")
     assert {end["rank"]: end["ending"] for end in ends if end["ending"] != "blocked"} == {1: "stopped"}
+
+
+SAVES_A_PARAMETER = """
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(x, None, weight)
+            return x @ weight.T
+        @staticmethod
+        def backward(context, gradient):
+            x, _, weight = context.saved_tensors
+            assert weight is model[2].weight and weight.owner == "a library"
+            return gradient @ weight, gradient.T @ x
+    model[2].weight.owner = "a library"
+    for _ in range(4):
+        x, y = draw()
+        nn.functional.cross_entropy(Product.apply(model[0](x), model[2].weight) + model[2].bias, y).backward()
+        optimizer.step(), optimizer.zero_grad()
+"""
+
+
+@pytest.mark.any_torch
+def test_a_custom_function_gets_back_the_very_parameter_that_it_saved(misstep, script, python):
+    done = misstep("test", "--case", "clean", "--", python, script(SAVES_A_PARAMETER))
+    assert (done.code, done.only["outcome"]) == (0, "completed"), done.out

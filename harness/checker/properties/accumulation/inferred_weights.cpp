@@ -61,8 +61,10 @@ class InferredWeights : public Check {
 
   void on_end() override {
     if (run_.known.exhaustive || run_.profile.linear) return;
+    const bool is_compiled = run_.profile.start && run_.profile.start->compiler;
     run_.findings.add_not_tested(
-        "the batches' weights: the loss is no multiple of a mean or a sum, as under a square root");
+        "the batches' weights: the loss is no multiple of a mean or a sum, as under a square root" +
+        std::string(is_compiled ? ", or a compiled graph hides the weights of its elements" : ""));
   }
 
   [[nodiscard]] bool near(double a, double b) const { return nearly_equal(a, b, run_.profile.weighting.tolerance); }

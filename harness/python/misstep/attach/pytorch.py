@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import importlib
 
-from misstep.attach.points import Point
+from misstep.attach.points import Function, Point
 
 # A global forward hook would put every module's call on PyTorch's slow path. The first of these two is outside a
 # compiled module's graph, and the second is reached also where a subclass has a `__call__` of its own.
@@ -79,6 +80,13 @@ JOIN = Point("torch.distributed.algorithms.join", "Join.__enter__")
 START_PROCESSES = Point("torch.multiprocessing.spawn", "start_processes", aliases=["torch.multiprocessing"])
 LAUNCH_AGENT = Point("torch.distributed.launcher.api", "launch_agent")
 LOCAL_WORLD_SIZE = Point("torch.distributed.run", "determine_local_world_size")
+
+
+def around_saved_tensors(replacement: Function) -> None:
+    """`replacement(read)` stands for `ctx.saved_tensors`, which is a property of a class that is written in C++."""
+    context = importlib.import_module("torch.autograd.function").BackwardCFunction
+    read = context.saved_tensors.__get__
+    context.saved_tensors = property(lambda self: replacement(functools.partial(read, self)))
 
 
 @functools.cache

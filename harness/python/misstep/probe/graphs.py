@@ -18,11 +18,12 @@ class Segment:
 
 
 class _Saved:
-    __slots__ = ("bytes", "graphs", "segment", "storage", "tensor", "version")
+    __slots__ = ("bytes", "graphs", "parameter", "segment", "storage", "tensor", "version")
 
     def __init__(self, graphs: Graphs, tensor: torch.Tensor, storage: int) -> None:
         # Detached, or an output would hold its own graph in a cycle that nothing frees.
         self.tensor = tensor.detach()
+        self.parameter = tensor if not storage and tensor.is_leaf else None
         self.version = tensor._version
         self.graphs = graphs
         self.storage = storage
@@ -48,6 +49,7 @@ class Graphs:
         self.live_bytes = 0
         self.types: set[torch.dtype] = set()
         self._tensors_saved = self._activations_saved = 0
+        self._unpacked: list[torch.Tensor | None] | None = None
 
     def take_totals(self) -> tuple[int, int]:
         """Since the last call: how many tensors were saved, and the elements of those that are no parameters."""
@@ -64,6 +66,18 @@ class Graphs:
 
     def detach(self) -> None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
+
+    def with_own_parameters(self, read: Callable[[], Any]) -> Any:
+        """A custom function's `saved_tensors`. Under any hook they are new objects, without a library's attributes."""
+        earlier, self._unpacked = self._unpacked, []
+        try:
+            tensors, parameters = read(), self._unpacked
+        finally:
+            self._unpacked = earlier
+        if len(parameters) != sum(each is not None for each in tensors):  # The script has hooks of its own.
+            return tensors
+        left = iter(parameters)
+        return tuple(each if each is None or (own := next(left)) is None else own for each in tensors)
 
     def release(self, storage: int) -> None:
         entry = self._storages[storage]
@@ -87,8 +101,9 @@ class Graphs:
         self._storages[address][0] += 1
         return _Saved(self, tensor, address)
 
-    @staticmethod
-    def _unpack(saved: Any) -> torch.Tensor:
+    def _unpack(self, saved: Any) -> torch.Tensor:
+        if self._unpacked is not None:
+            self._unpacked.append(saved.parameter)
         tensor: torch.Tensor = saved.tensor
         # PyTorch leaves this test out under hooks, and a script that fails alone must not pass here.
         if tensor._version != saved.version:

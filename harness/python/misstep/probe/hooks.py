@@ -184,6 +184,11 @@ def _follow_autograd() -> None:
             inference.function_applied(result)
         return active.run.made(cls.__name__, args, kwargs, result)
 
+    def saved_tensors(read: Function) -> Any:
+        return read() if active.run is None else active.run.recorder.graphs.with_own_parameters(read)
+
+    pytorch.around_saved_tensors(saved_tensors)
+
     # torch.func refuses to run under hooks on saved tensors, so ours step aside.
     aside: list[bool] = []
 

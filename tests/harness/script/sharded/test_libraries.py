@@ -44,3 +44,11 @@ def test_each_bug_of_a_library_is_found_and_its_workaround_passes(misstep, root,
     path = os.pathsep.join([str(frameworks_python.parent), os.environ["PATH"]])
     done = misstep("run", root / "scenarios/_libraries", env={**with_deepspeed, "PATH": path})
     assert (done.code, done.report["summary"]["passed"]) == (0, 10), done.out
+
+
+def test_trl_under_the_zero_3_configuration_that_it_ships(misstep, root, frameworks_python, with_deepspeed):
+    (configuration,) = frameworks_python.parents[1].glob("lib/python3.12/*/trl/accelerate_configs/zero3.yaml")
+    (script,) = (root / "tests").rglob("with_trl.py")
+    launch = (frameworks_python.with_name("accelerate"), "launch", "--config_file", configuration, "--num_processes", 2)
+    done = misstep("test", "--case", "clean", "--", *launch, script, "broken", env=with_deepspeed)
+    assert (done.code, done.report["measured"]["layout"]) == (0, "DeepSpeed ZeRO 3"), done.out
