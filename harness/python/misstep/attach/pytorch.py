@@ -65,6 +65,8 @@ def _c10d(name: str) -> Point:
 
 INIT_PROCESS_GROUP = _c10d("init_process_group")
 NEW_GROUP = _c10d("new_group")
+ALL_REDUCE = _c10d("all_reduce")
+REDUCE_SCATTER = _c10d("reduce_scatter_tensor")
 BARRIER = _c10d("barrier")
 MONITORED_BARRIER = _c10d("monitored_barrier")
 ALL_GATHER_OBJECT = _c10d("all_gather_object")

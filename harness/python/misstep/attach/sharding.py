@@ -11,6 +11,7 @@ from misstep.attach import cuda_on_cpu, pytorch
 from misstep.attach.points import Function, Point, arguments_of
 
 _FSDP2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_FIRST_WITH_FSDP2_ON_GLOO = "2.10"  # The first that is known to need no help.
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel"
 _SCHEDULES = "torch.distributed.pipelining.schedules"
 _STAGES = "torch.distributed.pipelining.stage"
@@ -41,6 +42,9 @@ def follow_cuda_on_cpu() -> None:
     def mesh(original: Function, self: Any, /, device_type: str, *args: Any, **kwargs: Any) -> None:
         original(self, cuda_on_cpu.on_cpu(device_type), *args, **kwargs)
 
+    if torch.__version__ < _FIRST_WITH_FSDP2_ON_GLOO:
+        _mend_old_fsdp2()
+
     @pytorch.NEW_GROUP.around
     def new_group(original: Function, *args: Any, **kwargs: Any) -> Any:
         bound = arguments_of(original, args, kwargs)
@@ -66,3 +70,32 @@ def follow_cuda_on_cpu() -> None:
     def refuse_cpu(original: Function, *args: Any) -> None:
         if not cuda_on_cpu.active:
             original(*args)
+
+
+def _mend_old_fsdp2() -> None:
+    """It counts on three things that only CUDA and NCCL have in PyTorch 2.6."""
+    for name in ("record_event", "wait_event"):
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *args: None)
+
+    @Point(_FSDP2, "foreach_all_gather_copy_out").around
+    def keep_versions(original: Function, result: Any, parameters: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as versions:
+            for output in (each for one in parameters for each in one.all_gather_outputs if cuda_on_cpu.active):
+                if not output.is_inference():
+                    versions.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+            return original(result, parameters, *args, **kwargs)
+
+    def average(original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Gloo refuses to average in one of these, and sums in the other."""
+        bound = arguments_of(original, args, kwargs)
+        given = bound.arguments
+        if cuda_on_cpu.active and given["op"] == torch.distributed.ReduceOp.AVG:
+            ranks, given["op"] = torch.distributed.get_world_size(given["group"]), torch.distributed.ReduceOp.SUM
+            given.update(
+                {"input": given["input"] / ranks} if "input" in given else {"tensor": given["tensor"].div_(ranks)}
+            )
+        return original(*bound.args, **bound.kwargs)
+
+    for point in (pytorch.ALL_REDUCE, pytorch.REDUCE_SCATTER):
+        point.around(average)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from misstep.probe.unobserved import unobserved
+
 
 class Segment:
     """What one stretch of forward computation saved, parameters aside."""
@@ -39,6 +41,14 @@ class _Saved:
             self.segment.live_bytes -= self.bytes
             self.segment.live_tensors -= 1
             self.graphs.release(self.storage)
+
+
+def _instead(parameter: torch.Tensor, stand_in: torch.Tensor) -> torch.Tensor:
+    """PyTorch 2.6 takes a parameter's hooks away when its stand-in is freed. Data of another type parts the two."""
+    if stand_in.requires_grad and type(stand_in) is torch.Tensor and stand_in.layout is torch.strided:
+        with unobserved():
+            stand_in.data = stand_in.new_empty(0, dtype=torch.half if stand_in.dtype is torch.double else torch.double)
+    return parameter
 
 
 class Graphs:
@@ -77,7 +87,7 @@ class Graphs:
         if len(parameters) != sum(each is not None for each in tensors):  # The script has hooks of its own.
             return tensors
         left = iter(parameters)
-        return tuple(each if each is None or (own := next(left)) is None else own for each in tensors)
+        return tuple(each if each is None or (own := next(left)) is None else _instead(own, each) for each in tensors)
 
     def release(self, storage: int) -> None:
         entry = self._storages[storage]

@@ -12,8 +12,8 @@ import torch
 from misstep.attach import frameworks, python, pytorch
 from misstep.attach.points import Function, arguments_of
 from misstep.protection.shield import Shield
+from misstep.shards.registry import parameters_of
 from misstep.trace.values import NAN, kinds_in
-from misstep.watch.contents import parameters_of
 
 _SUFFIX = ".nonfinite"
 _DEPTH = 3  # A state in a checkpoint, in a list.

@@ -29,7 +29,8 @@ SOUND = {name: name.split() for name in ("model aot_eager", "step aot_eager", "b
 def test_a_sound_script_passes_with_every_fault_fired(check, words):
     done, found = check(words, CASES)
     assert (done.code, found, done.report["measured"].get("compiler")) == (0, set(), SOUND[words][1]), done.out
-    loss_line = next(number for number, line in enumerate(SCRIPT.read_text().splitlines(), 1) if "# loss" in line)
+    mark = "def forward(self, tokens" if done.report["environment"]["torch"].startswith("2.6.") else "# loss"
+    loss_line = next(number for number, line in enumerate(SCRIPT.read_text().splitlines(), 1) if mark in line)
     assert f"made at {SCRIPT.name}:{loss_line}" in done.out
     assert [sum(not each["applied"] for each in case["windows"]) for case in done.report["scenarios"]] == [0, 1, 1, 1]
     assert done.report["scenarios"][0]["properties"]["modes-consistent"] == "held"

@@ -32,6 +32,13 @@ def test_a_sound_loop_passes_and_makes_the_updates_of_one_process(misstep, pytho
         assert clean["properties"][held] == "held", done.out
 
 
+@pytest.mark.full
+@pytest.mark.any_torch
+def test_fsdp2_is_sound_on_gloo(misstep, python, found):
+    done = misstep("test", "--ranks", 2, "--case", "clean", "--", python, "train.py", "fsdp2")
+    assert (done.code, found(done), done.only["properties"]["accumulation-exact"]) == (0, set(), "held"), done.out
+
+
 # The ranks, the script's words, the case, and what is found.
 MISTAKES = {
     "shard-skipped": (2, "fsdp2 shard-skipped", "nan_grad@3/rank1", "error ranks-agree shard-skipped"),

@@ -60,7 +60,7 @@ class Follower(TorchDispatchMode):
         if not operation.computes or module.startswith(_NOT_LOGGED):
             return func(*args, **kwargs)
         # Activation checkpointing runs a forward part within the backward pass.
-        node = None if torch.is_grad_enabled() else torch._C._current_autograd_node()
+        node: Any = None if torch.is_grad_enabled() else torch._C._current_autograd_node()
         if type(node).__name__ == "AccumulateGrad":
             return func(*args, **kwargs)
         name = function if module == _CLIPS else operation.name
