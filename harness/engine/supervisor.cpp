@@ -105,6 +105,7 @@ std::set<std::int64_t> Supervisor::restarts() const {
 /// Passes the collectives that all their ranks have announced alike. False once no rank can get any further.
 bool Supervisor::pass_matched_collectives() {
   std::vector<std::optional<history::Stance>> positions;
+  positions.reserve(ranks_.size());
   for (const Rank& rank : ranks_) positions.push_back(rank.record.position());
   for (std::vector<int> passing; !(passing = matcher_.advance(positions)).empty();) {
     for (const int rank : passing) {

@@ -83,7 +83,7 @@ def _mend_old_fsdp2() -> None:
         with contextlib.ExitStack() as versions:
             for output in (each for one in parameters for each in one.all_gather_outputs if cuda_on_cpu.active):
                 if not output.is_inference():
-                    versions.enter_context(torch.autograd._unsafe_preserve_version_counter(output))
+                    versions.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(output))
             return original(result, parameters, *args, **kwargs)
 
     def average(original: Function, *args: Any, **kwargs: Any) -> Any:
