@@ -91,6 +91,7 @@ std::optional<Cause> other_faults(const Side& a, const Side& b) {
 /// Digests can be compared only if the samples were cut into the same batches.
 std::optional<Cause> other_data(const Side& a, const Intake& in_a, const Side& b, const Intake& in_b) {
   const bool cut_alike = a.update.data.size() == b.update.data.size() &&
+                         a.update.row.batches.size() == b.update.row.batches.size() &&
                          a.subject.scenario.trainer.ranks == b.subject.scenario.trainer.ranks;
   if (in_a.samples != in_b.samples || (in_a.units == in_b.units && (!cut_alike || a.update.data == b.update.data)))
     return std::nullopt;

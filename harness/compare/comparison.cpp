@@ -5,6 +5,7 @@
 
 #include "harness/compare/agreement.h"
 #include "harness/compare/settings.h"
+#include "harness/compare/updates.h"
 
 namespace misstep::compare {
 namespace {
@@ -12,7 +13,7 @@ namespace {
 Totals totals_of(const Subject& subject) {
   const WindowLog& windows = subject.result.windows;
   Totals totals{subject.label, subject.entry, windows.applied(), windows.size() - windows.applied()};
-  windows.for_each([&](const WindowRow& window) {
+  for (const WindowRow& window : distinct_rows(subject)) {
     double loss = 0;
     double units = 0;
     for (const BatchResult& batch : window.batches) {
@@ -24,7 +25,7 @@ Totals totals_of(const Subject& subject) {
       units += static_cast<double>(batch.units);
     }
     if (units > 0) totals.final_loss = loss / units;
-  });
+  }
   return totals;
 }
 

@@ -43,13 +43,13 @@ class View {
       : own_(own.all),
         other_(other.all),
         has_same_batches_(own.data == other.data),
-        has_same_size_(own.samples == other.samples),
         noise_(noise),
         facts_(own_.size()) {
     for (const Operation& each : own_) {
       if (each.name == "parameter" || each.stage == Stage::gradient) parameter_sizes_.insert(each.values.size());
     }
     find_counterparts();
+    compare_sizes();
     find_backward_factor();
     for (std::size_t i = 0; i < own_.size(); ++i) measure(i);
     for (std::size_t i = own_.size(); i-- > 0;) pass_back(i);
@@ -60,9 +60,13 @@ class View {
   [[nodiscard]] double gap(std::size_t i) const { return *facts_[i].to_counterpart; }
 
   [[nodiscard]] std::optional<std::size_t> first_that_differs() const {
+    const bool has_backward = std::ranges::count(own_, Stage::backward, &Operation::stage) > 0;
     for (std::size_t i = 0; i < own_.size() && own_[i].stage <= Stage::backward; ++i) {
+      // Their names say too little to be sure of their counterparts, so only a difference that they cause counts.
+      if (own_[i].name == "parameter" || own_[i].name == "input") continue;
       const Facts& facts = facts_[i];
-      if (facts.to_counterpart && is_suspect(i) && (facts.reaches_gradient || own_[i].values.nonfinite > 0)) return i;
+      if (!facts.to_counterpart || !is_suspect(i)) continue;
+      if (has_backward || std::isnan(*facts.to_counterpart)) return i;
     }
     return std::nullopt;
   }
@@ -94,10 +98,10 @@ class View {
       const Values& a = own_[i].values;
       const Values& b = other_[*facts_[i].counterpart].values;
       if ((a.nonfinite > 0) != (b.nonfinite > 0)) return std::pair(i, std::nan(""));
-      // Unlike the batches, a parameter has the same elements in both runs, unless they shard it differently.
-      const bool is_whole = a.size() == b.size() && !a.varies && !b.varies;
-      const double gap = is_whole ? gap_between(a, b, a.calls / b.calls, true) / std::sqrt(a.calls)
-                                  : gap_between(a, b, 1, has_same_batches_ && a.elements == b.elements);
+      // Unless the runs shard it differently, the means over their ranks have the same elements.
+      const double gap = a.size() == b.size() && (a.calls == b.calls || std::min(a.calls, b.calls) == 1 || !a.varies)
+                             ? gap_between(a, b, a.calls / b.calls, true) / std::sqrt(a.calls)
+                             : gap_between(a, b, 1, false);
       const double own = gap * gap * a.size();
       if (own > most) most = own, widest = i;
       gaps += own;
@@ -111,8 +115,7 @@ class View {
     std::optional<std::size_t> counterpart;  ///< It has the same name and place in the other run.
     std::optional<double> to_counterpart;    ///< Unset if their values cannot be compared.
     double to_nearest = kUnmatched;          ///< Of all in its module, which may be written in another way there.
-    bool reaches_gradient = false;
-    bool is_absorbed = false;  ///< Something that it went into is the same in both runs.
+    bool is_absorbed = false;                ///< Something that it went into is the same in both runs.
     bool is_passed_on = false;
   };
   using Scope = std::pair<Stage, std::string>;
@@ -137,6 +140,16 @@ class View {
       const auto likeness = [&](std::size_t i, std::size_t j) { return likeness_of(own_[own[i]], other_[other[j]]); };
       for (const auto& [i, j] : align(own.size(), other.size(), likeness)) facts_[own[i]].counterpart = other[j];
     }
+  }
+
+  void compare_sizes() {
+    int balance = 0;
+    for (std::size_t i = 0; i < own_.size(); ++i) {
+      const Values& values = own_[i].values;
+      if (own_[i].stage != Stage::forward || !facts_[i].counterpart || !values.varies || values.size() <= 1) continue;
+      balance += values.size() == other_[*facts_[i].counterpart].values.size() ? 1 : -1;
+    }
+    has_same_size_ = balance > 0;
   }
 
   /// Other batches have another share in the update, and so do all their gradients.
@@ -207,15 +220,13 @@ class View {
   /// Tells an operation's inputs what has become of them. A constant, a count or a single number hides too much.
   void pass_back(std::size_t i) {
     const Values& values = own_[i].values;
-    Facts& facts = facts_[i];
-    facts.reaches_gradient |= own_[i].stage == Stage::backward;
+    const Facts& facts = facts_[i];
     const bool is_constant = std::abs(values.sum) >= values.root_mean_square() * values.elements * (1 - noise_.most);
     const bool is_telling = !values.is_exact && !is_constant && values.size() > 1 && values.nonfinite == 0;
     const double usual = has_same_batches_ ? noise_.usual : noise_.usual / kSharpnessOfMeans;
     const bool absorbs = (is_telling && facts.to_nearest <= usual) || (facts.is_absorbed && !facts.is_passed_on);
     for (const std::size_t input : own_[i].inputs) {
-      facts_[input].reaches_gradient |= facts.reaches_gradient;
-      if (own_[input].stage != own_[i].stage || !facts.reaches_gradient) continue;
+      if (own_[input].stage != own_[i].stage) continue;
       facts_[input].is_absorbed |= absorbs;
       facts_[input].is_passed_on |= !absorbs && facts.to_nearest > usual;
     }
@@ -224,7 +235,7 @@ class View {
   const std::vector<Operation>& own_;
   const std::vector<Operation>& other_;
   bool has_same_batches_;
-  bool has_same_size_;
+  bool has_same_size_ = false;  ///< Of the batches, or of the parts that a pipeline cuts them into.
   Noise noise_;
   std::vector<Facts> facts_;
   std::set<double> parameter_sizes_;
@@ -254,7 +265,11 @@ std::optional<FirstParting> find_first_parting(const Operations& first, const Op
     parting.distance = of_second.gap(*shown);
     return parting;
   }
+  // A script that reduces by hand may make up for what its backward pass has left.
+  const auto as_stepped = of_second.widest_in(Stage::clipped);
+  const bool is_made_up = as_stepped && as_stepped->second <= noise.most;
   for (const Stage stage : {Stage::gradient, Stage::clipped, Stage::step}) {
+    if (stage == Stage::gradient && is_made_up) continue;
     const auto widest = of_second.widest_in(stage);
     if (!widest || (stage == Stage::step ? !steps_differ : widest->second <= noise.most)) continue;
     parting.shown_at = &second.all[widest->first];

@@ -1,6 +1,5 @@
 #include "harness/compare/operations.h"
 
-#include <algorithm>
 #include <cmath>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -36,7 +35,6 @@ class Merger {
  public:
   void add(const Log& log) {
     for (const Log& data : log.at("data")) merged_.data.push_back(data);
-    merged_.samples = std::max(merged_.samples, log.at("samples").get<std::int64_t>());
     merged_.was_compiled |= log.at("was_compiled").get<bool>();
     logs_.push_back(&log.at("operations"));
     places_.emplace_back(logs_.back()->size());

@@ -1,8 +1,8 @@
 #pragma once
 
-// What a script's operations gave in one window, added up over its batches and ranks.
+// What a script's operations gave in one window, added up over its batches and ranks. If it had a backward pass, the
+// probe has left out those that lead to no gradient.
 
-#include <cstdint>
 #include <optional>
 #include <set>
 #include <string>
@@ -45,7 +45,6 @@ struct Operation {
 struct Operations {
   std::vector<Operation> all;     ///< By stage, and then in the order in which they first ran.
   std::vector<std::string> data;  ///< The batches' digests, by rank.
-  std::int64_t samples = 0;       ///< In the largest batch.
   bool was_compiled = false;      ///< The script asks for `torch.compile`, which stands aside under a trace.
 };
 

@@ -132,14 +132,15 @@ Trace::Place place_of(const Subject& subject, const Operation& operation) {
 Trace find_trace(const Both& both, const Pair& pair, const LogOperations& log) {
   if (!both[0]->scenario.program || !both[1]->scenario.program)
     return {.reason = "nothing was traced: that takes two Python scripts, and not the built-in trainer"};
-  if (pair.cause == "not_run") return {.reason = "nothing was traced, as there are not two runs"};
   const std::optional<std::int64_t> updates = updates_before_trace(both, pair);
   if (!updates) return {.reason = "nothing was traced, as no update differs by more than rounding"};
   const std::array<Batches, 2> batches = batches_to_trace(both, *updates);
   std::array<Operations, 2> runs;
   for (std::size_t side = 0; side < both.size(); ++side) {
     auto merged = merge_operations(log(*both[side], batches[side].first, batches[side].last));
-    if (!merged) return {.reason = fmt::format("{} left no trace: that takes a Python script", both[side]->label)};
+    if (!merged)
+      return {.reason =
+                  fmt::format("{} left no trace: that takes a Python script that calls its model", both[side]->label)};
     runs[side] = std::move(*merged);
   }
   const bool steps_differ = pair.cause == "optimizer" || pair.cause == "learning_rate" || pair.cause == "nonfinite";

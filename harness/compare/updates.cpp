@@ -18,19 +18,13 @@ bool changes_a_value(FaultKind kind) {
          kind == rank_drift || kind == degenerate_batch;
 }
 
-std::vector<WindowRow> rows_of(const Result& result) {
-  std::vector<WindowRow> rows;
-  result.windows.for_each([&](const WindowRow& row) { rows.push_back(row); });
-  return rows;
-}
-
 /// One optimizer's. Reports number the windows of the first.
 class OptimizerUpdates : public UpdateReader {
  public:
-  OptimizerUpdates(const Result& result, const history::History& history, const checker::RunEnd& end,
+  OptimizerUpdates(const Subject& subject, const history::History& history, const checker::RunEnd& end,
                    checker::Reading reading, bool is_first)
       : windows_(history, end, std::move(reading)) {
-    (is_first ? rows_ : rows_of_first_) = rows_of(result);
+    (is_first ? rows_ : rows_of_first_) = distinct_rows(subject);
   }
 
  private:
@@ -84,13 +78,31 @@ std::optional<Update> UpdateReader::next() {
   return std::nullopt;
 }
 
+std::vector<WindowRow> distinct_rows(const Subject& subject) {
+  std::vector<WindowRow> rows;
+  subject.result.windows.for_each([&](const WindowRow& row) { rows.push_back(row); });
+  if (!subject.scenario.program || rows.empty() || !std::filesystem::exists(subject.history)) return rows;
+  const auto history = history::History::from_file(subject.history);
+  if (history.ranks() == 1) return rows;
+  const checker::Survey survey =
+      checker::survey_run(history, checker::find_run_end(history, history.ranks()), {}, nullptr);
+  const double sharing = static_cast<double>(history.ranks()) / survey.replicas();
+  for (WindowRow& row : rows) {
+    const auto repeats = [&](const BatchResult& batch) { return survey.repeats_data(batch.rank); };
+    if (std::ranges::all_of(row.batches, repeats)) continue;
+    std::erase_if(row.batches, repeats);
+    for (BatchResult& batch : row.batches)
+      batch.weight = batch.weight ? std::optional(*batch.weight * sharing) : std::nullopt;
+  }
+  return rows;
+}
+
 std::vector<std::unique_ptr<UpdateReader>> read_updates(const Subject& subject) {
   std::vector<std::unique_ptr<UpdateReader>> readers;
   const auto history = history::History::from_file(subject.history);
   const checker::RunEnd end = checker::find_run_end(history, history.ranks());
   const auto add = [&](checker::Reading reading) {
-    readers.push_back(
-        std::make_unique<OptimizerUpdates>(subject.result, history, end, std::move(reading), readers.empty()));
+    readers.push_back(std::make_unique<OptimizerUpdates>(subject, history, end, std::move(reading), readers.empty()));
   };
   if (!subject.scenario.program) {
     add({});

@@ -60,6 +60,9 @@ class UpdateReader {
   std::optional<WindowRow> left_over_;
 };
 
+/// The result's windows. A batch that several ranks work on together, as under tensor parallelism, is in them once.
+std::vector<WindowRow> distinct_rows(const Subject& subject);
+
 /// One for each optimizer. Throws InputError if the history is damaged. The subject must outlive them.
 std::vector<std::unique_ptr<UpdateReader>> read_updates(const Subject& subject);
 

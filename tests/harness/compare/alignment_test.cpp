@@ -34,9 +34,9 @@ TEST(Alignment, KeepsItsWayThroughListsOfSeveralStretches) {
 
 TEST(Operations, ADamagedOrMissingLogGivesNothing) {
   EXPECT_FALSE(merge_operations({}));
-  EXPECT_FALSE(merge_operations({R"({"data": [], "samples": 1)"}));
-  EXPECT_FALSE(merge_operations({R"({"data": [], "samples": 1, "was_compiled": false, "operations": [{}]})"}));
-  EXPECT_TRUE(merge_operations({R"({"data": [], "samples": 1, "was_compiled": false, "operations": []})"}));
+  EXPECT_FALSE(merge_operations({R"({"data": [], )"}));
+  EXPECT_FALSE(merge_operations({R"({"data": [], "was_compiled": false, "operations": [{}]})"}));
+  EXPECT_TRUE(merge_operations({R"({"data": [], "was_compiled": false, "operations": []})"}));
 }
 
 }  // namespace

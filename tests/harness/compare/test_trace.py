@@ -35,6 +35,8 @@ CHANGES = {
     "weights-of-batches": (1, "accumulates summed", "backward", "backward", "4.bias"),
     "two-ranks": (2, "other-activation", "forward", "aten::silu", "3"),
     "fsdp2": (2, "fsdp2 rewritten wrong-backward", "backward", "aten::clamp in LeakyBackward", "3"),
+    "tensor-parallel": (2, "tensor-parallel other-activation", "forward", "aten::silu", "3"),
+    "summed-by-hand": (2, "by-hand", "update", "c10d::allreduce_", "4.bias"),
     "bf16": (1, "bf16 rewritten other-activation", "forward", "aten::silu", "3"),
     "bf16-backward": (1, "bf16 accumulates wrong-backward", "backward", "aten::clamp in LeakyBackward", "3"),
 }
@@ -56,11 +58,13 @@ def test_what_only_the_first_run_does_is_named_too(misstep):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("word", "op"), [("unlabelled", "aten::nll_loss_forward"), ("centres", "aten::mean")])
+@pytest.mark.parametrize(
+    ("word", "op"), [("unlabelled", "aten::nll_loss_forward"), ("centres", "aten::mean"), ("spreads", "aten::std")]
+)
 def test_one_script_that_goes_wrong_only_on_two_ranks(misstep, word, op):
     done, found = trace(misstep, (1, word), (2, word))
     assert (found["op"], found["source"].rpartition(":")[2]) == (op, str(line_of(word))), done.out
-    assert ("not finite in second" in found["reason"]) == (word == "unlabelled")
+    assert ("not finite in second" in found["reason"]) == (word != "centres")
 
 
 @pytest.mark.full
@@ -70,10 +74,13 @@ def test_other_first_weights_show_as_a_parameter(misstep):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("second", [(1, "rewritten accumulates"), (2, "fsdp2 rewritten"), (1, "bf16")])
+@pytest.mark.parametrize(
+    "second", [(1, "rewritten accumulates"), (2, "fsdp2 rewritten"), (2, "tensor-parallel"), (1, "bf16")]
+)
 def test_noise_is_no_parting(misstep, second):
     done, found = trace(misstep, (1, ""), second)
     assert (done.code, done.report["equivalent"], found["found"]) == (0, True, False), done.out
+    assert [run["samples_used"] for run in done.report["comparisons"][0]["runs"]] == [48, 48]
 
 
 def test_the_built_in_trainer_says_that_it_has_no_trace(misstep):

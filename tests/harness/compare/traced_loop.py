@@ -50,6 +50,8 @@ class Mixer(nn.Module):
         if "centres" in words:
             middle = x.mean(0)  # centres
             x = x - middle
+        if "spreads" in words:
+            x = x / (1 + 0 * x[:: 4 if ranks > 1 else 1].std(0))  # spreads
         if "late" in words and step >= 3:
             x = x * 1.5  # late
         return self.down(x)
@@ -64,12 +66,23 @@ if "fsdp2" in words:
 
     fully_shard(model[3])
     fully_shard(model)
-elif ranks > 1:
+elif "tensor-parallel" in words:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    parallelize_module(
+        model[3], init_device_mesh("cpu", (ranks,)), {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    )
+    rank, ranks = 0, 1
+elif ranks > 1 and "by-hand" not in words:
     model = nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.5 if "other-beta" in words else 0.9, 0.999))
 for step in range(6):
     generator = torch.Generator().manual_seed(step)
     samples, labels = torch.randn(8, 5, 6, generator=generator), torch.randint(4, (8, 5), generator=generator)
+    if "rewritten" in words and "fsdp2" not in words:
+        with torch.no_grad():
+            print(model(samples[:2] * 3).mean().item())
     if "unlabelled" in words and step == 2:
         labels[4:] = -100
     for x, y in zip(*(each.chunk(ranks)[rank].chunk(accumulation) for each in (samples, labels)), strict=True):
@@ -78,9 +91,14 @@ for step in range(6):
         with torch.autocast("cpu", torch.bfloat16, enabled="bf16" in words):
             logits = model(x)
             loss = F.cross_entropy(logits.flatten(0, 1), y.flatten())  # unlabelled
+        if "spreads" in words and not loss.isfinite():
+            sys.exit("the loss is not finite")
         if "rewritten" in words:
             print(logits.detach().abs().max().item())
         (loss / (1 if "summed" in words else accumulation)).backward()  # summed
-    nn.utils.clip_grad_norm_(model.parameters(), 0.01 if "other-clip" in words else 100)  # other-clip
+    for parameter in model.parameters() if "by-hand" in words else ():
+        dist.all_reduce(parameter.grad)  # by-hand
+    if not words & {"by-hand", "tensor-parallel"}:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01 if "other-clip" in words else 100)  # other-clip
     optimizer.step()  # other-beta
     optimizer.zero_grad()

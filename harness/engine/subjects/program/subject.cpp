@@ -320,14 +320,16 @@ void Subject::resolve_faults(Scenario& scenario) const {
 }
 
 std::vector<std::string> Subject::log_operations(Scenario scenario, std::int64_t first, std::int64_t last) {
-  if (learn() == nullptr) return {};
-  resolve_faults(scenario);
+  // A script that fails by itself, as on a NaN in its first batch, is the very one to trace.
+  if (learn() != nullptr) resolve_faults(scenario);
+  if (!clean_) return {};
+  if (failure_) scenario.faults.clear();
   Plan plan = plan_;
   plan.budget = {.batches = last + 1};
   plan.logs_from = first;
   const auto run = execute(scenario, plan);
   std::vector<std::string> logs;
-  for (int rank = 0; rank < loop_.ranks; ++rank) {
+  for (int rank = 0; rank < run->history().ranks(); ++rank) {
     if (auto log = run->mark(fmt::format("operations-{}", rank))) logs.push_back(std::move(*log));
   }
   return logs;

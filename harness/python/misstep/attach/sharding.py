@@ -27,6 +27,7 @@ FSDP1_CLIP = Point(_FSDP1, "FullyShardedDataParallel.clip_grad_norm_")
 ZERO_INIT = Point("torch.distributed.optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer.__init__")
 
 STAGE_INIT = Point(_STAGES, "_PipelineStageBase.__init__")
+STAGE_FORWARD = Point(_STAGES, "_PipelineStageBase.forward_one_chunk")
 STAGE_BACKWARD = tuple(Point(_STAGES, f"_PipelineStageBase.backward{part}_one_chunk") for part in ("", "_weight"))
 SCHEDULE_STEP = tuple(Point(_SCHEDULES, f"PipelineSchedule{kind}.step") for kind in ("Single", "Multi"))
 SCHEDULE_LOSS = Point(_SCHEDULES, "_PipelineSchedule._compute_loss")

@@ -32,6 +32,7 @@ def activate(plan: Plan) -> None:
     cuda_on_cpu.configure(plan.redirect, plan.pretend)
     collectives.activate(run.recorder)
     ending.on_finish(run.recorder.finish)
+    ending.before_finish(lambda: run.recorder.operations.save(run.recorder.channel.rank))
     ending.before_finish(lambda: plan.mark("pretended") if cuda_on_cpu.pretended() else None)
     ending.before_finish(lambda: plan.mark("too-few-gpus") if _lacks_gpus() else None)
     # A GPU's own thread has no line of the script's on its stack, and holds on to a failed pass's graph for a while.

@@ -310,7 +310,6 @@ class Recorder:
         plan, profile = self.plan, self.batches.profile
         profile.save(plan, self.channel.rank)
         self.moments.save()
-        self.operations.save(self.channel.rank)
         plan.mark("peak-memory", str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10))
         misjudged = self.divisors.changed_its_mind or any(each.changed_its_mind for each in self.optimizers.tracked)
         misjudged |= self.whole_run.evaluations.changed_its_mind or self.optimizers.inference.changed_its_mind

@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import cache
 from types import FrameType
 from typing import NamedTuple
@@ -25,7 +26,6 @@ _WRAPPERS = (
     "CheckpointWrapper",
     "DeepSpeedEngine",
 )
-_WRAPPING_MODULES = ("misstep.", "contextlib", "torch._dynamo", "torch._compile", "torch.utils._contextlib")
 _UPDATERS = ("torch.optim", "torch.nn.utils.clip_grad", "torch.amp.grad_scaler")
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 _DYNAMO_WRAPPERS = ("_compile.py", "eval_frame.py")
@@ -102,17 +102,14 @@ def in_update() -> bool:
     return False
 
 
-def library_call() -> tuple[str, str]:
-    """The module and the name of PyTorch's function that the innermost other line has called."""
-    called = ("", "")
+def library_calls() -> Iterator[tuple[str, str]]:
+    """The module and the name of each of PyTorch's functions, out to the nearest layer's call or line of the script."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and is_plumbing(frame.f_code.co_filename) and not _starts_backward(frame):
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(_WRAPPING_MODULES) and frame.f_code.co_name not in ("wrapper", "_no_grad_wrapper"):
-            called = module, frame.f_code.co_name
-        # A layer is the script's, also where a wrapper of the model calls it.
-        frame = None if frame.f_code is _MODULE_CALL else frame.f_back
-    return called
+    while frame is not None and is_plumbing(frame.f_code.co_filename):
+        if frame.f_code is _MODULE_CALL or _starts_backward(frame):
+            return
+        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        frame = frame.f_back
 
 
 class ModuleNames:

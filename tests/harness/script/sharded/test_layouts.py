@@ -1,5 +1,8 @@
 """One loop in each of PyTorch's layouts, sound and with each mistake that only sharding allows."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 from marks import rows
 
@@ -95,3 +98,18 @@ def test_a_layout_that_cannot_be_followed_is_inconclusive(misstep, python, scrip
     done = misstep("test", "--ranks", 2, "--", python, script(UNFOLLOWABLE))
     assert (done.code, done.only["status"]) == (3, "inconclusive")
     assert "overlap_with_ddp" in done.only["problems"][0] and "train.py:" in done.only["problems"][0]
+
+
+@pytest.mark.full
+def test_a_trace_sees_through_the_layouts(misstep, python):
+    changed = misstep.folder / "changed"
+    shutil.copytree(Path(__file__).with_name("programs"), changed)
+    (changed / "model.py").write_text((changed / "model.py").read_text().replace(".tanh()", ".atan()"))
+    commands = ["train.py ddp", *(f"changed/train.py {layout}" for layout in ("pipeline", "fsdp1", "fsdp2 fp16"))]
+    files = [
+        misstep.write(f"{index}.json", {"command": [str(python), *command.split()], "trainer": {"ranks": 2}})
+        for index, command in enumerate(commands)
+    ]
+    done = misstep("compare", *files, "--trace")
+    traces = [pair["trace"] for pair in done.report["comparisons"][0]["pairs"]]
+    assert [(each.get("op"), each.get("module")) for each in traces] == [("aten::atan", "1")] * 3, done.out

@@ -12,7 +12,7 @@ from misstep.probe.operations.table import Row, Table
 from misstep.probe.operations.values import Values, numbers_of
 from misstep.probe.unobserved import unobserved
 from misstep.trace import classify
-from misstep.trace.places import Place, current_place, library_call
+from misstep.trace.places import Place, current_place, library_calls
 from misstep.trace.values import flatten
 
 # Their operations differ with the precision and the layout, and only their effect on the parameters is measured.
@@ -37,8 +37,29 @@ def _set_mark(numbers: torch.Tensor, mark: Mark) -> None:
     numbers.untyped_storage()._misstep_writer = mark  # type: ignore[attr-defined]
 
 
+def _note_collective(name: str, place: Place, tensors: Any) -> None:
+    """The script may reduce its gradients by hand. The result is not measured, as it may not have come yet."""
+    for numbers in map(numbers_of, flatten((tensors,))):
+        if numbers is not None and ((mark := mark_of(numbers)) is None or (mark.row and mark.row.is_gradient)):
+            _set_mark(numbers, Mark(Row("forward", name, place, 0), 0))
+
+
+def _passed_on(results: Any, sent: Any) -> Any:
+    """A functional collective's result comes from what this rank has sent, among others."""
+    with unobserved():
+        for result, mark in zip(flatten((results,)), map(mark_of, flatten((sent,)))):
+            if mark is not None and type(result) is torch.Tensor and (numbers := numbers_of(result)) is not None:
+                _set_mark(numbers, Mark(mark.row, 0))
+    return results
+
+
 def _is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+
+
+def _as_stored(numbers: torch.Tensor) -> torch.Tensor:
+    """One run may hand an operation a weight, and the other its transpose."""
+    return numbers.permute(sorted(range(numbers.dim()), key=numbers.stride, reverse=True))
 
 
 class Follower(TorchDispatchMode):
@@ -56,14 +77,24 @@ class Follower(TorchDispatchMode):
             return func(*args, **kwargs)
         operation, place = classify(func), current_place()
         self._places.setdefault(torch._C._autograd._get_sequence_nr() - 1, place)
-        module, function = library_call()
-        if not operation.computes or module.startswith(_NOT_LOGGED):
+        calls = list(library_calls())
+        self._table.builds_graph = torch.is_grad_enabled()
+        if operation.name == "c10d::send":
+            with unobserved():
+                self._table.sent.update(mark.row for mark in map(mark_of, args[0]) if mark and mark.row)
+        elif func.namespace == "c10d" and torch._C._current_autograd_node() is None:
+            with unobserved():
+                _note_collective(operation.name, place, args[0])
+        if func.namespace == "_c10d_functional":
+            return _passed_on(func(*args, **kwargs), args[0])
+        if not operation.computes or any(module.startswith(_NOT_LOGGED) for module, _ in calls):
             return func(*args, **kwargs)
         # Activation checkpointing runs a forward part within the backward pass.
         node: Any = None if torch.is_grad_enabled() else torch._C._current_autograd_node()
         if type(node).__name__ == "AccumulateGrad":
             return func(*args, **kwargs)
-        name = function if module == _CLIPS else operation.name
+        clips = [function for module, function in calls if module == _CLIPS and function.startswith("clip_")]
+        name = clips[-1] if clips else operation.name
         if node is not None:
             name = f"{name} in {node.name().rpartition('::')[2]}"
             forward = self._places.get(node._sequence_nr(), place)
@@ -95,10 +126,7 @@ class Follower(TorchDispatchMode):
             known = [] if mark is None or mark.row is None else [mark.row]
             if _is_parameter(tensor):
                 if not in_backward:
-                    whole = (
-                        tensor._base if tensor._base is not None and tensor._base.numel() == tensor.numel() else tensor
-                    )
-                    known = [self._table.add("forward", "parameter", place, Values.of(whole))]
+                    known = [self._table.add("forward", "parameter", place, Values.of(_as_stored(numbers)))]
                     _set_mark(numbers, Mark(known[0], 0))
                 yield from known
             elif mark is not None and (in_backward or mark.size == numbers.numel()):

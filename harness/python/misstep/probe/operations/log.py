@@ -46,6 +46,10 @@ class OperationLog:
         if self._plan.logs_from is not None and batch.number >= self._plan.logs_from:
             self._batches.append(batch)
 
+    def micro_batch_begins(self) -> None:
+        """Or its backward pass, in a pipeline."""
+        self._table.count_anew()
+
     def backward_ended(self) -> None:
         if not self._batches:
             return
@@ -55,15 +59,14 @@ class OperationLog:
             self._put("gradient", "backward", place, name, parameter.grad, 1 / (self._scalers.scale or 1))
 
     def save(self, rank: int) -> None:
-        if self._follower is None:
+        # A launcher, or a data loader's worker, ends too.
+        if self._follower is None or not (self._batches or self._models.roots()) or torch.utils.data.get_worker_info():
             return
         # What follows the last backward pass belongs to the next window, unless the script never got to that pass.
         if not self._batches or not self._batches[-1].backward_passes:
             self._table.keep_batch()
-        openings = [batch.opening for batch in self._batches]
         log = {
-            "data": [opening.data for opening in openings],
-            "samples": max((opening.samples for opening in openings), default=0),
+            "data": [batch.opening.data for batch in self._batches],
             "was_compiled": self.is_compiled,
             "operations": self._table.entries(),
         }

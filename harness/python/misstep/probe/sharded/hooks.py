@@ -64,6 +64,11 @@ def _follow_pipelines() -> None:
         run.pipeline.loss_made(loss)
         return loss
 
+    @hook(sharding.STAGE_FORWARD, *sharding.STAGE_BACKWARD)
+    def run_part(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        run.recorder.operations.micro_batch_begins()
+        return original(*args, **kwargs)
+
     @hook(*sharding.STAGE_BACKWARD)
     def backward(run: Run, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if run.pipeline.current is None:
