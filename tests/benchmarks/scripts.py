@@ -14,6 +14,7 @@ from statistics import median
 TIMED = Path(__file__).with_name("timed_script.py")
 ROUNDS = 3
 SHARDED_BATCHES = 48
+SHARDED = Path(__file__).parents[1] / "harness/script/sharded/programs/train.py"
 SMALL = Path(__file__).parents[1] / "scripts/sound/accumulate_by_index.py"
 
 
@@ -70,6 +71,13 @@ def standard_set(misstep, *options):
         return time.perf_counter() - start, len(json.loads(Path(folder, "report.json").read_text())["scenarios"])
 
 
+def four_ranks(misstep):
+    start = time.perf_counter()
+    command = [misstep, "test", "--ranks", "4", "--", sys.executable, SHARDED, "fsdp2"]
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
+
+
 def measure(build):
     misstep = build / "bin/misstep"
     figures = {}
@@ -83,4 +91,5 @@ def measure(build):
     figures["probe_overhead_fsdp2"] = overhead(misstep, "lm", 4, ranks=2)
     forked, cases = standard_set(misstep)
     fresh, _ = standard_set(misstep, "--fresh")
+    figures["four_ranks_seconds"] = four_ranks(misstep)
     return figures | {"standard_cases": cases, "standard_set_seconds": forked, "fork_speedup": fresh / forked}

@@ -46,11 +46,14 @@ ANY_TORCH = {
 }
 
 
+def marks_of(name):
+    """Two ranks take twice the time, so CI has only two such scripts."""
+    return pytest.mark.any_torch if name in ANY_TORCH else pytest.mark.full if name.startswith("ddp_") else ()
+
+
 def scripts_in(folder):
-    return [
-        pytest.param(path, id=path.stem, marks=pytest.mark.any_torch if path.stem in ANY_TORCH else ())
-        for path in sorted((SCRIPTS / folder).glob("*.py"))
-    ]
+    paths = sorted((SCRIPTS / folder).glob("*.py"))
+    return [pytest.param(path, id=path.stem, marks=marks_of(path.stem)) for path in paths]
 
 
 def run_on(misstep, python, path, *options):

@@ -58,7 +58,7 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("name", rows(MISTAKES, in_ci=["shard-skipped", "clip-of-shard"]))
+@pytest.mark.parametrize("name", rows(MISTAKES, in_ci=["clip-of-shard"]))
 def test_a_mistake_is_found(misstep, python, found, name):
     ranks, words, case, finding = MISTAKES[name]
     against = ("--against-ranks", 1) if name == "depends-on-ranks" else ()

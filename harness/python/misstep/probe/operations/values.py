@@ -65,5 +65,9 @@ class Values:
         self.varies |= self.calls > 0 and abs(self.squares / self.calls - other.squares) > 1e-12 * other.squares
         self.is_partial, self.is_exact = self.is_partial or other.is_partial, other.is_exact
         self.sketch = [own + added for own, added in zip(self.sketch, other.sketch)]
-        for total in ("calls", "elements", "sum", "magnitudes", "squares", "nonfinite"):
-            setattr(self, total, getattr(self, total) + getattr(other, total))
+        self.calls += other.calls
+        self.elements += other.elements
+        self.sum += other.sum
+        self.magnitudes += other.magnitudes
+        self.squares += other.squares
+        self.nonfinite += other.nonfinite
