@@ -55,7 +55,8 @@ def paired_ratios(misstep, model, accumulation, ranks=1):
             ratios.append(with_probe / plain)
         for loop in loops:
             loop.close()
-        assert [process.wait() for process in processes] == [0, 0]
+        codes = [process.wait() for process in processes]
+        assert codes == [0, 0], f"the plain run and the probed one exited with {codes}"
         return ratios
 
 

@@ -62,3 +62,6 @@ with socket.socket(socket.AF_UNIX) as turns:
         optimizer.zero_grad()
         if timed:
             turns.sendall(f"{time.process_time() - start}\n".encode())
+if is_sharded:
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
