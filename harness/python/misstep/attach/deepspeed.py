@@ -81,6 +81,16 @@ def follow_cuda_on_cpu() -> None:
         """Lightning gives it its device's index, and a CPU has none."""
         original(engine, None if cuda_on_cpu.active and getattr(args, "device_rank", 0) is None else args)
 
+    def gather_in_order(original: Function, *args: Any, **kwargs: Any) -> Any:
+        """ZeRO 3 waits only for the last of several. NCCL finishes them in order, and Gloo's threads do not."""
+        work = original(*args, **kwargs)
+        if cuda_on_cpu.active and work is not None:
+            work.wait()
+        return work
+
+    for name in ("all_gather", "all_gather_into_tensor"):
+        Point("deepspeed.comm.torch", f"TorchBackend.{name}").around(gather_in_order)
+
     @Point("deepspeed.accelerator.cpu_accelerator", "CPU_Accelerator.is_fp16_supported").around
     def allow_fp16(original: Function, accelerator: Any) -> Any:
         return cuda_on_cpu.active or original(accelerator)

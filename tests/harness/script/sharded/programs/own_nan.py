@@ -35,6 +35,21 @@ elif sys.argv[1].startswith("deepspeed"):
 
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It would be compiled first, which takes minutes.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
+    backend = sys.modules["deepspeed.comm.torch"].TorchBackend
+
+    def waited(gather):
+        """ZeRO 3 waits only for the last of several, and Gloo may finish them in any order."""
+
+        def gather_at_once(*args, **kwargs):
+            if (work := gather(*args, **kwargs)) is not None:
+                work.wait()
+            return work
+
+        return gather_at_once
+
+    backend.all_gather, backend.all_gather_into_tensor = map(
+        waited, (backend.all_gather, backend.all_gather_into_tensor)
+    )
     _, stage, precision = sys.argv[1].split("-")
     config = {
         "train_batch_size": 4 * ranks,
