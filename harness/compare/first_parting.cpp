@@ -170,7 +170,7 @@ class View {
     if (a.is_partial || b.is_partial || a.elements * b.elements == 0) return false;
     if (has_same_batches_) return true;
     if (a.is_gradient && parameter_sizes_.contains(a.size()) && a.size() == b.size()) return false;
-    if (std::min(a.size(), b.size()) <= 1 && a.size() == b.size()) return false;
+    if (a.size() <= 1 && a.size() == b.size()) return false;
     const bool is_constant = !a.varies && !b.varies;
     // A constant that grows with the batch, such as `arange`'s, is another one.
     if (a.size() != b.size()) return !(is_constant && a.calls > 1 && b.calls > 1 && !a.is_gradient);

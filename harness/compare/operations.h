@@ -15,14 +15,14 @@ namespace misstep::compare {
 /// In the order in which a window goes through them. The last three are measured once for each parameter.
 enum class Stage { forward, backward, gradient, clipped, step };
 
-/// All that the calls of an operation gave. Infinities, NaNs and a mask's large negative values are only counted.
+/// All that the calls of an operation gave. Infinities, NaNs and a mask's large negative values count as zeros.
 struct Values {
   double calls = 0;
   double elements = 0;
   double sum = 0;
   double magnitudes = 0;
   double squares = 0;
-  double nonfinite = 0;
+  double nonfinite = 0;  ///< Not those of a mask.
   history::Sketch sketch{};
   bool varies = false;       ///< From one call to another.
   bool is_partial = false;   ///< Each rank has a term of a sum.

@@ -21,7 +21,6 @@ constexpr double kUsualMargin = 8;
 struct Batches {
   std::int64_t first = 0;
   std::int64_t last = 0;
-  bool applied = false;
 };
 
 /// The windows from the last update that agrees to the next. The last is what follows if the run ends before that.
@@ -32,7 +31,7 @@ std::vector<Batches> windows_after(const Result& result, std::int64_t updates) {
   result.windows.for_each([&](const WindowRow& row) {
     if (row.batches.empty() || applied > updates) return;
     const auto [first, last] = std::ranges::minmax(row.batches, {}, &BatchResult::batch);
-    previous = {first.batch, last.batch, row.applied};
+    previous = {first.batch, last.batch};
     if (applied == updates) windows.push_back(previous);
     applied += row.applied ? 1 : 0;
   });

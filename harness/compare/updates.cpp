@@ -21,10 +21,10 @@ bool changes_a_value(FaultKind kind) {
 /// One optimizer's. Reports number the windows of the first.
 class OptimizerUpdates : public UpdateReader {
  public:
-  OptimizerUpdates(const Subject& subject, const history::History& history, const checker::RunEnd& end,
+  OptimizerUpdates(const std::vector<WindowRow>& rows, const history::History& history, const checker::RunEnd& end,
                    checker::Reading reading, bool is_first)
       : windows_(history, end, std::move(reading)) {
-    (is_first ? rows_ : rows_of_first_) = distinct_rows(subject);
+    (is_first ? rows_ : rows_of_first_) = rows;
   }
 
  private:
@@ -101,8 +101,9 @@ std::vector<std::unique_ptr<UpdateReader>> read_updates(const Subject& subject) 
   std::vector<std::unique_ptr<UpdateReader>> readers;
   const auto history = history::History::from_file(subject.history);
   const checker::RunEnd end = checker::find_run_end(history, history.ranks());
+  const std::vector<WindowRow> rows = distinct_rows(subject);
   const auto add = [&](checker::Reading reading) {
-    readers.push_back(std::make_unique<OptimizerUpdates>(subject, history, end, std::move(reading), readers.empty()));
+    readers.push_back(std::make_unique<OptimizerUpdates>(rows, history, end, std::move(reading), readers.empty()));
   };
   if (!subject.scenario.program) {
     add({});

@@ -12,6 +12,11 @@ from misstep.shards.pieces import Piece, Ranks, Unfollowable
 from misstep.shards.weight import Weight
 
 
+def whole_shape(parameter: torch.Tensor) -> torch.Size:
+    """ZeRO 3 leaves a parameter empty between its uses."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def partition_of(parameter: Any) -> Piece:
     """Of a parameter under ZeRO 3, in the type in which the model computes."""
     ranks, size = pieces.ranks_of(parameter.ds_process_group), parameter.ds_tensor.numel()
@@ -24,7 +29,7 @@ class ZeroWeight(Weight):
 
     def __init__(self, zero: Partitions, group: int, parameter: torch.Tensor, start: int, in_holder: slice) -> None:
         super().__init__(zero.masters[group])
-        self.shape = getattr(parameter, "ds_shape", parameter.shape)
+        self.shape = whole_shape(parameter)
         self.parameter = parameter
         self._zero = zero
         self._group = group

@@ -75,10 +75,6 @@ def own_piece(parameter: torch.Tensor) -> Piece:
     return partition_of(parameter) if hasattr(parameter, "ds_id") else pieces.piece_of(parameter)
 
 
-def whole_shape(parameter: torch.Tensor) -> torch.Size:
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
-
-
 def layouts_of(parameters: Iterable[torch.Tensor]) -> list[str]:
     """In words. None if they are whole."""
     index = Index()

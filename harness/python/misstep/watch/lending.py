@@ -18,6 +18,7 @@ import torch
 
 from misstep import capsule
 from misstep.shards import pieces, registry
+from misstep.shards.deepspeed import whole_shape
 
 _POLL_SECONDS = 0.2  # A thousand ranks may ask one file server.
 _WAIT_SECONDS = 30
@@ -59,7 +60,7 @@ def _lend(request: Path, rank: int) -> None:
 def gather(parameters: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The whole of each, on the host."""
     keys = {id(parameter): key for key, parameter in registry.split_parameters().items()}
-    shapes = {name: registry.whole_shape(each) for name, each in parameters.items()}
+    shapes = {name: whole_shape(each) for name, each in parameters.items()}
     if sum(shapes[name].numel() * each.element_size() for name, each in parameters.items()) > _MOST_BYTES:
         raise NoShards(f"the weights take more than {_MOST_BYTES >> 30} GiB")
     own = {name: registry.own_piece(each) for name, each in parameters.items()}
