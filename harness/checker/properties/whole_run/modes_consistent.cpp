@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 
 #include "harness/checker/property.h"
@@ -47,18 +48,39 @@ class ModesConsistent : public Check {
 
   void on_end() override {
     const history::History unbroken = run_.unbroken();
+    std::vector<Mode> of_first_rank;
     for (int rank = 0; rank < unbroken.ranks(); ++rank) {
       const std::vector<Mode> modes = history::first_of<Mode>(unbroken.stream(rank), kMostModes);
       if (!modes.empty()) set_evidence(windows_);
+      if (rank == 0) of_first_rank = modes;
+      // A pipeline's later stages have other layers.
+      const bool is_replica = rank > 0 && run_.scenario.program && !run_.survey.repeats_data(rank);
       std::map<std::string, const Mode*> last;
       for (const Mode& mode : modes) {
         const Mode* before = std::exchange(last[mode.site], &mode);
+        if (before == nullptr && is_replica) check_start(rank, mode, of_first_rank);
         // The way back, at the next epoch's start, is no second mistake.
         if (before != nullptr && check_training(rank, *before, mode)) break;
       }
     }
     if (!run_.known.exhaustive && !run_.scenario.faults.empty()) return;
     for (const history::Metric& metric : evaluations_of(unbroken).metrics) check_evaluation(metric);
+  }
+
+  /// A rank that evaluates before its first batch has no earlier mode of its own to be held to.
+  void check_start(int rank, const Mode& own, const std::vector<Mode>& of_first_rank) {
+    const auto first = std::ranges::find(of_first_rank, own.site, &Mode::site);
+    if (first == of_first_rank.end() || first->batch != own.batch || first->trainable != own.trainable) return;
+    const auto change = [&](Layers a, Layers b) {
+      return first->training != own.training || (a != Layers::absent && b != Layers::absent) ? change_in(a, b) : 0;
+    };
+    const int dropout = change(first->dropout, own.dropout);
+    const int more_on = dropout != 0 ? dropout : change(first->batch_norm, own.batch_norm);
+    if (more_on == 0) return;
+    const int in_eval = more_on < 0 ? rank : 0;
+    found(kLeftInEval, {.rank = in_eval, .batch = own.batch}, own.source.value_or(""),
+          fmt::format("rank {} trained batch {} with {} in eval mode, where rank {} had it in training mode", in_eval,
+                      own.batch, dropout != 0 ? "dropout" : "BatchNorm", rank - in_eval));
   }
 
   /// Says whether it has found something.

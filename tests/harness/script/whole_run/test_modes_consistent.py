@@ -101,3 +101,17 @@ ANY_TORCH = ("left-in-eval", "evaluates-with-norm")
 def test_modes_consistent(loop, check, name):
     finding, parts = CASES[name]
     check(loop(**parts), "modes-consistent", finding)
+
+
+ON_TWO_RANKS = {
+    "first-rank-starts-in-eval": ("warning left-in-eval", DROPOUT, "if rank == 0: model.eval()"),
+    "last-rank-starts-in-eval-inside-ddp": ("warning left-in-eval", DROPOUT, "if rank == 1: model.module.eval()"),
+    "one-rank-evaluates-first": (None, DROPOUT, "if rank == 0: evaluate()"),
+    "off-on-both": (None, DROPOUT, "model.eval()"),
+}
+
+
+@pytest.mark.parametrize("name", rows(ON_TWO_RANKS, ["first-rank-starts-in-eval"]))
+def test_the_ranks_start_in_one_mode(loop, check, name):
+    finding, setup, built = ON_TWO_RANKS[name]
+    check(loop("--ranks", 2, setup=setup, built=built), "modes-consistent", finding)
