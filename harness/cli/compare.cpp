@@ -119,16 +119,18 @@ class Contest {
         ++index;
       }
       report.comparisons.push_back(compare::compare(heat.name, subjects));
-      if (options_.trace) add_traces(subjects, report.comparisons.back());
+      add_traces(subjects, report.comparisons.back());
     }
   }
 
-  static void add_traces(const std::vector<compare::Subject>& subjects, compare::Comparison& comparison) {
+  /// The allowance for rounding can hide another operation, so an equivalent pair is traced unasked.
+  void add_traces(const std::vector<compare::Subject>& subjects, compare::Comparison& comparison) const {
     const auto log = [](const compare::Subject& subject, std::int64_t first, std::int64_t last) {
       return engine::program::Subject::of(subject.scenario)->log_operations(subject.scenario, first, last);
     };
     for (std::size_t i = 0; i < comparison.pairs.size(); ++i) {
       compare::Pair& pair = comparison.pairs[i];
+      if (!options_.trace && pair.verdict != compare::Likeness::equivalent) continue;
       try {
         compare::trace_pair(subjects[0], subjects[i + 1], log, pair);
       } catch (const engine::Interrupted&) {
@@ -136,6 +138,7 @@ class Contest {
       } catch (const std::exception& error) {
         pair.trace = {.reason = fmt::format("the trace failed: {}", error.what())};
       }
+      if (!options_.trace && pair.verdict == compare::Likeness::equivalent) pair.trace.reset();
     }
   }
 

@@ -14,14 +14,14 @@ def line_of(word):
     return next(number for number, line in enumerate(lines, 1) if line.endswith(f"# {word}"))
 
 
-def trace(misstep, first, second, python=sys.executable):
+def trace(misstep, first, second, python=sys.executable, flag="--trace"):
     """Each is its ranks and the script's words."""
     files = []
     for name, (ranks, words) in (("first", first), ("second", second)):
         keys = {"trainer": {"ranks": ranks}} if ranks > 1 else {}
         files.append(misstep.write(f"{name}.json", {"command": [str(python), str(LOOP), *words.split()], **keys}))
-    done = misstep("compare", *files, "--trace")
-    return done, done.report["comparisons"][0]["pairs"][0]["trace"]
+    done = misstep("compare", *files, flag)
+    return done, done.report["comparisons"][0]["pairs"][0].get("trace")
 
 
 # The second run's ranks and words, of which the last is the change; then the phase, the operation and the module.
@@ -81,6 +81,13 @@ def test_noise_is_no_parting(misstep, second):
     done, found = trace(misstep, (1, ""), second)
     assert (done.code, done.report["equivalent"], found["found"]) == (0, True, False), done.out
     assert [run["samples_used"] for run in done.report["comparisons"][0]["runs"]] == [48, 48]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("words", "code"), [("bf16 rewritten", 0), ("bf16 rewritten other-activation", 1)])
+def test_the_allowance_for_bf16_hides_no_other_operation(misstep, words, code):
+    done, found = trace(misstep, (1, ""), (1, words), flag="--equivalent")
+    assert (done.code, found and found["op"]) == (code, "aten::silu" if code else None), done.out
 
 
 def test_the_built_in_trainer_says_that_it_has_no_trace(misstep):
