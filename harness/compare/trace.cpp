@@ -173,12 +173,16 @@ void trace_pair(const Subject& first, const Subject& second, const LogOperations
     trace.reason = fmt::format("in window {}, as rounding may explain, {}", gap.window, trace.reason);
     return;
   }
-  pair.verdict = Likeness::different;
+  // A ReLU that rounding has switched leaves the forward pass as it was, and may be written in two ways.
+  const bool may_be_kink = trace.place->phase == Phase::backward;
+  pair.verdict = may_be_kink ? Likeness::inconclusive : Likeness::different;
   pair.updates_agreed = updates;
   pair.window = gap.window;
   pair.cause = "operation";
-  pair.reason =
-      fmt::format("the gradients are {} apart, and the trace shows that rounding is not why", share(gap.distance));
+  pair.reason = fmt::format("the gradients are {} apart, and {}", share(gap.distance),
+                            may_be_kink ? "the backward passes make different operations. A ReLU that rounding has "
+                                          "switched would look the same; compare a shorter run, or in fp32"
+                                        : "the trace shows that rounding is not why");
 }
 
 }  // namespace misstep::compare

@@ -14,7 +14,8 @@ namespace misstep::compare {
 using LogOperations = std::function<std::vector<std::string>(const Subject&, std::int64_t first, std::int64_t last)>;
 
 /// Of an equivalent pair it traces the first update whose gradients are further apart than plain rounding explains.
-/// If the runs do different things there, they are no longer equivalent.
+/// If the runs do different things there, they are no longer equivalent: different, or inconclusive if only
+/// their backward passes do.
 void trace_pair(const Subject& first, const Subject& second, const LogOperations& log, Pair& pair);
 
 }  // namespace misstep::compare

@@ -48,7 +48,8 @@ def test_the_changed_line_is_named(misstep, python, name):
     done, found = trace(misstep, (1, ""), (ranks, words), python)
     assert [found.get(key) for key in ("run", "phase", "op", "module")] == ["second", *expected], done.out
     assert found["source"].endswith(f"traced_loop.py:{line_of(words.split()[-1])}")
-    assert done.report["equivalent"] is False and expected[1].split()[0] in done.out
+    assert done.report["equivalent"] is (None if name == "bf16-backward" else False)
+    assert expected[1].split()[0] in done.out
 
 
 @pytest.mark.full
@@ -88,6 +89,34 @@ def test_noise_is_no_parting(misstep, second):
 def test_the_allowance_for_bf16_hides_no_other_operation(misstep, words, code):
     done, found = trace(misstep, (1, ""), (1, words), flag="--equivalent")
     assert (done.code, found and found["op"]) == (code, "aten::silu" if code else None), done.out
+
+
+RELU = """
+import sys, torch
+torch.manual_seed(0)
+first, last = torch.nn.Linear(8, 32), torch.nn.Linear(32, 4).requires_grad_(False)
+class Model(torch.nn.Sequential):
+    def forward(self, x):
+        return last(first(x).clamp(min=0) if sys.argv[1] == "clamp" else first(x).relu())
+model = Model(first, last)
+optimizer = torch.optim.SGD(first.parameters(), 0.01)
+inputs = torch.randn(6, 16, 8)
+first.bias.data = -first.weight.data @ inputs[0, 0] - 1e-5  # Rounding decides which units the first sample turns on.
+for x, y in zip(inputs, torch.randint(4, (6, 16))):
+    with torch.autocast("cpu", enabled=sys.argv[1] == "clamp"):
+        loss = torch.nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@pytest.mark.full
+def test_a_switching_relu_that_is_written_in_two_ways_is_not_called_different(misstep):
+    script = misstep.write("relu.py", RELU)
+    files = [misstep.write(f"{way}.json", {"command": [sys.executable, str(script), way]}) for way in ("relu", "clamp")]
+    done = misstep("compare", *files, "--equivalent")
+    assert (done.code, done.report["comparisons"][0]["pairs"][0]["cause"]) == (3, "operation"), done.out
 
 
 def test_the_built_in_trainer_says_that_it_has_no_trace(misstep):
