@@ -134,9 +134,9 @@ class Contest {
       try {
         compare::trace_pair(subjects[0], subjects[i + 1], log, pair);
       } catch (const engine::Interrupted&) {
-        pair.trace = {.reason = "the trace was interrupted"};
+        compare::give_up_trace(subjects[0], subjects[i + 1], "the trace was interrupted", pair);
       } catch (const std::exception& error) {
-        pair.trace = {.reason = fmt::format("the trace failed: {}", error.what())};
+        compare::give_up_trace(subjects[0], subjects[i + 1], fmt::format("the trace failed: {}", error.what()), pair);
       }
       if (!options_.trace && pair.verdict == compare::Likeness::equivalent) pair.trace.reset();
     }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 #include <utility>
 
 #include "harness/checker/tolerance.h"
@@ -138,8 +139,8 @@ Trace find_trace(const Both& both, const Pair& pair, const LogOperations& log) {
   for (std::size_t side = 0; side < both.size(); ++side) {
     auto merged = merge_operations(log(*both[side], batches[side].first, batches[side].last));
     if (!merged)
-      return {.reason =
-                  fmt::format("{} left no trace: that takes a Python script that calls its model", both[side]->label)};
+      throw std::runtime_error(
+          fmt::format("{} left no trace: that takes a Python script that calls its model", both[side]->label));
     runs[side] = std::move(*merged);
   }
   const bool steps_differ = pair.cause == "optimizer" || pair.cause == "learning_rate" || pair.cause == "nonfinite";
@@ -161,28 +162,43 @@ Trace find_trace(const Both& both, const Pair& pair, const LogOperations& log) {
   return trace;
 }
 
+const Gap& traced_gap(const Both& both, const Pair& pair) { return pair.gaps[*updates_before_trace(both, pair)]; }
+
+/// An equivalent pair ends at its traced gap.
+void overturn(const Both& both, Likeness verdict, const char* cause, const char* why, Pair& pair) {
+  const Gap& gap = traced_gap(both, pair);
+  pair.updates_agreed = *updates_before_trace(both, pair);
+  pair.verdict = verdict;
+  pair.window = gap.window;
+  pair.cause = cause;
+  pair.reason = fmt::format("the gradients are {} apart, and {}", share(gap.distance), why);
+}
+
 }  // namespace
 
 void trace_pair(const Subject& first, const Subject& second, const LogOperations& log, Pair& pair) {
   const Both both{&first, &second};
   Trace& trace = pair.trace.emplace(find_trace(both, pair, log));
   if (pair.verdict != Likeness::equivalent || !trace.place) return;
-  const std::int64_t updates = *updates_before_trace(both, pair);
-  const Gap& gap = pair.gaps[updates];
   if (trace.other && trace.other->op == trace.place->op) {
-    trace.reason = fmt::format("in window {}, as rounding may explain, {}", gap.window, trace.reason);
-    return;
+    trace.reason =
+        fmt::format("in window {}, as rounding may explain, {}", traced_gap(both, pair).window, trace.reason);
+  } else if (trace.place->phase == Phase::backward) {
+    // A ReLU that rounding has switched leaves the forward pass as it was, and may be written in two ways.
+    overturn(both, Likeness::inconclusive, "operation",
+             "the backward passes make different operations. A ReLU that rounding has switched would look the same; "
+             "compare a shorter run, or in fp32",
+             pair);
+  } else {
+    overturn(both, Likeness::different, "operation", "the trace shows that rounding is not why", pair);
   }
-  // A ReLU that rounding has switched leaves the forward pass as it was, and may be written in two ways.
-  const bool may_be_kink = trace.place->phase == Phase::backward;
-  pair.verdict = may_be_kink ? Likeness::inconclusive : Likeness::different;
-  pair.updates_agreed = updates;
-  pair.window = gap.window;
-  pair.cause = "operation";
-  pair.reason = fmt::format("the gradients are {} apart, and {}", share(gap.distance),
-                            may_be_kink ? "the backward passes make different operations. A ReLU that rounding has "
-                                          "switched would look the same; compare a shorter run, or in fp32"
-                                        : "the trace shows that rounding is not why");
+}
+
+void give_up_trace(const Subject& first, const Subject& second, std::string reason, Pair& pair) {
+  const Both both{&first, &second};
+  pair.trace = {.reason = std::move(reason)};
+  if (pair.verdict == Likeness::equivalent && updates_before_trace(both, pair))
+    overturn(both, Likeness::inconclusive, "untraced", "there is no trace to show that rounding is why", pair);
 }
 
 }  // namespace misstep::compare

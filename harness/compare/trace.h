@@ -15,7 +15,10 @@ using LogOperations = std::function<std::vector<std::string>(const Subject&, std
 
 /// Of an equivalent pair it traces the first update whose gradients are further apart than plain rounding explains.
 /// If the runs do different things there, they are no longer equivalent: different, or inconclusive if only
-/// their backward passes do.
+/// their backward passes do. Throws if a run leaves no log.
 void trace_pair(const Subject& first, const Subject& second, const LogOperations& log, Pair& pair);
+
+/// For when `trace_pair` has thrown. An equivalent pair with a gap to trace becomes inconclusive.
+void give_up_trace(const Subject& first, const Subject& second, std::string reason, Pair& pair);
 
 }  // namespace misstep::compare

@@ -119,6 +119,17 @@ def test_a_switching_relu_that_is_written_in_two_ways_is_not_called_different(mi
     assert (done.code, done.report["comparisons"][0]["pairs"][0]["cause"]) == (3, "operation"), done.out
 
 
+@pytest.mark.full
+def test_a_wide_gap_whose_trace_fails_is_not_called_equivalent(misstep):
+    loses_log = "import misstep.probe.operations.log\nmisstep.probe.operations.log.json = None\n"
+    script = misstep.write("relu.py", loses_log + RELU)
+    files = [misstep.write(f"{way}.json", {"command": [sys.executable, str(script), way]}) for way in ("relu", "clamp")]
+    done = misstep("compare", *files, "--equivalent")
+    pair = done.report["comparisons"][0]["pairs"][0]
+    assert (done.code, pair["cause"]) == (3, "untraced"), done.out
+    assert "left no trace" in pair["trace"]["reason"] and "left no trace" in done.out
+
+
 def test_the_built_in_trainer_says_that_it_has_no_trace(misstep):
     scenario = misstep.write("nan.json", {"faults": [{"kind": "nan_loss", "batch": 5}]})
     done = misstep("compare", scenario, "--presets", "safe,megatron", "--trace")
