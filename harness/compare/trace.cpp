@@ -162,12 +162,10 @@ Trace find_trace(const Both& both, const Pair& pair, const LogOperations& log) {
   return trace;
 }
 
-const Gap& traced_gap(const Both& both, const Pair& pair) { return pair.gaps[*updates_before_trace(both, pair)]; }
-
-/// An equivalent pair ends at its traced gap.
-void overturn(const Both& both, Likeness verdict, const char* cause, const char* why, Pair& pair) {
-  const Gap& gap = traced_gap(both, pair);
-  pair.updates_agreed = *updates_before_trace(both, pair);
+/// An equivalent pair ends at the gap that follows so many `updates`.
+void overturn(std::int64_t updates, Likeness verdict, const char* cause, const char* why, Pair& pair) {
+  const Gap& gap = pair.gaps[updates];
+  pair.updates_agreed = updates;
   pair.verdict = verdict;
   pair.window = gap.window;
   pair.cause = cause;
@@ -180,25 +178,25 @@ void trace_pair(const Subject& first, const Subject& second, const LogOperations
   const Both both{&first, &second};
   Trace& trace = pair.trace.emplace(find_trace(both, pair, log));
   if (pair.verdict != Likeness::equivalent || !trace.place) return;
+  const std::int64_t updates = *updates_before_trace(both, pair);
   if (trace.other && trace.other->op == trace.place->op) {
-    trace.reason =
-        fmt::format("in window {}, as rounding may explain, {}", traced_gap(both, pair).window, trace.reason);
+    trace.reason = fmt::format("in window {}, as rounding may explain, {}", pair.gaps[updates].window, trace.reason);
   } else if (trace.place->phase == Phase::backward) {
     // A ReLU that rounding has switched leaves the forward pass as it was, and may be written in two ways.
-    overturn(both, Likeness::inconclusive, "operation",
+    overturn(updates, Likeness::inconclusive, "operation",
              "the backward passes make different operations. A ReLU that rounding has switched would look the same; "
              "compare a shorter run, or in fp32",
              pair);
   } else {
-    overturn(both, Likeness::different, "operation", "the trace shows that rounding is not why", pair);
+    overturn(updates, Likeness::different, "operation", "the trace shows that rounding is not why", pair);
   }
 }
 
 void give_up_trace(const Subject& first, const Subject& second, std::string reason, Pair& pair) {
-  const Both both{&first, &second};
   pair.trace = {.reason = std::move(reason)};
-  if (pair.verdict == Likeness::equivalent && updates_before_trace(both, pair))
-    overturn(both, Likeness::inconclusive, "untraced", "there is no trace to show that rounding is why", pair);
+  if (pair.verdict != Likeness::equivalent) return;
+  if (const auto updates = updates_before_trace({&first, &second}, pair))
+    overturn(*updates, Likeness::inconclusive, "untraced", "there is no trace to show that rounding is why", pair);
 }
 
 }  // namespace misstep::compare

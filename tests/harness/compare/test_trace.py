@@ -111,20 +111,22 @@ for x, y in zip(inputs, torch.randint(4, (6, 16))):
 """
 
 
+def compare_relu_with_clamp(misstep, source):
+    script = misstep.write("relu.py", source)
+    files = [misstep.write(f"{way}.json", {"command": [sys.executable, str(script), way]}) for way in ("relu", "clamp")]
+    return misstep("compare", *files, "--equivalent")
+
+
 @pytest.mark.full
 def test_a_switching_relu_that_is_written_in_two_ways_is_not_called_different(misstep):
-    script = misstep.write("relu.py", RELU)
-    files = [misstep.write(f"{way}.json", {"command": [sys.executable, str(script), way]}) for way in ("relu", "clamp")]
-    done = misstep("compare", *files, "--equivalent")
+    done = compare_relu_with_clamp(misstep, RELU)
     assert (done.code, done.report["comparisons"][0]["pairs"][0]["cause"]) == (3, "operation"), done.out
 
 
 @pytest.mark.full
 def test_a_wide_gap_whose_trace_fails_is_not_called_equivalent(misstep):
     loses_log = "import misstep.probe.operations.log\nmisstep.probe.operations.log.json = None\n"
-    script = misstep.write("relu.py", loses_log + RELU)
-    files = [misstep.write(f"{way}.json", {"command": [sys.executable, str(script), way]}) for way in ("relu", "clamp")]
-    done = misstep("compare", *files, "--equivalent")
+    done = compare_relu_with_clamp(misstep, loses_log + RELU)
     pair = done.report["comparisons"][0]["pairs"][0]
     assert (done.code, pair["cause"]) == (3, "untraced"), done.out
     assert "left no trace" in pair["trace"]["reason"] and "left no trace" in done.out
